@@ -1,0 +1,54 @@
+"""A content-addressed store for gradients: every step of a training run, exact to the bit.
+
+Guarantees: a put that has returned is on disk, and one that fails leaves no visible trace; every block is
+checked against its CID when it is read; versions are never rewritten; reading runs no code from the store.
+
+Vocabulary: a *version* is one stored value with its step, meta and *parents*. A *revision* is any way to
+name one, such as a CID, a *ref* or `ref@step`. A *digest* names content, whatever its *codec*. A tensor may
+be coded against a *base*, an earlier tensor. All of it lies in *blocks* of at most 1 MiB.
+"""
+
+from gradstore import codecs, tensorlogic
+from gradstore.errors import (
+    ConflictError,
+    CorruptError,
+    FormatVersionError,
+    GradStoreError,
+    InvalidInputError,
+    LimitError,
+    NoPayloadError,
+    NotFoundError,
+    StorageError,
+)
+from gradstore.history.content import TensorInfo
+from gradstore.history.usage import Stats, Usage
+from gradstore.history.version import AttachmentInfo, Version
+from gradstore.store import Store, open
+from gradstore.tensorlogic.verify import Problem, VerifyReport
+from gradstore.tensorlogic.write import Attachment
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Attachment",
+    "AttachmentInfo",
+    "ConflictError",
+    "CorruptError",
+    "FormatVersionError",
+    "GradStoreError",
+    "InvalidInputError",
+    "LimitError",
+    "NoPayloadError",
+    "NotFoundError",
+    "Problem",
+    "Stats",
+    "StorageError",
+    "Store",
+    "TensorInfo",
+    "Usage",
+    "VerifyReport",
+    "Version",
+    "codecs",
+    "open",
+    "tensorlogic",
+]

@@ -1,0 +1,1 @@
+"""Bytes under CIDs, and the few mutable records beside them, in LMDB."""

@@ -1,0 +1,139 @@
+"""A handle on a store's blocks and records."""
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import lmdb
+
+from gradstore.blocks import environment
+from gradstore.blocks.records import Records, keys_under, seal
+from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError, LimitError, StorageError
+from gradstore.ipld import dagcbor
+from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
+
+T = TypeVar("T")
+
+FORMAT = 1
+COMMIT_BYTES = 4 << 20
+
+_FORMAT_KEY = b"format"
+_BLOCK_PREFIX = b"b"
+
+
+def _key(binary: bytes) -> bytes:
+    # Reversed, so that the CIDs with a given ending, which is how people shorten them, lie together.
+    return _BLOCK_PREFIX + binary[::-1]
+
+
+class Database:
+    """Reads blocks, checking each against its link. `Batch` writes them."""
+
+    def __init__(self, folder: Path, writable: bool) -> None:
+        self.folder = folder
+        self.writable = writable
+        initial = {_FORMAT_KEY: seal(_FORMAT_KEY, b"gradstore %d" % FORMAT)}
+        self._environment = environment.attach(folder, initial if writable else None)
+        self._attached = weakref.finalize(self, environment.abandoned.append, self._environment)
+        self._attached.atexit = False
+        try:
+            self._check_format()
+            if writable and not self._environment.writable:
+                raise StorageError(f"the store at {folder} is read-only; open it with mode='r'")
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._attached.detach():
+            environment.detach(self._environment)
+
+    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False) -> T:
+        if not self._attached.alive:
+            raise InvalidInputError(f"the store at {self.folder} is closed")
+        return self._environment.transact(work, write)
+
+    def sync(self) -> None:
+        self._environment.sync()
+
+    def records(self, work: Callable[[Records], T]) -> T:
+        """Run `work` on one consistent view of the records."""
+        return self.transact(lambda txn: work(Records(txn)))
+
+    def get(self, link: Link) -> bytes:
+        data = self.transact(lambda txn: _copy(txn.get(_key(link.binary))))
+        if data is None:
+            raise CorruptError(f"block {link} is missing")
+        if not link.matches(data):
+            raise CorruptError(f"block {link} is damaged: its bytes do not match its CID")
+        return data
+
+    def node(self, link: Link) -> Any:
+        return dagcbor.decode_own(self.get(link))
+
+    def size(self, link: Link) -> int | None:
+        """The length of a block, or None if it is not here."""
+        return self.transact(lambda txn: None if (data := txn.get(_key(link.binary))) is None else len(data))
+
+    def ending_in(self, ending: bytes) -> list[Link]:
+        """The links of all blocks whose binary CID ends so."""
+        return self.transact(lambda txn: [Link(key[:0:-1]) for key in keys_under(txn, _key(ending))])
+
+    def disk_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.glob("*.mdb"))
+
+    def _check_format(self) -> None:
+        name, _, number = (self.records(lambda records: records.get(_FORMAT_KEY)) or b"").partition(b" ")
+        if name != b"gradstore" or not number.isdigit():
+            raise CorruptError(f"{self.folder} has no format record: it is damaged, or another program's database")
+        if int(number) > FORMAT:
+            raise FormatVersionError(
+                f"the store at {self.folder} has format {int(number)}, and this release reads up to {FORMAT}; "
+                "upgrade gradstore"
+            )
+
+
+def _copy(data: bytes | memoryview | None) -> bytes | None:
+    # A damaged length could reach past the file's end; the hash check refuses what is cut off here.
+    return None if data is None else bytes(data[: MAX_BLOCK_BYTES + 1])
+
+
+class Batch:
+    """Writes blocks, some at a time so that encoding goes on meanwhile. Nothing leads to them until `commit`."""
+
+    def __init__(self, database: Database) -> None:
+        if not database.writable:
+            raise InvalidInputError(f"the store at {database.folder} was opened with mode='r'")
+        self._database = database
+        self._blocks: dict[Link, bytes] = {}
+        self._bytes = 0
+
+    def add(self, link: Link, data: bytes) -> Link:
+        if len(data) > MAX_BLOCK_BYTES:
+            raise LimitError(f"a block of {len(data)} bytes is over the limit of {MAX_BLOCK_BYTES}")
+        if self._bytes >= COMMIT_BYTES:
+            self._write(lambda records: None)
+        self._blocks[link] = data
+        self._bytes += len(data)
+        return link
+
+    def add_node(self, node: Any) -> Link:
+        data = dagcbor.encode(node)
+        return self.add(Link.to_node(data), data)
+
+    def commit(self, update: Callable[[Records], None]) -> None:
+        """Write the remaining blocks and run `update`, both or neither, and wait for the disk."""
+        self._write(update)
+        self._database.sync()
+
+    def _write(self, update: Callable[[Records], None]) -> None:
+        def work(txn: lmdb.Transaction) -> None:
+            update(Records(txn))
+            for link, data in self._blocks.items():
+                key = _key(link.binary)
+                if not txn.put(key, data, overwrite=False) and _copy(txn.get(key)) != data:
+                    txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
+
+        self._database.transact(work, write=True)
+        self._blocks, self._bytes = {}, 0

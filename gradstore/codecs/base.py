@@ -1,0 +1,57 @@
+"""What a codec is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gradstore.errors import NoPayloadError
+from gradstore.values.dtypes import Array, DType
+
+FULL_COST = 8
+"""The cost of decoding an array in full. A sparse delta costs less, down to 1."""
+
+MAX_CHAIN_COST = 16 * FULL_COST
+"""The most that an array and all its bases may cost together."""
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """One tile's chunk, and what decoding it costs."""
+
+    data: bytes
+    cost: int = FULL_COST
+
+
+class Codec:
+    """Turns tiles into chunks and back. A tile is a contiguous matrix of words; see `tiles`.
+
+    `bases` are the same tile of earlier arrays, nearest first. The defaults describe a codec that stores
+    nothing and uses no base.
+    """
+
+    id: ClassVar[str]
+    """Names the byte format, for ever. Decoding needs nothing else."""
+
+    has_payload: ClassVar[bool] = True
+
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
+        raise NoPayloadError(f"the codec {self.id} keeps no payload")
+
+    def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
+        """Fill `out`, or raise CorruptError."""
+        raise NoPayloadError(f"the codec {self.id} keeps no payload")
+
+    def reach(self, chunk: memoryview, tile_bytes: int) -> int:
+        """How many bases `decode` needs for this chunk."""
+        return 0
+
+    def probe(self, matrix: Array, dtype: DType) -> bytes:
+        """A small sample to keep with the array, from which a later one can judge it as a base."""
+        return b""
+
+    def wants_base(self, probe: bytes, base_probe: bytes, dtype: DType, size: int) -> bool:
+        """Whether an array of `size` words is likely to gain from a base, judging by their probes."""
+        return False
+
+    def __str__(self) -> str:
+        return self.id

@@ -1,0 +1,88 @@
+"""The lossless delta coder on its own, without a store."""
+
+import math
+from functools import partial
+from typing import Any
+
+from blake3 import blake3
+
+from gradstore.codecs import tiles
+from gradstore.codecs.lossless import Lossless
+from gradstore.codecs.streams import Reader, Writer
+from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError
+from gradstore.runtime.workers import Workers, default_threads
+from gradstore.values import frameworks, words
+from gradstore.values.dtypes import Array, Spec
+
+_MAGIC = b"GSD"
+_FORMAT = b"\x01"
+_CHECK_BYTES = 8
+
+
+def encode_delta(base: Any, target: Any) -> bytes:
+    """Code `target` exactly, using `base` wherever that makes it smaller.
+
+    Both are dense NumPy, PyTorch or JAX arrays, of one dtype and shape.
+    """
+    with Workers(default_threads()) as workers:
+        (spec, before), (target_spec, after) = _matrix(base, "base"), _matrix(target, "target")
+        if spec != target_spec:
+            raise InvalidInputError(f"the base is {spec} but the target is {target_spec}; they must agree")
+
+        def encode(tile: int) -> bytes:
+            return Lossless().encode(tiles.cut(after, spec, tile), spec.dtype, [tiles.cut(before, spec, tile)]).data
+
+        base_digest = workers.start(partial(words.digest, before, spec))
+        chunks = list(workers.map((tiles.TILE_BYTES, partial(encode, tile)) for tile in range(len(tiles.grid(spec)))))
+        lengths = Writer()
+        lengths.varint(*map(len, chunks))
+        data = b"".join([_MAGIC, _FORMAT, base_digest()[:_CHECK_BYTES], lengths.finish(), *chunks])
+    return data + blake3(data).digest(_CHECK_BYTES)
+
+
+def decode_delta(base: Any, data: bytes) -> Array:
+    """The target that `encode_delta(base, target)` made `data` from, as a fresh NumPy array."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InvalidInputError(f"a delta is bytes, not {type(data).__name__}")
+    view = memoryview(bytes(data))
+    body, check = view[:-_CHECK_BYTES], view[-_CHECK_BYTES:]
+    if body[: len(_MAGIC)] != _MAGIC or blake3(body).digest(_CHECK_BYTES) != check:
+        raise CorruptError("the delta is cut or damaged, or did not come from encode_delta")
+    reader = Reader(body[len(_MAGIC) :])
+    if reader.take(1) != _FORMAT:
+        raise FormatVersionError("a newer release made this delta; upgrade gradstore")
+    with Workers(default_threads()) as workers:
+        spec, before = _matrix(base, "base")
+        if reader.take(_CHECK_BYTES) != words.digest(before, spec)[:_CHECK_BYTES]:
+            raise InvalidInputError("this is not the base that the delta was made against")
+        lengths = [reader.varint(tiles.TILE_BYTES) for _ in range(len(tiles.grid(spec)))]
+        chunks = [reader.take(length) for length in lengths]
+        reader.finish()
+        after = tiles.empty_matrix(spec)
+
+        def decode(tile: int) -> None:
+            with tiles.filling(after, spec, tile) as out:
+                Lossless().decode(chunks[tile], spec.dtype, [tiles.cut(before, spec, tile)], out)
+
+        workers.run((tiles.TILE_BYTES, partial(decode, tile)) for tile in range(len(chunks)))
+        return words.from_words(after, spec)
+
+
+def compression_ratio(original_size: int, compressed_size: int) -> float:
+    """`original_size / compressed_size`: above 1 is smaller. Nothing to nothing is 1; something to nothing, inf."""
+    if original_size < 0 or compressed_size < 0:
+        raise InvalidInputError(f"sizes cannot be negative: {original_size} and {compressed_size}")
+    if not compressed_size:
+        return math.inf if original_size else 1.0
+    return original_size / compressed_size
+
+
+def _matrix(array: Any, role: str) -> tuple[Spec, Array]:
+    try:
+        source = frameworks.source(array)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"cannot code the {role}: {error}") from None
+    if not source or source.form.layout != "dense":
+        raise InvalidInputError(f"the {role} must be a dense array, which this {type(array).__name__} is not")
+    [spec], [loaded] = source.form.arrays, source.load()
+    return spec, tiles.as_matrix(loaded, spec)

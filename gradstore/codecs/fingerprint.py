@@ -1,0 +1,13 @@
+"""The codec `fingerprint`."""
+
+from dataclasses import dataclass
+
+from gradstore.codecs.base import Codec
+
+
+@dataclass(frozen=True)
+class Fingerprint(Codec):
+    """Keeps no payload: only the digest and the statistics that every tensor gets."""
+
+    id = "fingerprint"
+    has_payload = False

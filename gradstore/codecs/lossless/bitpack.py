@@ -1,0 +1,46 @@
+"""Pack numbers of one width so that vector instructions can do it.
+
+With words of W bits, n numbers are dealt to L = ceil(n / W) lanes: number `j * L + i` is the j-th of lane i,
+and takes bits `j * width` onwards of that lane. Word k of lane i is `packed[k * L + i]`.
+"""
+
+from gradstore.runtime.jit import kernel, shl, shr
+from gradstore.values.dtypes import Array
+
+
+def packed_length(count: int, width: int, word_bits: int) -> int:
+    return -(-count // word_bits) * width
+
+
+@kernel
+def pack(numbers: Array, width: int, packed: Array) -> None:
+    """OR `numbers`, each below 2**width, into `packed`, which must begin as zeros."""
+    word_bits = 8 * numbers.itemsize
+    lanes = -(-len(numbers) // word_bits)
+    for j in range(word_bits if width else 0):
+        k, bit = divmod(j * width, word_bits)
+        strip, low = numbers[j * lanes : (j + 1) * lanes], packed[k * lanes :]
+        for i in range(len(strip)):
+            low[i] |= shl(strip[i], bit)
+        if bit + width > word_bits:
+            high = packed[(k + 1) * lanes :]
+            for i in range(len(strip)):
+                high[i] = shr(strip[i], word_bits - bit)
+
+
+@kernel
+def unpack(packed: Array, width: int, numbers: Array) -> None:
+    """Undo `pack`; `width` must be at least 1."""
+    word, word_bits = numbers.dtype.type, 8 * numbers.itemsize
+    lanes = -(-len(numbers) // word_bits)
+    mask = word((1 << width) - 1)
+    for j in range(word_bits):
+        k, bit = divmod(j * width, word_bits)
+        strip, low = numbers[j * lanes : (j + 1) * lanes], packed[k * lanes :]
+        if bit + width > word_bits:
+            high = packed[(k + 1) * lanes :]
+            for i in range(len(strip)):
+                strip[i] = (shr(low[i], bit) | shl(high[i], word_bits - bit)) & mask
+        else:
+            for i in range(len(strip)):
+                strip[i] = shr(low[i], bit) & mask

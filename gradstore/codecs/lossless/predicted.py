@@ -1,0 +1,186 @@
+"""The predicted mode: code each float given a prediction and the scale of its error.
+
+At each place the number line is cut into *bins* of one width, a power of two near a third of the error.
+`floor` is the exponent at which floats lie that far apart. Above it each float is a bin of its own; below
+it a bin holds 2**k floats, told apart by k raw bits. With P live mantissa bits and the exponent e >= 1:
+
+    k      = max(floor - e, 0)
+    bin    = (magnitude - ((min(e, floor) - 1) << P)) >> k,  inverted (~) for a negative value
+    symbol = bin(x) - bin(prediction) + 128, if that lies in 2..254; 0 for +0.0, 1 for -0.0, else 255
+
+The two bins that touch zero span many exponents. A value in them gets a *depth*, `floor - P - 1 - e`, and
+its whole mantissa as raw bits. An escape (255) has its whole word stored apart.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradstore.codecs.lossless import prediction
+from gradstore.codecs.lossless.probes import positions
+from gradstore.codecs.lossless.scales import Scales, dead_bits, survey
+from gradstore.codecs.streams import Reader, Writer
+from gradstore.codecs.tiles import frozen
+from gradstore.runtime.jit import helper, kernel, shl, shr
+from gradstore.values.dtypes import Array, DType
+
+CENTRE = 128
+ESCAPE = 255
+MIN_GAIN_BITS = 0.25
+SAMPLE = 512
+_DEEP = 32  # added to a width: the value also has a depth
+_U32 = np.dtype("<u4")
+
+u32, i32, u64 = np.uint32, np.int32, np.uint64
+
+
+def encode(body: Writer, tile: Array, dtype: DType, bases: Sequence[Array]) -> int:
+    """Code the tile and return how many bases that took; 0, with nothing written, where they do not pay."""
+    sample = positions(tile.size, SAMPLE)
+    words, first, second = (array.reshape(-1)[sample] for array in (tile, bases[0], bases[:2][-1]))
+    weights, gain = prediction.fit(words, first, second, dtype.mantissa)
+    live_share = np.count_nonzero(words) / len(words)
+    if gain <= MIN_GAIN_BITS * live_share:
+        return 0
+    predicted = frozen(weights.predict(bases[0], bases[:2][-1], dtype.mantissa))
+    scales = survey(frozen(prediction.residuals(tile, predicted, dtype.mantissa)), dtype).scales
+    dead = dead_bits(int(np.bitwise_or.reduce(tile, axis=None)), dtype.mantissa)
+
+    symbols, widths, raw = np.empty(tile.shape, np.uint8), np.empty(tile.shape, np.uint8), np.empty(tile.shape, u32)
+    _split(tile, predicted, dtype.mantissa - dead, dead, *scales.arguments(tile.shape), symbols, widths, raw)
+    bits, depths = np.empty(tile.size + 1, u32), np.empty(tile.size + 1, np.uint8)
+    bit_words, deep = _write_bits(widths.reshape(-1), raw.reshape(-1), bits, depths)
+    escapes = tile[symbols == ESCAPE]
+    if len(escapes) * 8 > tile.size:
+        return 0
+
+    body.varint(dead)
+    weights.write(body)
+    scales.write(body)
+    body.stream(symbols)
+    body.stream(depths[:deep])
+    body.array(bits[:bit_words])
+    body.array(escapes)
+    return 2 if weights.b else 1
+
+
+def decode(reader: Reader, dtype: DType, bases: Sequence[Array], out: Array) -> None:
+    dead = reader.varint(dtype.mantissa)
+    predicted = frozen(prediction.Weights.read(reader).predict(bases[0], bases[-1], dtype.mantissa))
+    scales, precision = Scales.read(reader, out.shape), dtype.mantissa - dead
+    symbols, widths = reader.stream(out.size), np.empty(out.shape, np.uint8)
+    _join(symbols.reshape(out.shape), predicted, precision, dead, *scales.arguments(out.shape), widths, out)
+    deep, bit_count = _totals(widths.reshape(-1))
+    # The kernel reads one depth and two words past the end, which saves it a branch.
+    depths = np.append(reader.stream(deep), np.uint8(0))
+    bits = np.concatenate([reader.array(-(-bit_count // 32), _U32), np.zeros(2, u32)])
+    _read_bits(widths.reshape(-1), bits, depths, precision, dead, out.reshape(-1))
+    escapes = np.flatnonzero(symbols == ESCAPE)
+    out.reshape(-1)[escapes] = reader.array(len(escapes), out.dtype)
+
+
+@helper
+def _floor(level: np.int32, precision: int) -> np.int32:
+    return min(max(i32((level >> 2) + i32(precision)), i32(1)), i32(255))
+
+
+@helper
+def _bin(magnitude: np.uint32, sign: np.uint32, floor: np.int32, precision: int) -> tuple[np.uint32, np.int32]:
+    """The signed bin of a value, and k."""
+    exponent = min(max(i32(shr(magnitude, precision)), i32(1)), floor)
+    k = i32(floor - exponent)
+    index = shr(u32(magnitude - shl(u32(exponent - 1), precision)), min(k, i32(31)))
+    return u32(index ^ u32(-i32(sign))), k
+
+
+@kernel
+def _split(
+    tile: Array, predicted: Array, precision: int, dead: int, offset: int, rows: Array, columns: Array,
+    symbols: Array, widths: Array, raw: Array,
+) -> None:  # fmt: skip
+    """Give each value its symbol, and its raw bits with their width. A depth goes in the top byte of `raw`."""
+    top = 8 * tile.itemsize - 1
+    mask, p = u32((1 << top) - 1), i32(precision)
+    for i in range(tile.shape[0]):
+        level = i32(offset + rows[i])
+        for j in range(tile.shape[1]):
+            floor = _floor(i32(level + columns[j]), precision)
+            word, guess = u32(tile[i, j]), u32(predicted[i, j])
+            magnitude, sign = shr(u32(word & mask), dead), shr(word, top)
+            own, k = _bin(magnitude, sign, floor, precision)
+            expected, _ = _bin(shr(u32(guess & mask), dead), shr(guess, top), floor, precision)
+            symbol = u32(own - expected + u32(CENTRE))
+            fits = u32(symbol - u32(2)) < u32(ESCAPE - 2)
+            deep = (u32(own + u32(1)) <= u32(1)) & (floor > i32(p + 1))
+            width = p if deep else k
+            bits = u32(magnitude & u32(shl(u32(1), width) - u32(1)))
+            depth = u32(floor - p - 1 - i32(shr(magnitude, precision)))
+            coded = fits & (magnitude != 0)
+            symbols[i, j] = (symbol if fits else u32(ESCAPE)) if magnitude else sign
+            widths[i, j] = (i32(width + _DEEP) if deep else width) if coded else i32(0)
+            raw[i, j] = u32(bits | shl(depth, 24)) if coded else u32(0)
+
+
+@kernel
+def _join(
+    symbols: Array, predicted: Array, precision: int, dead: int, offset: int, rows: Array, columns: Array,
+    widths: Array, out: Array,
+) -> None:  # fmt: skip
+    """Give each value its width and all but its raw bits. One with a depth gets the exponent of depth 0."""
+    top = 8 * out.itemsize - 1
+    mask, p = u32((1 << top) - 1), i32(precision)
+    for i in range(out.shape[0]):
+        level = i32(offset + rows[i])
+        for j in range(out.shape[1]):
+            floor = _floor(i32(level + columns[j]), precision)
+            symbol, guess = u32(symbols[i, j]), u32(predicted[i, j])
+            expected, _ = _bin(shr(u32(guess & mask), dead), shr(guess, top), floor, precision)
+            own = u32(expected + symbol - u32(CENTRE))
+            sign = shr(own, 31)
+            index = u32(own ^ u32(-i32(sign)))
+            # Converting to a float finds the highest set bit; it is exact wherever k comes out above 0.
+            length = max(i32(i32(shr(np.float32(i32(index)).view(u32), 23)) - 126), i32(0))
+            k = min(max(i32(p + 1 - length), i32(0)), i32(floor - 1))
+            deep = k > p
+            k = p if deep else k
+            magnitude = u32(shl(index, k) + shl(u32(floor - k - 1), precision))
+            coded = u32(symbol - u32(2)) < u32(ESCAPE - 2)
+            widths[i, j] = (i32(k + _DEEP) if deep else k) if coded else i32(0)
+            out[i, j] = u32(shl(sign, top) | shl(magnitude, dead)) if coded else shl(symbol, top)
+
+
+@kernel
+def _write_bits(widths: Array, raw: Array, bits: Array, depths: Array) -> tuple[int, int]:
+    """Append the raw bits to 32-bit words, lowest bit first; return the number of words and of depths."""
+    pending = filled = at = deep = u64(0)
+    for i in range(len(widths)):
+        depths[deep] = shr(raw[i], 24)
+        deep += u64(widths[i] >> 5)
+        pending |= shl(u64(raw[i] & u32(0xFFFFFF)), filled)
+        filled += u64(widths[i] & 31)
+        bits[at] = pending
+        at += shr(filled, 5)
+        pending = shr(pending, filled & u64(32))
+        filled &= u64(31)
+    bits[at] = pending
+    return int(np.int64(at)) + (filled > 0), int(np.int64(deep))
+
+
+@kernel
+def _totals(widths: Array) -> tuple[int, int]:
+    deep = bits = i32(0)
+    for i in range(len(widths)):
+        deep, bits = i32(deep + (widths[i] >> 5)), i32(bits + (widths[i] & 31))
+    return int(deep), int(bits)
+
+
+@kernel
+def _read_bits(widths: Array, bits: Array, depths: Array, precision: int, dead: int, out: Array) -> None:
+    at = deep = u64(0)
+    for i in range(len(widths)):
+        width, has_depth = u64(widths[i] & 31), u64(widths[i] >> 5)
+        window = u64(bits[shr(at, 5)]) | shl(u64(bits[shr(at, 5) + u64(1)]), 32)
+        low = shr(window, at & u64(31)) & (shl(u64(1), width) - u64(1))
+        out[i] += shl(low - shl(depths[deep] * has_depth, precision), dead)
+        at += width
+        deep += has_depth

@@ -1,0 +1,121 @@
+"""Predict a tile from one or two bases, as `P1 + (a * P1 + b * (P1 - P2))` in float32.
+
+The result is the same on every machine. Each step is one correctly rounded operation, and none can meet a
+denormal, an infinity or a NaN: values outside 2**-80 <= |x| < 2**124 count as zero, and the weights are
+multiples of 2**-22 of at most 4, so every intermediate is a multiple of 2**-125 below 2**128.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradstore.codecs.streams import Reader, Writer
+from gradstore.runtime.jit import helper, kernel, shl, shr
+from gradstore.values.dtypes import Array
+
+_UNIT = 1 << 22
+_MAX_WEIGHT = 4 * _UNIT
+_HALF = 10  # the mantissa of float16, whose exponent is not float32's
+
+u32, f32 = np.uint32, np.float32
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """`a` and `b`, in units of 2**-22."""
+
+    a: int
+    b: int
+
+    def write(self, body: Writer) -> None:
+        body.varint(self.a + _MAX_WEIGHT, self.b + _MAX_WEIGHT)
+
+    @staticmethod
+    def read(reader: Reader) -> "Weights":
+        return Weights(reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT, reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT)
+
+    def predict(self, first: Array, second: Array, mantissa: int) -> Array:
+        """The predicted words, rounded to the tile's own type."""
+        out = np.empty(first.shape, first.dtype)
+        a, b = f32(self.a / _UNIT), f32(self.b / _UNIT)
+        _predict(first.reshape(-1), second.reshape(-1), a, b, mantissa, out.reshape(-1))
+        return out
+
+
+def fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[Weights, float]:
+    """The weights that suit a sample of words and of its bases, and the bits that they save on each word."""
+    a, b, gain = _fit(words.astype(u32), first.astype(u32), second.astype(u32), mantissa)
+    return Weights(round(a * _UNIT), round(b * _UNIT)), gain
+
+
+def residuals(tile: Array, predicted: Array, mantissa: int) -> Array:
+    """Roughly `tile - predicted`, as words of the tile's type: enough to find the scales."""
+    out = np.empty(tile.shape, tile.dtype)
+    _residuals(tile.reshape(-1), predicted.reshape(-1), mantissa, out.reshape(-1))
+    return out
+
+
+@helper
+def _widen(word: np.uint32, mantissa: int) -> np.float32:
+    top = 31 if mantissa == 23 else 15
+    magnitude = u32(word & u32((1 << top) - 1))
+    bits = shl(magnitude, 23 - mantissa)
+    if mantissa == _HALF:
+        small = f32(f32(np.int32(magnitude)) * f32(2.0**-24)).view(u32)
+        bits = small if magnitude < u32(0x400) else u32(bits + u32(112 << 23))
+        bits = bits if magnitude < u32(0x7C00) else u32(0)
+    usable = u32(bits - u32(47 << 23)) < u32(251 - 47 << 23)
+    return u32(bits | shl(shr(word, top), 31) if usable else u32(0)).view(f32)
+
+
+@helper
+def _narrow(value: np.float32, mantissa: int) -> np.uint32:
+    """Rounds halves away from zero; for float16, truncates denormals and stops at the largest finite value."""
+    bits = f32(value).view(u32)
+    magnitude = u32(bits & u32(0x7FFFFFFF))
+    word = shr(u32(magnitude + u32(1 << 23 - mantissa >> 1)), 23 - mantissa)
+    if mantissa == _HALF:
+        small = u32(np.int32(u32(min(magnitude, u32(113 << 23))).view(f32) * f32(2.0**24)))
+        word = small if magnitude < u32(113 << 23) else min(u32(word - u32(112 << 10)), u32(0x7BFF))
+    return u32(word | shl(shr(bits, 31), 31 if mantissa == 23 else 15))
+
+
+@kernel
+def _predict(first: Array, second: Array, a: np.float32, b: np.float32, mantissa: int, out: Array) -> None:
+    for i in range(len(out)):
+        p1, p2 = _widen(u32(first[i]), mantissa), _widen(u32(second[i]), mantissa)
+        out[i] = _narrow(p1 + (a * p1 + b * (p1 - p2)), mantissa)
+
+
+@kernel
+def _residuals(words: Array, predicted: Array, mantissa: int, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = _narrow(_widen(u32(words[i]), mantissa) - _widen(u32(predicted[i]), mantissa), mantissa)
+
+
+@kernel
+def _fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[float, float, float]:
+    """Least squares, reweighted so that it minimises bits and not the error of the largest values."""
+    a = b = gain = 0.0
+    spacing = 2.0**-mantissa
+    for round_ in range(5):
+        pp = pd = dd = py = dy = gain = 0.0
+        for i in range(len(words)):
+            x, p = np.float64(_widen(words[i], mantissa)), np.float64(_widen(first[i], mantissa))
+            if x == 0:
+                continue
+            y, d = x - p, p - np.float64(_widen(second[i], mantissa))
+            error = abs(y - a * p - b * d)
+            weight = 1 / (error + 0.5 * (abs(y) + abs(d)) + spacing * abs(x)) ** 2
+            pp, pd, dd = pp + weight * p * p, pd + weight * p * d, dd + weight * d * d
+            py, dy = py + weight * p * y, dy + weight * d * y
+            if round_ == 4:
+                gain += np.log2(abs(x) / (error + spacing * abs(x)))
+        if round_ < 4:
+            determinant = pp * dd - pd * pd
+            if determinant > 1e-9 * pp * dd:
+                a, b = (py * dd - dy * pd) / determinant, (dy * pp - py * pd) / determinant
+            elif pp > 0:
+                a, b = py / pp, 0.0
+            a, b = min(max(a, -4.0), 4.0), min(max(b, -4.0), 4.0)
+    return a, b, gain / len(words)

@@ -1,0 +1,25 @@
+"""The codec `raw`: a tile's little-endian bytes, as they are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradstore.codecs.base import Codec, Encoded
+from gradstore.errors import CorruptError
+from gradstore.values.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class Raw(Codec):
+    """Exact, and uncompressed."""
+
+    id = "raw"
+
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
+        return Encoded(tile.tobytes())
+
+    def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
+        if len(chunk) != out.nbytes:
+            raise CorruptError(f"a raw chunk has {len(chunk)} bytes for a tile of {out.nbytes}")
+        out[...] = np.frombuffer(chunk, out.dtype).reshape(out.shape)

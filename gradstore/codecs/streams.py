@@ -1,0 +1,133 @@
+"""The pieces that chunks are made of: varints, entropy-coded byte streams, byte planes and number lists."""
+
+import threading
+
+import numpy as np
+import zstandard
+
+from gradstore.errors import CorruptError
+from gradstore.values.dtypes import Array
+
+# Symbols have no repeats to find, so this leaves little of zstd but its Huffman coder. Plain level 1
+# is several times slower on them, and larger.
+_HUFFMAN = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17, chain_log=6, search_log=1
+)
+_MIN_CODED_BYTES = 24
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.huffman = zstandard.ZstdCompressor(compression_params=_HUFFMAN)
+        self.repeats = zstandard.ZstdCompressor(level=3)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+class Writer:
+    """Collects the pieces of a chunk; `Reader` has a method of the same name for each."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes | memoryview] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self._pieces))
+
+    def finish(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def extend(self, other: "Writer") -> None:
+        self._pieces += other._pieces
+
+    def varint(self, *numbers: int) -> None:
+        """Unsigned LEB128."""
+        data = bytearray()
+        for number in numbers:
+            while number > 0x7F:
+                data.append(number & 0x7F | 0x80)
+                number >>= 7
+            data.append(number)
+        self._pieces.append(bytes(data))
+
+    def array(self, array: Array) -> None:
+        """The bytes of a contiguous array."""
+        self._pieces.append(array.reshape(-1).view(np.uint8).data)
+
+    def stream(self, symbols: Array, repeats: bool = False) -> None:
+        """A length, then a zstd frame of the bytes or, if that is no shorter, the bytes themselves."""
+        data: bytes | memoryview = symbols.reshape(-1).data
+        if len(data) >= _MIN_CODED_BYTES:
+            data = min(data, (_contexts.repeats if repeats else _contexts.huffman).compress(data), key=len)
+        self.varint(len(data))
+        self._pieces.append(data)
+
+    def planes(self, words: Array, repeats: bool = False) -> None:
+        """A stream of each byte of the words, the lowest first."""
+        flat = words.reshape(-1)
+        for byte in range(words.itemsize if words.size else 0):
+            self.stream((flat >> 8 * byte).astype(np.uint8), repeats)
+
+    def numbers(self, numbers: Array) -> None:
+        """Mostly small words: a stream of min(number, 255), then the planes of those that reached 255."""
+        self.stream(np.minimum(numbers, 255).astype(np.uint8))
+        self.planes(numbers[numbers >= 255])
+
+
+class Reader:
+    """Takes a chunk apart. Every result has exactly the length asked for, so kernels may trust it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._at = 0
+
+    def finish(self) -> None:
+        if self._at != len(self._data):
+            raise CorruptError(f"a chunk has {len(self._data) - self._at} bytes after its end")
+
+    def take(self, length: int) -> memoryview:
+        self._at += length
+        if self._at > len(self._data):
+            raise CorruptError("a chunk is cut short")
+        return self._data[self._at - length : self._at]
+
+    def varint(self, most: int) -> int:
+        number = 0
+        for shift in range(0, 64, 7):
+            byte = self.take(1)[0]
+            number |= (byte & 0x7F) << shift
+            if byte < 0x80 and number <= most:
+                return number
+            if byte < 0x80:
+                break
+        raise CorruptError(f"a chunk holds a number above {most}")
+
+    def array(self, count: int, dtype: np.dtype[np.generic]) -> Array:
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype)
+
+    def stream(self, count: int) -> Array:
+        data: bytes | memoryview = self.take(self.varint(count))
+        if len(data) < count:
+            try:
+                if zstandard.frame_content_size(data) != count:
+                    raise CorruptError("a stream in a chunk has the wrong length")
+                data = _contexts.decompressor.decompress(data, allow_extra_data=False)
+            except zstandard.ZstdError as error:
+                raise CorruptError(f"a stream in a chunk does not decode: {error}") from error
+        return np.frombuffer(data, np.uint8)
+
+    def planes(self, out: Array) -> Array:
+        flat = out.reshape(-1)
+        for byte in range(out.itemsize if out.size else 0):
+            if byte:
+                flat |= np.left_shift(self.stream(out.size), 8 * byte, dtype=out.dtype)
+            else:
+                flat[:] = self.stream(out.size)
+        return out
+
+    def numbers(self, count: int, dtype: np.dtype[np.generic]) -> Array:
+        small = self.stream(count)
+        numbers, large = small.astype(dtype), np.flatnonzero(small == 255)
+        numbers[large] = self.planes(np.empty(len(large), dtype))
+        return numbers

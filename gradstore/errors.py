@@ -1,0 +1,71 @@
+"""Errors, grouped by what the caller does next."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class GradStoreError(Exception):
+    """The base of every error that gradstore raises."""
+
+
+class NotFoundError(GradStoreError, KeyError):
+    """No such store, revision, tensor or attachment: ask for another."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would quote the message
+
+
+class InvalidInputError(GradStoreError, ValueError):
+    """The call or its data cannot be accepted: change it. Nothing was written."""
+
+
+class NoPayloadError(GradStoreError):
+    """The version exists, but holds only a fingerprint of the tensor: pick another version."""
+
+
+class ConflictError(GradStoreError):
+    """A ref is not where the caller expected: read it again and decide."""
+
+
+class CorruptError(GradStoreError):
+    """Stored bytes are cut, damaged or missing: verify the store and restore from a copy."""
+
+
+class LimitError(GradStoreError):
+    """A documented limit is exceeded: store less at once."""
+
+
+class FormatVersionError(GradStoreError):
+    """A newer release wrote this: upgrade gradstore."""
+
+
+class StorageError(GradStoreError):
+    """The disk or its permissions failed: mend that and try again."""
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Report stored data of the wrong shape or type as corruption of `what`."""
+    try:
+        yield
+    except GradStoreError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, StopIteration) as error:
+        raise CorruptError(f"{what} is malformed ({type(error).__name__}: {error})") from error
+
+
+def typed(value: object, kind: type[T]) -> T:
+    """Return a stored field if it has exactly that type; for use inside `parsing`."""
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def natural(value: object) -> int:
+    """Return a stored field if it is an integer of zero or more; for use inside `parsing`."""
+    if type(value) is not int or value < 0:
+        raise ValueError(f"expected a count, found {value!r:.40}")
+    return value

@@ -1,0 +1,1 @@
+"""The DAG, without decoding a tensor: version nodes, revisions and refs."""

@@ -1,0 +1,96 @@
+"""Decide where a new version goes, and make it visible; move refs without losing a version."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any
+
+from gradstore.blocks.database import Batch, Database
+from gradstore.blocks.records import Records
+from gradstore.errors import ConflictError, InvalidInputError, LimitError
+from gradstore.history import refs
+from gradstore.history.ancestry import is_on_line
+from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node
+from gradstore.history.revisions import Revision, resolve
+from gradstore.ipld.link import Link
+
+Parents = Revision | Sequence[Revision] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where in the DAG a version is about to go."""
+
+    parents: list[Node]
+    step: int
+    ref: str | None
+    ref_was: Link | None
+
+
+def find_place(database: Database, parent: Parents, ref: str | None, step: int | None) -> Place:
+    ref_was = None
+    if ref is not None:
+        refs.check_name(ref)
+        ref_was = database.records(lambda records: refs.read_ref(records, ref))
+    if parent is None:
+        parents = [Node(database, ref_was)] if ref_was else []
+    else:
+        revisions = parent if isinstance(parent, list | tuple) else [parent]
+        if len(revisions) > MAX_PARENTS:
+            raise LimitError(f"a version has at most {MAX_PARENTS} parents, not {len(revisions)}")
+        parents = [resolve(database, revision) for revision in revisions]  # type: ignore[arg-type]
+        if ref and ref_was and all(node.link != ref_was for node in parents):
+            raise refs.conflict(ref, ref_was, parents[0].link if parents else None)
+    return Place(parents, _step(step, parents[0].step + 1 if parents else 0), ref, ref_was)
+
+
+def _step(step: Any, least: int) -> int:
+    try:
+        number = least if step is None else operator.index(step)
+    except TypeError:
+        raise InvalidInputError(f"step must be an integer, not {step!r}") from None
+    if number < least:
+        raise InvalidInputError(f"step {number} is too small: steps only grow, and the next one here is {least}")
+    if number > MAX_STEP:
+        raise LimitError(f"step {number} is over the limit of {MAX_STEP}")
+    return int(number)
+
+
+def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachments: dict[str, Any]) -> Link:
+    """Write the version node and lead a ref or head to it, in one transaction."""
+    link = batch.add_node(build_node(place.parents, place.step, meta, value, attachments))
+
+    def update(records: Records) -> None:
+        if place.ref is None:
+            refs.keep_as_head(records, link)
+        else:
+            refs.move_ref(records, place.ref, place.ref_was, link)
+        refs.forget_heads(records, [parent.link for parent in place.parents])
+
+    batch.commit(update)
+    return link
+
+
+def set_ref(database: Database, name: str, target: Node, expect: Revision | EllipsisType | None) -> None:
+    """Point a ref at `target`. The version that it leaves becomes an unnamed head, unless it is still reachable."""
+    refs.check_name(name)
+    if expect is not ...:
+        _swap(database, name, None if expect is None else resolve(database, expect).link, target)
+        return
+    while True:
+        try:
+            return _swap(database, name, database.records(lambda records: refs.read_ref(records, name)), target)
+        except ConflictError:
+            continue
+
+
+def _swap(database: Database, name: str, old: Link | None, target: Node) -> None:
+    left_behind = old if old and not is_on_line(Node(database, old), target) else None
+
+    def update(records: Records) -> None:
+        refs.move_ref(records, name, old, target.link)
+        if left_behind and all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):
+            refs.keep_as_head(records, left_behind)
+
+    Batch(database).commit(update)

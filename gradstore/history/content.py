@@ -1,0 +1,127 @@
+"""One stored value: a version's own, or an attachment. Its blocks are read when first needed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from blake3 import blake3
+
+from gradstore.blocks.database import Batch, Database
+from gradstore.errors import CorruptError, parsing, typed
+from gradstore.history.lists import StoredList, write_bytes, write_list
+from gradstore.history.payload import Entry
+from gradstore.history.summary import Summary, pack_summaries, unpack_summaries
+from gradstore.ipld import dagcbor
+from gradstore.ipld.link import Link
+from gradstore.runtime.lazy import lazy
+from gradstore.values import scalars
+from gradstore.values.forms import Form
+from gradstore.values.scalars import Scalar
+from gradstore.values.schema import Schema
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What is known of a tensor without decoding it. `norm`, `mean` and `max_abs` cover its finite values."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str
+    digest: str
+    norm: float
+    mean: float
+    max_abs: float
+    zeros: int
+    nonfinite: int
+    codec: str
+    delta: bool
+    """Whether it is coded against a base."""
+    raw_bytes: int
+    stored_bytes: int
+    """The length of its chunks, which other versions may share."""
+
+
+def write_content(
+    batch: Batch,
+    schema: Schema,
+    values: Sequence[Scalar],
+    summaries: Sequence[Summary],
+    entries: Sequence[Entry],
+) -> dict[str, Any]:
+    """The field of a version node that describes one value."""
+    field = {
+        "digest": schema.digest([summary.digest for summary in summaries], values),
+        "schema": write_list(batch, schema.tokens),
+        "summary": write_bytes(batch, pack_summaries(summaries)),
+        "payload": write_list(batch, [entry.to_node() for entry in entries]),
+    }
+    if values:
+        field["scalars"] = write_bytes(batch, dagcbor.encode([scalars.encode(value) for value in values]))
+    return field
+
+
+class Content:
+    """Reads what `write_content` wrote."""
+
+    def __init__(self, database: Database, field: Any) -> None:
+        self._database = database
+        with parsing("a stored value"):
+            self._field: dict[str, Any] = typed(field, dict)
+            self.digest = typed(field["digest"], bytes)
+
+    @lazy
+    def schema(self) -> Schema:
+        return Schema(self._list("schema").items())
+
+    @lazy
+    def summaries(self) -> list[Summary]:
+        return unpack_summaries(self._list("summary").joined(), len(self.schema.arrays))
+
+    @lazy
+    def scalars(self) -> list[Scalar]:
+        with parsing("a list of scalars"):
+            values = dagcbor.decode_own(self._list("scalars").joined()) if "scalars" in self._field else []
+            if len(typed(values, list)) != self.schema.scalar_count:
+                raise ValueError("the schema has another number of them")
+            return [scalars.decode(value) for value in values]
+
+    def entry(self, array: int) -> Entry:
+        return Entry.from_node(self._payload[array])
+
+    @lazy
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return MappingProxyType({name: self._info(name, *tensor) for name, tensor in self.schema.tensors.items()})
+
+    def links(self) -> list[Link]:
+        """The blocks of its four lists."""
+        keys = ("schema", "summary", "payload", "scalars")
+        return [link for key in keys if key in self._field for link in self._list(key).links()]
+
+    @lazy
+    def _payload(self) -> StoredList:
+        payload = self._list("payload")
+        if len(payload) != len(self.schema.arrays):
+            raise CorruptError(f"a payload has {len(payload)} entries for {len(self.schema.arrays)} arrays")
+        return payload
+
+    def _list(self, key: str) -> StoredList:
+        return StoredList(self._database, self._field.get(key))
+
+    def _info(self, name: str, form: Form, arrays: range) -> TensorInfo:
+        entries, (digest, *statistics) = [self.entry(array) for array in arrays], self.summaries[arrays[0]]
+        if len(arrays) > 1:
+            digest = blake3(dagcbor.encode([*form.to_fields(), *(self.summaries[at].digest for at in arrays)])).digest()
+        return TensorInfo(
+            name,
+            form.dtype.name,
+            form.shape,
+            form.layout,
+            digest.hex(),
+            *statistics,  # type: ignore[arg-type]
+            codec=entries[0].codec,
+            delta=any(entry.base for entry in entries),
+            raw_bytes=sum(spec.nbytes for spec in form.arrays),
+            stored_bytes=sum(chunk.length for entry in entries for chunk in entry.read_chunks(self._database)),
+        )

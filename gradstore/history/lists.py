@@ -1,0 +1,88 @@
+"""Lists of any length in blocks of bounded size.
+
+A stored list is an array of its items, or `{"pages": index}`, where the index is itself a stored list of
+`[item count, link]` and each link leads to an array of items.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from gradstore.blocks.database import Batch, Database
+from gradstore.errors import natural, parsing, typed
+from gradstore.ipld import dagcbor
+from gradstore.ipld.link import Link
+
+PAGE_BYTES = 1 << 18
+INLINE_BYTES = 256
+
+
+def write_list(batch: Batch, items: list[Any], inline_bytes: int = INLINE_BYTES) -> Any:
+    """The field that stands for `items`: the items themselves, if they encode to at most `inline_bytes`."""
+    data = dagcbor.encode(items)
+    if len(data) <= inline_bytes:
+        return items
+    index = [[count, batch.add(Link.to_node(page), page)] for count, page in _pages(items, data)]
+    return {"pages": write_list(batch, index, inline_bytes)}
+
+
+def write_bytes(batch: Batch, data: bytes) -> Any:
+    """A stored list of the slices of `data`."""
+    return write_list(batch, [data[at : at + PAGE_BYTES] for at in range(0, len(data), PAGE_BYTES)])
+
+
+def _pages(items: list[Any], data: bytes) -> Iterator[tuple[int, bytes]]:
+    if len(data) <= PAGE_BYTES or len(items) == 1:
+        yield len(items), data
+        return
+    count = max(len(items) * PAGE_BYTES * 7 // 8 // len(data), 1)
+    for start in range(0, len(items), count):
+        part = items[start : start + count]
+        yield from _pages(part, dagcbor.encode(part))
+
+
+class StoredList:
+    """Reads a stored list, a page at a time as its items are asked for."""
+
+    def __init__(self, database: Database, field: Any) -> None:
+        self._database = database
+        self._pages: dict[int, list[Any]] = {}
+        self._links: list[Link] = []
+        self._index: StoredList | None = None
+        if type(field) is list:
+            self._pages[0], self._starts = field, [0, len(field)]
+            return
+        with parsing("a paged list"):
+            self._index = StoredList(database, field["pages"])
+            index = self._index.items()
+            self._links = [typed(link, Link) for _, link in index]
+            self._starts = [0, *accumulate(natural(count) for count, _ in index)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, place: int) -> Any:
+        page = bisect_right(self._starts, place) - 1
+        return self._page(page)[place - self._starts[page]]
+
+    def items(self) -> list[Any]:
+        return [item for page in range(len(self._starts) - 1) for item in self._page(page)]
+
+    def joined(self) -> bytes:
+        """Undo `write_bytes`."""
+        with parsing("a list of bytes"):
+            return b"".join(self.items())
+
+    def links(self) -> list[Link]:
+        """The blocks that hold the list."""
+        return self._links + (self._index.links() if self._index is not None else [])
+
+    def _page(self, page: int) -> list[Any]:
+        if page not in self._pages:
+            with parsing("a page of a list"):
+                items = typed(self._database.node(self._links[page]), list)
+                if len(items) != self._starts[page + 1] - self._starts[page]:
+                    raise ValueError("its index gives another length")
+            self._pages[page] = items
+        return self._pages[page]

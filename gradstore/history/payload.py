@@ -1,0 +1,115 @@
+"""Payload entries: where a stored array's chunks lie, and what they were coded against."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradstore.blocks.database import Batch, Database
+from gradstore.codecs.base import MAX_CHAIN_COST
+from gradstore.errors import CorruptError, natural, parsing, typed
+from gradstore.history.lists import StoredList, write_list
+from gradstore.ipld.link import Link
+
+OWN_BLOCK_BYTES = 1 << 16  # LMDB wastes half a page on each value, so smaller chunks share a block
+PACK_BYTES = 1 << 18
+INLINE_CHUNKS_BYTES = 1 << 14
+
+
+class Chunk(NamedTuple):
+    """A tile's bytes: a slice of a raw block."""
+
+    block: Link
+    offset: int
+    length: int
+
+    def check_within(self, block_bytes: int) -> None:
+        if self.offset + self.length > block_bytes:
+            raise CorruptError(f"a chunk reaches past the end of block {self.block}")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One array's payload. As a node of its own, without the probe, it is the base of a later array."""
+
+    codec: str
+    chunks: Any = None
+    """A stored list with a chunk for each tile; None where the codec keeps no payload."""
+    cost: int = 0
+    """Of decoding this array and all its bases."""
+    base: Link | None = None
+    probe: bytes = b""
+
+    def to_node(self, with_probe: bool = True) -> dict[str, Any]:
+        node: dict[str, Any] = {"codec": self.codec}
+        if self.chunks is not None:
+            node |= {"chunks": self.chunks, "cost": self.cost}
+        if self.base:
+            node["base"] = self.base
+        if self.probe and with_probe:
+            node["probe"] = self.probe
+        return node
+
+    @staticmethod
+    def from_node(node: Any) -> "Entry":
+        with parsing("a payload entry"):
+            base, cost = typed(node["base"], Link) if "base" in node else None, natural(node.get("cost", 0))
+            if cost > MAX_CHAIN_COST:
+                raise ValueError(f"its cost is {cost}")
+            return Entry(
+                typed(node["codec"], str), node.get("chunks"), cost, base, typed(node.get("probe", b""), bytes)
+            )
+
+    def read_chunks(self, database: Database) -> list[Chunk]:
+        with parsing("a list of chunks"):
+            rows = StoredList(database, self.chunks or []).items()
+            return [Chunk(typed(block, Link), natural(offset), natural(length)) for block, offset, length in rows]
+
+    def links(self, database: Database) -> list[Link]:
+        """The nodes that it leads to directly: its base, and the pages of its chunk list."""
+        return ([self.base] if self.base else []) + StoredList(database, self.chunks or []).links()
+
+
+def write_chunk_list(batch: Batch, chunks: list[Chunk]) -> Any:
+    return write_list(batch, [list(chunk) for chunk in chunks], INLINE_CHUNKS_BYTES)
+
+
+def own_link(data: bytes) -> Link | None:
+    """The link of a chunk that is large enough for a block of its own."""
+    return Link.to_raw(data) if len(data) >= OWN_BLOCK_BYTES else None
+
+
+class ChunkWriter:
+    """Puts chunks into blocks, small ones together. A small chunk's place is known only after `finish`."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._chunks: dict[int, Chunk] = {}
+        self._count = 0
+        self._pack: dict[bytes, list[int]] = {}
+        self._pack_bytes = 0
+
+    def add(self, data: bytes, link: Link | None) -> int:
+        """Take a chunk and its `own_link`; return its number."""
+        number, self._count = self._count, self._count + 1
+        if link:
+            self._chunks[number] = Chunk(self._batch.add(link, data), 0, len(data))
+            return number
+        if data not in self._pack:
+            if self._pack_bytes + len(data) > PACK_BYTES:
+                self._close_pack()
+            self._pack_bytes += len(data)
+        self._pack.setdefault(data, []).append(number)
+        return number
+
+    def finish(self) -> dict[int, Chunk]:
+        """The place of every chunk, by number."""
+        if self._pack:
+            self._close_pack()
+        return self._chunks
+
+    def _close_pack(self) -> None:
+        block, offset = b"".join(self._pack), 0
+        link = self._batch.add(Link.to_raw(block), block)
+        for data, numbers in self._pack.items():
+            self._chunks.update(dict.fromkeys(numbers, Chunk(link, offset, len(data))))
+            offset += len(data)
+        self._pack, self._pack_bytes = {}, 0

@@ -1,0 +1,120 @@
+"""Refs and unnamed heads: the records from which every version can be reached."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from multiformats import CID
+
+from gradstore.blocks.database import Database
+from gradstore.blocks.records import Records
+from gradstore.errors import ConflictError, InvalidInputError, NotFoundError
+from gradstore.ipld.link import Link
+
+REF_PREFIX = b"ref:"
+HEAD_PREFIX = b"head:"
+MAX_NAME_BYTES = 255
+
+_RULES = {
+    "it is empty": r"\A\Z",
+    "it has a space, a control character, or one of ~ ^ : ? * [ \\ @": r"[\x00-\x20\x7f-\x9f~^:?*\[\\@\ud800-\udfff]",
+    "it has two dots or slashes in a row": r"\.\.|//",
+    "it begins with a dash or a slash, or ends with a slash or a dot": r"\A[-/]|[/.]\Z",
+    "a part of it begins with a dot or ends with .lock": r"(\A|/)\.|\.lock(/|\Z)",
+}
+
+
+def name_problem(name: object) -> str | None:
+    """Why `name` cannot name a ref. The rules are git's, and "@" is kept for steps."""
+    if not isinstance(name, str):
+        return "it is not a string"
+    for problem, pattern in _RULES.items():
+        if re.search(pattern, name):
+            return problem
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return f"it is longer than {MAX_NAME_BYTES} bytes"
+    return "it is a CID" if Link.parse(name) else None
+
+
+def check_name(name: str) -> None:
+    if problem := name_problem(name):
+        raise InvalidInputError(f"{name!r:.80} cannot name a ref: {problem}")
+
+
+def read_root(records: Records, key: bytes) -> Link | None:
+    binary = records.get(key)
+    return Link(binary) if binary else None
+
+
+def read_ref(records: Records, name: str) -> Link | None:
+    return read_root(records, REF_PREFIX + name.encode())
+
+
+def ref_names(records: Records) -> list[str]:
+    return list(map(_name, records.keys(REF_PREFIX)))
+
+
+def read_heads(records: Records) -> list[Link]:
+    return [link for key in records.keys(HEAD_PREFIX) if (link := read_root(records, key))]
+
+
+def root_keys(records: Records) -> list[bytes]:
+    return records.keys(REF_PREFIX) + records.keys(HEAD_PREFIX)
+
+
+def read_roots(records: Records) -> dict[str, Link]:
+    """Every ref by its name, and every unnamed head by its CID."""
+    return {_name(key): link for key in root_keys(records) if (link := read_root(records, key))}
+
+
+def _name(key: bytes) -> str:
+    return key.partition(b":")[2].decode(errors="replace")
+
+
+def move_ref(records: Records, name: str, expected: Link | None, target: Link) -> None:
+    """Compare and swap. The caller sees to it that `expected` stays reachable."""
+    if (current := read_ref(records, name)) != expected:
+        raise conflict(name, current, expected)
+    records.put(REF_PREFIX + name.encode(), target.binary)
+    forget_heads(records, [target])
+
+
+def conflict(name: str, current: Link | None, expected: Link | None) -> ConflictError:
+    found = f"is at {current}" if current else "does not exist"
+    wanted = f"to be at {expected}" if expected else "not to exist"
+    return ConflictError(f"the ref {name!r} {found}, but was expected {wanted}")
+
+
+def keep_as_head(records: Records, link: Link) -> None:
+    records.put(_head_key(link), link.binary)
+
+
+def forget_heads(records: Records, links: Iterable[Link]) -> None:
+    """For versions that something else now leads to."""
+    for link in links:
+        records.delete(_head_key(link))
+
+
+def _head_key(link: Link) -> bytes:
+    return HEAD_PREFIX + str(link).encode()
+
+
+class Refs(Mapping[str, CID]):
+    """A live, read-only view of a store's refs."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def __getitem__(self, name: str) -> CID:
+        link = None if name_problem(name) else self._database.records(lambda records: read_ref(records, name))
+        if not link:
+            raise NotFoundError(f"there is no ref {name!r}")
+        return link.cid()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._database.records(ref_names))
+
+    def __len__(self) -> int:
+        return len(self._database.records(ref_names))
+
+    def __repr__(self) -> str:
+        return repr({name: str(cid) for name, cid in self.items()})

@@ -1,0 +1,90 @@
+"""Versions, as users see them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from multiformats import CID
+
+from gradstore.history.content import TensorInfo
+from gradstore.history.meta import decode_meta
+from gradstore.history.node import Node
+from gradstore.runtime.forks import no_fork
+from gradstore.runtime.lazy import lazy
+
+
+@dataclass(frozen=True, slots=True)
+class AttachmentInfo:
+    """What is known of an attachment without decoding it."""
+
+    digest: str
+    tensors: Mapping[str, TensorInfo]
+
+
+class Version:
+    """One step of a history. `tensors` and `attachments` are read from the store when first used."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @lazy
+    def cid(self) -> CID:
+        return self._node.link.cid()
+
+    @lazy
+    def parents(self) -> tuple[CID, ...]:
+        return tuple(parent.cid() for parent in self._node.parents)
+
+    @property
+    def step(self) -> int:
+        return self._node.step
+
+    @property
+    def height(self) -> int:
+        """How many first parents lie behind it."""
+        return self._node.height
+
+    @lazy
+    def meta(self) -> dict[Any, Any]:
+        return decode_meta(self._node.fields["meta"]) if "meta" in self._node.fields else {}
+
+    @property
+    def digest(self) -> str:
+        """Names the value's content, whatever its codec, dict order or machine."""
+        return self._node.value.digest.hex()
+
+    @property
+    def history_digest(self) -> str:
+        """Names the steps and values of this version and of all its first parents."""
+        return self._node.history.hex()
+
+    @lazy
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        with no_fork:
+            return self._node.value.tensors
+
+    @lazy
+    def attachments(self) -> Mapping[str, AttachmentInfo]:
+        with no_fork:
+            contents = self._node.attachments.items()
+            return MappingProxyType({name: AttachmentInfo(each.digest.hex(), each.tensors) for name, each in contents})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Version) and self._node.link == other._node.link
+
+    def __hash__(self) -> int:
+        return hash(self._node.link)
+
+    def __str__(self) -> str:
+        return str(self._node.link)
+
+    def __repr__(self) -> str:
+        return f"<Version {self} at step {self.step}>"
+
+
+def loaded_version(node: Node) -> Version:
+    """A version that has read all it describes, and so outlives its store."""
+    version = Version(node)
+    _ = version.tensors, version.attachments
+    return version

@@ -1,0 +1,1 @@
+"""CIDs and strict DAG-CBOR; knows no tensor."""

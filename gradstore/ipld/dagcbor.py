@@ -1,0 +1,105 @@
+"""Strict DAG-CBOR on top of cbor2, whose own canonical mode shortens floats and admits too much."""
+
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import cbor2
+
+from gradstore.errors import CorruptError, InvalidInputError
+from gradstore.ipld.link import Link
+
+MAX_DEPTH = 256
+
+_LINK_TAG = 42
+_PLAIN = frozenset({str, bytes, bool, type(None), Link})
+
+
+def encode(node: Any) -> bytes:
+    """The one DAG-CBOR encoding of `node`. Only exact types are accepted, not their subclasses."""
+    if problem := _outside_data_model(node):
+        raise InvalidInputError(f"DAG-CBOR cannot hold {problem}")
+    return cbor2.dumps(node, canonical=True, encoders=_ENCODERS)
+
+
+def decode(data: bytes) -> Any:
+    """The node whose encoding is exactly `data`."""
+    node = decode_own(data)
+    if problem := _outside_data_model(node):
+        raise CorruptError(f"not DAG-CBOR: it holds {problem}")
+    if encode(node) != data:
+        raise CorruptError("not DAG-CBOR: the bytes are not the canonical encoding of their content")
+    return node
+
+
+def decode_own(data: bytes) -> Any:
+    """`decode` without its check for canonical form, for a block that `encode` made."""
+    try:
+        return cbor2.loads(
+            data, semantic_decoders=_DECODERS, max_depth=MAX_DEPTH, allow_indefinite=False, allow_duplicate_keys=False
+        )
+    except cbor2.CBORError as error:
+        raise CorruptError(f"not DAG-CBOR: {error.__cause__ or error}") from error
+
+
+def _outside_data_model(node: Any) -> str | None:
+    level = [node]
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            kind = type(item)
+            if kind in _PLAIN:
+                continue
+            if kind is int:
+                if not -(1 << 64) <= item < 1 << 64:
+                    return "an integer beyond 64 bits"
+            elif kind is list:
+                below += item
+            elif kind is dict:
+                if any(type(key) is not str for key in item):
+                    return "a map key that is not a string"
+                below += item.values()
+            elif kind is not float:
+                return f"a value of type {kind.__name__}"
+            elif not math.isfinite(item):
+                return f"the float {item}"
+        if not below:
+            return None
+        level = below
+    return f"more than {MAX_DEPTH} levels of nesting"
+
+
+def _encode_float(encoder: cbor2.CBOREncoder, value: float) -> None:
+    encoder.write(struct.pack(">Bd", 0xFB, value))
+
+
+def _encode_link(encoder: cbor2.CBOREncoder, link: Link) -> None:
+    encoder.encode_semantic(_LINK_TAG, b"\0" + link.binary)
+
+
+def _decode_link(value: object, _immutable: bool) -> Link:
+    if type(value) is not bytes or value[:2] not in (b"\x00\x01", b"\x00\x12"):
+        raise ValueError("a link is not a zero byte and a CID")
+    return Link(value[1:])
+
+
+def _refuse_tag(_value: object, _immutable: bool) -> None:
+    raise ValueError(f"a tag other than {_LINK_TAG}")
+
+
+class _Decoders(Mapping[int, Callable[..., Any]]):
+    """Answers for every tag, so that cbor2 never builds its dates, regular expressions or shared values."""
+
+    def __getitem__(self, tag: int) -> Callable[..., Any]:
+        return _decode_link if tag == _LINK_TAG else _refuse_tag
+
+    def __iter__(self) -> Iterator[int]:
+        return iter([_LINK_TAG])
+
+    def __len__(self) -> int:
+        return 1
+
+
+_ENCODERS: dict[type, Callable[[cbor2.CBOREncoder, Any], None]] = {float: _encode_float, Link: _encode_link}
+_DECODERS = _Decoders()

@@ -1,0 +1,59 @@
+"""Links: CIDs as their bytes. A `multiformats.CID` costs 100 µs to make, so only the API uses those."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+
+from multiformats import CID
+
+MAX_BLOCK_BYTES = 1 << 20
+
+# CIDv1, the block's codec, sha2-256, 32 bytes
+_RAW = b"\x01\x55\x12\x20"
+_NODE = b"\x01\x71\x12\x20"
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """The address of a block."""
+
+    binary: bytes
+
+    @staticmethod
+    def to_raw(data: bytes) -> "Link":
+        return Link(_RAW + hashlib.sha256(data).digest())
+
+    @staticmethod
+    def to_node(data: bytes) -> "Link":
+        return Link(_NODE + hashlib.sha256(data).digest())
+
+    @staticmethod
+    def parse(text: str) -> "Link | None":
+        """The CID that `text` spells in any multibase, if it does."""
+        if len(text) == 59 and text.startswith("bafyrei"):
+            try:
+                link = Link(base64.b32decode(text[1:].upper() + "======"))
+            except ValueError:
+                return None
+            return link if str(link) == text else None
+        if len(text) < 24:  # too short for a SHA-256 in any base; spares most ref names the slow way
+            return None
+        try:
+            return Link(bytes(CID.decode(text)))
+        except Exception:  # multiformats has no one error type for text that is no CID
+            return None
+
+    @property
+    def is_node(self) -> bool:
+        return self.binary.startswith(_NODE)
+
+    def matches(self, data: bytes) -> bool:
+        """Whether `data` is the block that this link names."""
+        return hashlib.sha256(data).digest() == self.binary[4:]
+
+    def cid(self) -> CID:
+        """The link to a node, as the API gives it."""
+        return CID("base32", 1, "dag-cbor", self.binary[2:])
+
+    def __str__(self) -> str:
+        return "b" + base64.b32encode(self.binary).decode().rstrip("=").lower()

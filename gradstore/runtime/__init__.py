@@ -1,0 +1,1 @@
+"""Threads, forks and compiled kernels; knows nothing of what they work on."""

@@ -1,0 +1,180 @@
+"""The store: the whole product, in methods that each call one layer down."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import EllipsisType
+from typing import Any, Literal
+
+from multiformats import CID
+
+from gradstore.blocks.database import Database
+from gradstore.codecs.registry import CodecLike
+from gradstore.errors import InvalidInputError
+from gradstore.history import commit, refs
+from gradstore.history.ancestry import line
+from gradstore.history.revisions import Revision, label, locate, resolve
+from gradstore.history.usage import Stats, count_usage
+from gradstore.history.version import Version, loaded_version
+from gradstore.history.walk import Progress
+from gradstore.runtime.cache import Cache
+from gradstore.runtime.forks import no_fork
+from gradstore.runtime.workers import default_threads
+from gradstore.tensorlogic import read, write
+from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.verify import VerifyReport, verify
+from gradstore.values.frameworks import Framework
+
+DEFAULT_CACHE_BYTES = 1 << 30
+
+
+class Store:
+    """A folder of versions. One handle may be shared by threads, and passed to forked or spawned processes."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        mode: Literal["r", "a"] = "a",
+        *,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        threads: int | None = None,
+    ) -> None:
+        _check_options(path, mode, cache_bytes, threads)
+        self.path = Path(path).expanduser().absolute()
+        self.mode = mode
+        self._database = Database(self.path, writable=mode == "a")
+        self._context = Context(self._database, Cache(cache_bytes), threads or default_threads())
+
+    def put(
+        self,
+        value: Any,
+        parent: commit.Parents = None,
+        *,
+        ref: str | None = None,
+        step: int | None = None,
+        codec: CodecLike = "lossless",
+        meta: Mapping[Any, Any] | None = None,
+        attachments: Mapping[str, Any] | None = None,
+    ) -> CID:
+        """Store an array, or a tree of arrays and scalars, as a new version. It is on disk when this returns.
+
+        `ref` alone appends to that ref. With `parent` too, the ref must be at a parent or not exist yet.
+        """
+        with no_fork:
+            return write.put(self._context, value, parent, ref, step, codec, meta, attachments).cid()
+
+    def get(
+        self,
+        revision: Revision,
+        *,
+        names: str | Iterable[str] | None = None,
+        attachment: str | None = None,
+        framework: Framework = "numpy",
+        like: Any = None,
+    ) -> Any:
+        """The value that was put, or one of its attachments, as fresh arrays.
+
+        `names` picks tensors by name or `fnmatch` pattern. `like` lends its container types, such as NamedTuples.
+        """
+        with no_fork:
+            request = read.Request(names, attachment, framework, like)
+            return read.get(self._context, resolve(self._database, revision), label(revision), request)
+
+    def info(self, revision: Revision) -> Version:
+        """Describe a version and its tensors, without decoding any."""
+        return loaded_version(resolve(self._database, revision))
+
+    def log(self, revision: Revision) -> Iterator[Version]:
+        """A version and its first parents, newest first, read as they are asked for."""
+        return map(Version, line(resolve(self._database, revision)))
+
+    def replay(
+        self,
+        revision: Revision,
+        start: int | None = None,
+        stop: int | None = None,
+        *,
+        names: str | Iterable[str] | None = None,
+        attachment: str | None = None,
+        framework: Framework = "numpy",
+        like: Any = None,
+    ) -> Iterator[tuple[Version, Any]]:
+        """Each version with `start <= step < stop` and its value, oldest first, decoding each once.
+
+        With `attachment`, it yields just the versions that have one of that name.
+        """
+        with no_fork:
+            request = read.Request(names, attachment, framework, like)
+            return read.replay(self._context, resolve(self._database, revision), label(revision), request, start, stop)
+
+    def verify(
+        self, revision: Revision | None = None, *, deep: bool = False, progress: Progress | None = None
+    ) -> VerifyReport:
+        """Check every block of a history, or of the whole store. `deep` also decodes and checks each tensor."""
+        return verify(self._context, None if revision is None else locate(self._database, revision), deep, progress)
+
+    def stats(self, revision: Revision | None = None, *, progress: Progress | None = None) -> Stats:
+        """Raw and stored bytes by run, tensor and codec, for one history or the whole store."""
+        runs = None if revision is None else {label(revision): locate(self._database, revision)}
+        return count_usage(self._database, runs, progress)
+
+    @property
+    def refs(self) -> Mapping[str, CID]:
+        """Each ref's name and version; read-only."""
+        return refs.Refs(self._database)
+
+    @property
+    def heads(self) -> list[CID]:
+        """The unnamed heads: versions that were put without a ref or left behind by `set_ref`."""
+        return [link.cid() for link in self._database.records(refs.read_heads)]
+
+    def set_ref(self, name: str, revision: Revision, *, expect: Revision | EllipsisType | None = ...) -> None:
+        """Point a ref at a version. With `expect`, only if it is there now; `expect=None` means it must be new."""
+        commit.set_ref(self._database, name, resolve(self._database, revision), expect)
+
+    def close(self) -> None:
+        """Let go of the files and the cache; harmless to repeat."""
+        self._database.close()
+        with no_fork:
+            self._context.cache.clear()
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = {"cache_bytes": self._context.cache.limit, "threads": self._context.threads}
+        return {"path": self.path, "mode": self.mode, **options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Store.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        return f"<Store {str(self.path)!r}, mode {self.mode!r}>"
+
+
+def open(
+    path: str | os.PathLike[str],
+    mode: Literal["r", "a"] = "a",
+    *,
+    cache_bytes: int = DEFAULT_CACHE_BYTES,
+    threads: int | None = None,
+) -> Store:
+    """Open the store in the folder `path`. Mode "a" adds to it, creating it if need be; "r" only reads.
+
+    `cache_bytes` bounds the decoded bases that are kept between calls. `threads` defaults to one a core, up to 16.
+    """
+    return Store(path, mode, cache_bytes=cache_bytes, threads=threads)
+
+
+def _check_options(path: object, mode: object, cache_bytes: object, threads: object) -> None:
+    if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path) or "://" in str(path):
+        raise InvalidInputError(f"a store's path names a local folder, which {path!r} does not")
+    if mode not in ("r", "a"):
+        raise InvalidInputError(f"mode must be 'r' (read) or 'a' (read and add), not {mode!r}")
+    if not isinstance(cache_bytes, int) or cache_bytes < 0:
+        raise InvalidInputError(f"cache_bytes must be an integer from 0 up, not {cache_bytes!r}")
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InvalidInputError(f"threads must be an integer from 1 up, not {threads!r}")

@@ -1,0 +1,1 @@
+"""Tensors to versions and back: choose bases, plan, reconstruct and verify."""

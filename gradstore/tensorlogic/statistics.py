@@ -1,0 +1,85 @@
+"""Measure tensors: norm, mean, largest magnitude, and the counts of zeros and of non-finite values."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gradstore.codecs import tiles
+from gradstore.values.dtypes import Array, DType, Spec, from_numpy
+from gradstore.values.forms import Form, to_numpy
+
+
+class Measures(NamedTuple):
+    """Of a tile or a whole array. The floats cover the `finite` values; a complex mean is its real part."""
+
+    norm: float
+    mean: float
+    max_abs: float
+    zeros: int
+    nonfinite: int
+    finite: int
+
+
+def measure(tile: Array, dtype: DType) -> Measures:
+    if dtype.mantissa:
+        from gradstore.tensorlogic.float_sums import float_sums
+
+        squares, total, largest, zeros, nonfinite = float_sums(tile.reshape(-1), dtype.mantissa)
+        finite = tile.size - nonfinite
+        return Measures(math.sqrt(squares), total / max(finite, 1), largest, zeros, nonfinite, finite)
+    with np.errstate(all="ignore"):
+        return _measure_any(tile.reshape(-1).view(dtype.numpy), dtype)
+
+
+def _measure_any(values: Array, dtype: DType) -> Measures:
+    count = len(values)
+    if "complex" in dtype.name:
+        wide = values.astype(np.result_type(values.dtype if dtype.itemsize > 4 else np.complex64, np.complex128))
+    else:
+        wide = values.astype(values.dtype if dtype.itemsize > 8 else np.float64, copy=False)
+    magnitudes = np.abs(wide)
+    if not math.isfinite(largest := magnitudes.max()):
+        wide = wide[np.isfinite(wide)]
+        magnitudes = np.abs(wide)
+        largest = magnitudes.max(initial=0)
+    # Testing the bits keeps denormals apart from zeros in a process that flushes them.
+    zeros = len(wide) - np.count_nonzero(magnitudes.view(np.uint64) if magnitudes.itemsize == 8 else magnitudes)
+    norm = mean = 0.0
+    if largest > 0:  # scaled, so that squares neither overflow nor vanish
+        norm = float(largest * np.sqrt(np.square(magnitudes / largest).sum()))
+        mean = float(largest * (wide.real / largest).mean())
+    return Measures(norm, mean, float(largest), int(zeros), count - len(wide), len(wide))
+
+
+def combine(parts: Sequence[Measures]) -> Measures:
+    if len(parts) == 1:
+        return parts[0]
+    finite = sum(part.finite for part in parts)
+    return Measures(
+        math.hypot(*(part.norm for part in parts)),
+        sum((part.mean * (part.finite / finite) for part in parts if part.finite), 0.0),
+        max((part.max_abs for part in parts), default=0.0),
+        sum(part.zeros for part in parts),
+        sum(part.nonfinite for part in parts),
+        finite,
+    )
+
+
+def measure_composite(form: Form, matrices: Sequence[Array]) -> Measures:
+    """The measures of the dense tensor that a sparse or quantised one stands for."""
+    arrays = [np.ascontiguousarray(matrix) for matrix in matrices]
+    size = math.prod(form.shape)
+    if form.layout == "coo":  # sum repeated indices without making it dense
+        dimensions, entries, _ = form.options
+        indices = arrays[1].reshape(dimensions, entries)
+        places = np.unique(indices, axis=1, return_inverse=True)[1] if indices.size else np.zeros(entries, np.int64)
+        form = Form("coo", form.dtype, (int(places.max(initial=-1)) + 1, *form.shape[dimensions:]), (1, entries, 0))
+        arrays[1] = places.astype(np.int64)
+    with np.errstate(all="ignore"):
+        dense = to_numpy(form, arrays)
+    spec = Spec(from_numpy(dense.dtype), dense.shape)
+    matrix, implied = tiles.as_matrix(dense, spec), size - dense.size
+    parts = [measure(tiles.cut(matrix, spec, tile), spec.dtype) for tile in range(len(tiles.grid(spec)))]
+    return combine([*parts, Measures(0.0, 0.0, 0.0, implied, 0, implied)])

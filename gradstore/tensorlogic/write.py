@@ -1,0 +1,138 @@
+"""Put a version: check everything, encode its values while their blocks are written, then commit."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gradstore.blocks.database import Batch
+from gradstore.codecs import tiles
+from gradstore.codecs.base import Codec
+from gradstore.codecs.registry import CodecLike, codec_chooser
+from gradstore.errors import ConflictError, CorruptError, InvalidInputError, LimitError
+from gradstore.history.commit import Parents, Place, commit_version, find_place
+from gradstore.history.content import Content, write_content
+from gradstore.history.meta import encode_meta
+from gradstore.history.node import MAX_ATTACHMENTS, Node
+from gradstore.history.payload import ChunkWriter
+from gradstore.history.revisions import Revision, resolve
+from gradstore.ipld.link import Link
+from gradstore.runtime.workers import Job, Workers
+from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.encode import ArrayEncoder, CodedTile, Predecessor
+from gradstore.tensorlogic.reconstruct import Decoder
+from gradstore.tensorlogic.statistics import measure_composite
+from gradstore.values.dtypes import Spec
+from gradstore.values.schema import Schema
+from gradstore.values.tree import Flat, flatten
+
+MAX_ATTACHMENT_NAME = 255
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A value for `put(attachments=...)`, with options. A bare value gets the defaults."""
+
+    value: Any
+    codec: CodecLike = "lossless"
+    against: Revision | None = None
+    """The version whose attachment of the same name it may be coded against; by default the first parent."""
+    chained: bool = False
+    """Whether it describes the computation, and so enters the history digest."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Draft:
+    """A value that has passed every check."""
+
+    flat: Flat
+    codec_for: Callable[[str], Codec]
+    against: Node | None = None
+    chained: bool = False
+
+
+def put(
+    context: Context,
+    value: Any,
+    parent: Parents,
+    ref: str | None,
+    step: int | None,
+    codec: CodecLike,
+    meta: Mapping[Any, Any] | None,
+    attachments: Mapping[str, Any] | None,
+) -> Link:
+    draft, attached = _Draft(flatten(value), codec_chooser(codec)), _attachment_drafts(context, attachments)
+    meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
+    while True:
+        batch, place = Batch(context.database), find_place(context.database, parent, ref, step)
+        value_field = _write_value(context, batch, draft, place.parents[0].value if place.parents else None)
+        fields = {name: _write_attachment(context, batch, name, each, place) for name, each in attached.items()}
+        try:
+            return commit_version(batch, place, meta_field, value_field, fields)
+        except ConflictError:
+            if parent is not None:
+                raise
+            # Another writer appended first, so go on top of that one.
+
+
+def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) -> dict[str, _Draft]:
+    if attachments is None:
+        return {}
+    if not isinstance(attachments, Mapping):
+        raise InvalidInputError(f"attachments must be a dict of names to values, not {type(attachments).__name__}")
+    if len(attachments) > MAX_ATTACHMENTS:
+        raise LimitError(f"a version has at most {MAX_ATTACHMENTS} attachments, not {len(attachments)}")
+    for name in attachments:
+        if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_ATTACHMENT_NAME:
+            raise InvalidInputError(
+                f"{name!r:.80} cannot name an attachment: use printable text of 1 to {MAX_ATTACHMENT_NAME} bytes"
+            )
+    drafts = {}
+    for name in sorted(attachments):
+        given = attachments[name] if isinstance(attachments[name], Attachment) else Attachment(attachments[name])
+        against = None if given.against is None else resolve(context.database, given.against)
+        flat = flatten(given.value, f"the attachment {name!r}")
+        drafts[str.__str__(name)] = _Draft(flat, codec_chooser(given.codec), against, bool(given.chained))
+    return drafts
+
+
+def _write_attachment(context: Context, batch: Batch, name: str, draft: _Draft, place: Place) -> dict[str, Any]:
+    earlier = draft.against or next(iter(place.parents), None)
+    field = _write_value(context, batch, draft, earlier.attachments.get(name) if earlier else None)
+    return field | {"chained": True} if draft.chained else field
+
+
+def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None) -> dict[str, Any]:
+    schema, decoder, chunks = Schema(draft.flat.tokens), Decoder(context), ChunkWriter(batch)
+    encoders: list[ArrayEncoder] = []
+
+    def jobs(workers: Workers) -> Iterator[Job[CodedTile]]:
+        for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):
+            codec, specs = draft.codec_for(name), source.form.arrays
+            matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
+            for part, (matrix, spec) in enumerate(zip(matrices, specs, strict=True)):
+                encoders.append(
+                    ArrayEncoder(context, decoder, spec, codec, _predecessor(before, name, part, spec, codec))
+                )
+                yield from encoders[-1].jobs(matrix, workers)
+            if len(specs) > 1:
+                encoders[-len(specs)].measures = measure_composite(source.form, matrices)
+
+    with Workers(context.threads) as workers:
+        for tile in workers.map(jobs(workers)):
+            tile.owner.accept(tile, chunks)
+        places = chunks.finish()
+        done = [encoder.finish(batch, places) for encoder in encoders]
+    return write_content(batch, schema, draft.flat.scalars, [each[0] for each in done], [each[1] for each in done])
+
+
+def _predecessor(before: Content | None, name: str, part: int, spec: Spec, codec: Codec) -> Predecessor | None:
+    if before is None or not codec.has_payload:
+        return None
+    try:
+        _, arrays = before.schema.tensors.get(name, (None, range(0)))
+        if part >= len(arrays) or before.schema.arrays[arrays[part]] != spec:
+            return None
+        entry = before.entry(arrays[part])
+        return Predecessor(entry, before.summaries[arrays[part]]) if entry.codec == codec.id else None
+    except CorruptError:  # a damaged parent only costs the delta
+        return None

@@ -1,0 +1,1 @@
+"""What users put: trees of arrays and scalars, in any framework; knows no codec and no block."""

@@ -1,0 +1,86 @@
+"""A tensor's form: how it is laid out in stored arrays, and how those become a dense NumPy array."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradstore.errors import CorruptError, FormatVersionError, natural, typed
+from gradstore.values.dtypes import DTYPES, Array, DType, Spec, stored_dtype
+from gradstore.values.words import from_words
+
+MAX_DIMENSIONS = 63  # NumPy's 64, less the axis that `as_words` adds
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What a schema says of one tensor.
+
+    | layout | options | stored arrays |
+    |---|---|---|
+    | dense | | the values |
+    | coo | sparse dimensions, entries, 1 if coalesced | the entries' values, their indices |
+    | affine | the axis, if the scales are per channel | the integers, the scales, the zero points |
+    """
+
+    layout: str
+    dtype: DType
+    shape: tuple[int, ...]
+    options: tuple[int, ...] = ()
+
+    @property
+    def arrays(self) -> tuple[Spec, ...]:
+        if self.layout == "dense":
+            return (Spec(self.dtype, self.shape),)
+        if self.layout == "coo":
+            dimensions, entries, _ = self.options
+            return Spec(self.dtype, (entries, *self.shape[dimensions:])), Spec(DTYPES["int64"], (dimensions, entries))
+        integers = {"qint8": "int8", "qint32": "int32"}.get(self.dtype.name, "uint8")
+        channels = tuple(self.shape[axis] for axis in self.options)
+        return Spec(DTYPES[integers], self.shape), Spec(DTYPES["float64"], channels), Spec(DTYPES["int64"], channels)
+
+    def to_fields(self) -> list[Any]:
+        return [self.layout, self.dtype.name, list(self.shape), *self.options]
+
+    @staticmethod
+    def from_fields(fields: Sequence[Any]) -> "Form":
+        layout, dtype, shape, *options = fields
+        if layout not in ("dense", "coo", "affine"):
+            raise FormatVersionError(f"this release does not know the layout {layout!r}; upgrade gradstore")
+        if len(typed(shape, list)) > MAX_DIMENSIONS:
+            raise ValueError(f"a shape of {len(shape)} dimensions")
+        return Form(layout, stored_dtype(dtype), tuple(map(natural, shape)), tuple(map(natural, options)))
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A tensor that is being put."""
+
+    form: Form
+    load: Callable[[], Sequence[Array]]
+    """Gives the stored arrays. A copy from a device happens only now, so one tensor at a time."""
+
+
+def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
+    """The dense NumPy array of a tensor, from the words of its stored arrays."""
+    parts = [from_words(words, spec) for words, spec in zip(arrays, form.arrays, strict=True)]
+    if form.layout == "dense":
+        return parts[0]
+    if form.layout == "coo":
+        values, indices = parts
+        check_indices(form, indices)
+        dense = np.zeros(form.shape, values.dtype)
+        np.add.at(dense[None], (np.zeros(len(values), np.intp), *indices), values)
+        return dense
+    integers, scales, zero_points = parts
+    along = [size if axis in form.options else 1 for axis, size in enumerate(form.shape)]
+    steps = (integers - zero_points.reshape(along)).astype(np.float32)
+    return np.asarray(steps * scales.reshape(along).astype(np.float32))
+
+
+def check_indices(form: Form, indices: Array) -> None:
+    """Refuse sparse indices that point outside their tensor."""
+    sizes = np.array(form.shape[: len(indices)]).reshape(-1, 1)
+    if ((indices < 0) | (indices >= sizes)).any():
+        raise CorruptError(f"a sparse tensor of shape {form.shape} has an index outside that shape")

@@ -1,0 +1,63 @@
+"""The names of a tree's leaves, and choosing among them by name or pattern."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from gradstore.errors import InvalidInputError, NotFoundError
+
+Key = str | int
+Path = tuple[Key, ...]
+
+
+def plain_name(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def escaped_name(path: Path) -> str:
+    r"""A name that no other path of the tree has: an int key is `#1`; a str key escapes `\`, `/` and `#`."""
+    return "/".join(
+        key.replace("\\", "\\\\").replace("/", "\\/").replace("#", "\\#") if isinstance(key, str) else f"#{key}"
+        for key in path
+    )
+
+
+def unique_names(paths: Sequence[Path]) -> list[str]:
+    """Plain names, escaped where they would collide. The result does not depend on the order of `paths`."""
+    names = [plain_name(path) for path in paths]
+    while len(counts := Counter(names)) < len(names):
+        escaped = [escaped_name(path) if counts[name] > 1 else name for name, path in zip(names, paths, strict=True)]
+        if escaped == names:
+            raise ValueError("two leaves have one path")
+        names = escaped
+    return names
+
+
+def patterns_of(names: str | Iterable[str]) -> list[str]:
+    """What a user gave as `names=`, as a list."""
+    patterns = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if wrong := [pattern for pattern in patterns if not isinstance(pattern, str)]:
+        raise InvalidInputError(f"names must be strings, not {wrong[0]!r}")
+    return patterns
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The name that `pattern` is or, failing that, those that it matches as in `fnmatch`."""
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def select(patterns: Iterable[str], names: Collection[str], where: str) -> set[str]:
+    """The names that `patterns` ask for. Each must match something, or a typo would go unnoticed."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (matches := matching(pattern, names)):
+            raise NotFoundError(f"{where} has no tensor that matches {pattern!r}{suggestion(pattern, names)}")
+        chosen.update(matches)
+    return chosen
+
+
+def suggestion(wrong: str, names: Collection[str]) -> str:
+    """The end of an error message that offers the nearest name, if one is near."""
+    close = get_close_matches(wrong, names, n=1) if len(names) <= 5000 else []
+    return f"; did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,48 @@
+"""Arrays as unsigned words, the form in which they are hashed and coded. No float operation touches them."""
+
+import numpy as np
+from blake3 import blake3
+
+from gradstore.values.dtypes import Array, Spec
+
+
+def as_words(array: Array, spec: Spec) -> Array:
+    """A view of `array` with the words of each element in C order. It keeps the strides and byte order."""
+    dtype = spec.dtype
+    if dtype.itemsize >= 16 and dtype.name != "complex128":
+        words = np.array(array, dtype.numpy, order="C").reshape(-1).view(dtype.word)
+        if dtype.name in ("float80", "complex160"):
+            words[1::2] &= 0xFFFF  # the padding holds whatever was in memory
+        return words
+    word = dtype.word.newbyteorder(">") if array.dtype.byteorder == ">" else dtype.word
+    return array.view(word) if dtype.itemsize == dtype.word_size else array[..., None].view(word)
+
+
+def from_words(words: Array, spec: Spec) -> Array:
+    """The NumPy array that contiguous `words` spell; shares their memory."""
+    return words.reshape(-1).view(spec.dtype.numpy).reshape(spec.shape)
+
+
+def start_digest(spec: Spec) -> blake3:
+    """A hasher that gives the array's digest once it has been fed the array's bytes."""
+    return blake3(f"{spec.dtype.name} {','.join(map(str, spec.shape))}\n".encode())
+
+
+def digest(words: Array, spec: Spec) -> bytes:
+    """BLAKE3 of an array's dtype, shape and little-endian C-order bytes."""
+    hasher = start_digest(spec)
+    if words.flags.c_contiguous and words.dtype == spec.dtype.word:
+        hasher.update(words.reshape(-1).view(np.uint8).data)
+    elif words.size:
+        flags = ("external_loop", "buffered")
+        pieces = np.nditer(
+            words,
+            flags,
+            [["readonly", "contig"]],
+            [spec.dtype.word],
+            order="C",
+            buffersize=1 << 18,  # type: ignore[arg-type]
+        )
+        for piece in pieces:
+            hasher.update(np.asarray(piece).view(np.uint8).data)
+    return hasher.digest()
