@@ -1,10 +1,10 @@
 """Errors, grouped by what the caller does next."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError)
 
 
 class GradStoreError(Exception):
@@ -46,15 +46,19 @@ class StorageError(GradStoreError):
     """The disk or its permissions failed: mend that and try again."""
 
 
-@contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Report stored data of the wrong shape or type as corruption of `what`."""
-    try:
-        yield
-    except GradStoreError:
-        raise
-    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, StopIteration) as error:
-        raise CorruptError(f"{what} is malformed ({type(error).__name__}: {error})") from error
+class parsing:  # noqa: N801
+    """A `with` block that reports stored data of the wrong shape or type as corruption of `what`."""
+
+    def __init__(self, *what: object) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, _MALFORMED) and not isinstance(error, GradStoreError):
+            what = " ".join(map(str, self._what))
+            raise CorruptError(f"{what} is malformed ({type(error).__name__}: {error})") from error
 
 
 def typed(value: object, kind: type[T]) -> T:

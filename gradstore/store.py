@@ -19,7 +19,7 @@ from gradstore.history.version import Version, loaded_version
 from gradstore.history.walk import Progress
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.workers import default_threads
+from gradstore.runtime.pool import default_threads
 from gradstore.tensorlogic import read, write
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.verify import VerifyReport, verify

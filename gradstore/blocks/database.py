@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import lmdb
 
@@ -12,14 +12,17 @@ from gradstore.blocks.records import Records, keys_under, seal
 from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError, LimitError, StorageError
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
+from gradstore.runtime.memory import unmap_file_pages
 
 T = TypeVar("T")
 
 FORMAT = 1
-COMMIT_BYTES = 4 << 20
+COMMIT_BYTES = 1 << 20
 
 _FORMAT_KEY = b"format"
 _BLOCK_PREFIX = b"b"
+_UNMAP_BYTES = 1 << 16
+_RESIDENT_BYTES = 32 << 20
 
 
 def _key(binary: bytes) -> bytes:
@@ -33,6 +36,7 @@ class Database:
     def __init__(self, folder: Path, writable: bool) -> None:
         self.folder = folder
         self.writable = writable
+        self._bytes_read = 0
         initial = {_FORMAT_KEY: seal(_FORMAT_KEY, b"gradstore %d" % FORMAT)}
         self._environment = environment.attach(folder, initial if writable else None)
         self._attached = weakref.finalize(self, environment.abandoned.append, self._environment)
@@ -62,12 +66,24 @@ class Database:
         return self.transact(lambda txn: work(Records(txn)))
 
     def get(self, link: Link) -> bytes:
-        data = self.transact(lambda txn: _copy(txn.get(_key(link.binary))))
-        if data is None:
-            raise CorruptError(f"block {link} is missing")
-        if not link.matches(data):
-            raise CorruptError(f"block {link} is damaged: its bytes do not match its CID")
-        return data
+        return self.borrow(link, bytes)
+
+    def borrow(self, link: Link, use: Callable[[memoryview], T]) -> T:
+        """Call `use` with a block where it lies, without a copy. It must keep no view of the block."""
+
+        def work(txn: lmdb.Transaction) -> T:
+            block = cast("memoryview | None", txn.get(_key(link.binary)))
+            if block is None:
+                raise CorruptError(f"block {link} is missing")
+            if len(block) > MAX_BLOCK_BYTES or not link.matches(block):
+                raise CorruptError(f"block {link} is damaged: its bytes do not match its CID")
+            result = use(block)
+            self._bytes_read += len(block)
+            if self._bytes_read > _RESIDENT_BYTES and len(block) >= _UNMAP_BYTES:
+                unmap_file_pages(block)  # or reading a large store would look like a leak
+            return result
+
+        return self.transact(work)
 
     def node(self, link: Link) -> Any:
         return dagcbor.decode_own(self.get(link))
@@ -92,11 +108,6 @@ class Database:
                 f"the store at {self.folder} has format {int(number)}, and this release reads up to {FORMAT}; "
                 "upgrade gradstore"
             )
-
-
-def _copy(data: bytes | memoryview | None) -> bytes | None:
-    # A damaged length could reach past the file's end; the hash check refuses what is cut off here.
-    return None if data is None else bytes(data[: MAX_BLOCK_BYTES + 1])
 
 
 class Batch:
@@ -132,7 +143,7 @@ class Batch:
             update(Records(txn))
             for link, data in self._blocks.items():
                 key = _key(link.binary)
-                if not txn.put(key, data, overwrite=False) and _copy(txn.get(key)) != data:
+                if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: MAX_BLOCK_BYTES + 1]) != data:
                     txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
 
         self._database.transact(work, write=True)

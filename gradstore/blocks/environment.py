@@ -2,6 +2,7 @@
 
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ class Environment:
 
     @property
     def writable(self) -> bool:
-        return os.access(self.folder / DATA_FILE, os.W_OK) and self._lockable()
+        return os.access(os.path.join(self.folder, DATA_FILE), os.W_OK) and self._lockable()
 
     def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False) -> T:
         """Run `work` in one transaction, and again if the map had to grow. No buffer may outlive it.
@@ -62,7 +63,11 @@ class Environment:
                     self._map_bytes = 2 * map_bytes
                     self.close()
                 except (lmdb.Error, OSError) as error:
+                    _forget_locals(error)
                     raise _translate(error, self.folder) from error
+                except BaseException as error:
+                    _forget_locals(error)
+                    raise
 
     def sync(self) -> None:
         with no_fork, self._in_use, _translating(self.folder):
@@ -86,20 +91,22 @@ class Environment:
         return self._lmdb
 
     def _lockable(self) -> bool:
-        lock = self.folder / LOCK_FILE
-        return os.access(lock if lock.exists() else self.folder, os.W_OK)
+        lock = os.path.join(self.folder, LOCK_FILE)
+        return os.access(lock if os.path.exists(lock) else self.folder, os.W_OK)
 
     def _connect(self) -> lmdb.Environment:
-        data = self.folder / DATA_FILE
-        if not data.exists() or identify(self.folder, None) != self.identity:
-            raise StorageError(f"the store at {self.folder} was moved, removed or replaced; open it again")
-        while self._map_bytes < data.stat().st_size:
+        data = os.path.join(self.folder, DATA_FILE)
+        status = os.stat(data)
+        if (status.st_dev, status.st_ino) != self.identity:
+            raise StorageError(f"the store at {self.folder} was replaced by another; open it again")
+        while self._map_bytes < status.st_size:
             self._map_bytes *= 2
+        writable = self.writable
         environment = lmdb.open(
             str(self.folder),
             map_size=self._map_bytes,
-            readonly=not self.writable,
-            lock=self._lockable(),
+            readonly=not writable,
+            lock=writable or self._lockable(),
             create=False,
             mode=0o666,
             metasync=False,
@@ -114,20 +121,27 @@ class Environment:
         return environment
 
 
-def _refuse_cut_file(environment: lmdb.Environment, data: Path) -> None:
+def _forget_locals(error: BaseException | None) -> None:
+    """A traceback keeps its frames' views of the map, and a debugger that showed one after `close` would crash."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
+
+
+def _refuse_cut_file(environment: lmdb.Environment, data: str) -> None:
     """LMDB opens a cut file and later dies of SIGBUS. A healthy file can be short too, by its free pages."""
-    with data.open("rb") as file:
+    with open(data, "rb", buffering=0) as file:
         page_bytes = int.from_bytes(file.read(44)[40:], "little")  # `stat()` would read pages that may be gone
     expected = (environment.info()["last_pgno"] + 1) * page_bytes
-    if data.stat().st_size < expected:
+    if os.path.getsize(data) < expected:
         from lmdb import verify
 
         try:
-            problems = verify.verify(str(data.parent))
+            problems = verify.verify(data)
         except verify.VerifyError as error:
             problems = [str(error)]
-        if problems and data.stat().st_size < expected:
-            raise CorruptError(f"{data} is cut short: it has {data.stat().st_size} of {expected} bytes")
+        if problems and os.path.getsize(data) < expected:
+            raise CorruptError(f"{data} is cut short: it has {os.path.getsize(data)} of {expected} bytes")
 
 
 def _address_space_is_capped() -> bool:

@@ -15,14 +15,16 @@ LOCK_FILE = "lock.mdb"
 
 def identify(folder: Path, initial: Mapping[bytes, bytes] | None) -> tuple[int, int]:
     """The device and inode of the store's data file, which is created with `initial` if that is given."""
-    data = folder / DATA_FILE
-    if folder.exists() and not folder.is_dir():
-        raise InvalidInputError(f"{folder} is a file; a store is a folder")
-    if not data.exists():
+    data = os.path.join(folder, DATA_FILE)
+    try:
+        status = os.stat(data)
+    except (FileNotFoundError, NotADirectoryError):
+        if folder.is_file():
+            raise InvalidInputError(f"{folder} is a file; a store is a folder") from None
         if initial is None:
-            raise NotFoundError(f"there is no store at {folder}")
+            raise NotFoundError(f"there is no store at {folder}") from None
         _create(folder, initial)
-    status = data.stat()
+        status = os.stat(data)
     if not status.st_size:  # LMDB would take it for a new store
         raise CorruptError(f"{data} is empty; restore it from a copy, or remove the folder to start afresh")
     return status.st_dev, status.st_ino

@@ -1,8 +1,7 @@
 """What a codec is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gradstore.errors import NoPayloadError
 from gradstore.values.dtypes import Array, DType
@@ -14,8 +13,7 @@ MAX_CHAIN_COST = 16 * FULL_COST
 """The most that an array and all its bases may cost together."""
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
+class Encoded(NamedTuple):
     """One tile's chunk, and what decoding it costs."""
 
     data: bytes
@@ -34,7 +32,8 @@ class Codec:
 
     has_payload: ClassVar[bool] = True
 
-    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
+        """`slight` says that the tile is too small a part of its value to be worth any time."""
         raise NoPayloadError(f"the codec {self.id} keeps no payload")
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:

@@ -1,6 +1,7 @@
 """The lossless delta coder on its own, without a store."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,9 @@ from gradstore.codecs import tiles
 from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError
-from gradstore.runtime.workers import Workers, default_threads
+from gradstore.runtime import workers
+from gradstore.runtime.forks import no_fork
+from gradstore.runtime.pool import default_threads
 from gradstore.values import frameworks, words
 from gradstore.values.dtypes import Array, Spec
 
@@ -24,7 +27,7 @@ def encode_delta(base: Any, target: Any) -> bytes:
 
     Both are dense NumPy, PyTorch or JAX arrays, of one dtype and shape.
     """
-    with Workers(default_threads()) as workers:
+    with no_fork:
         (spec, before), (target_spec, after) = _matrix(base, "base"), _matrix(target, "target")
         if spec != target_spec:
             raise InvalidInputError(f"the base is {spec} but the target is {target_spec}; they must agree")
@@ -32,11 +35,11 @@ def encode_delta(base: Any, target: Any) -> bytes:
         def encode(tile: int) -> bytes:
             return Lossless().encode(tiles.cut(after, spec, tile), spec.dtype, [tiles.cut(before, spec, tile)]).data
 
-        base_digest = workers.start(partial(words.digest, before, spec))
-        chunks = list(workers.map((tiles.TILE_BYTES, partial(encode, tile)) for tile in range(len(tiles.grid(spec)))))
+        chunks: list[bytes] = []
+        workers.run(_jobs(spec, encode), default_threads(), chunks.append)
         lengths = Writer()
         lengths.varint(*map(len, chunks))
-        data = b"".join([_MAGIC, _FORMAT, base_digest()[:_CHECK_BYTES], lengths.finish(), *chunks])
+        data = b"".join([_MAGIC, _FORMAT, words.digest(before, spec)[:_CHECK_BYTES], lengths.finish(), *chunks])
     return data + blake3(data).digest(_CHECK_BYTES)
 
 
@@ -51,20 +54,20 @@ def decode_delta(base: Any, data: bytes) -> Array:
     reader = Reader(body[len(_MAGIC) :])
     if reader.take(1) != _FORMAT:
         raise FormatVersionError("a newer release made this delta; upgrade gradstore")
-    with Workers(default_threads()) as workers:
+    with no_fork:
         spec, before = _matrix(base, "base")
         if reader.take(_CHECK_BYTES) != words.digest(before, spec)[:_CHECK_BYTES]:
             raise InvalidInputError("this is not the base that the delta was made against")
-        lengths = [reader.varint(tiles.TILE_BYTES) for _ in range(len(tiles.grid(spec)))]
+        lengths = [reader.varint(tiles.TILE_BYTES) for _ in range(tiles.grid(spec).count)]
         chunks = [reader.take(length) for length in lengths]
         reader.finish()
-        after = tiles.empty_matrix(spec)
+        [after] = tiles.empty_matrices([spec])
 
         def decode(tile: int) -> None:
-            with tiles.filling(after, spec, tile) as out:
+            with tiles.Filling(after, tiles.grid(spec), tile) as out:
                 Lossless().decode(chunks[tile], spec.dtype, [tiles.cut(before, spec, tile)], out)
 
-        workers.run((tiles.TILE_BYTES, partial(decode, tile)) for tile in range(len(chunks)))
+        workers.run(_jobs(spec, decode), default_threads())
         return words.from_words(after, spec)
 
 
@@ -75,6 +78,11 @@ def compression_ratio(original_size: int, compressed_size: int) -> float:
     if not compressed_size:
         return math.inf if original_size else 1.0
     return original_size / compressed_size
+
+
+def _jobs(spec: Spec, work: Callable[[int], Any]) -> list[workers.Job]:
+    count = tiles.grid(spec).count
+    return [workers.Job(spec.nbytes // count, partial(work, tile)) for tile in range(count)]
 
 
 def _matrix(array: Any, role: str) -> tuple[Spec, Array]:

@@ -16,7 +16,7 @@ class Raw(Codec):
 
     id = "raw"
 
-    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
         return Encoded(tile.tobytes())
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:

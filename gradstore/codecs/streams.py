@@ -27,7 +27,7 @@ _contexts = _Contexts()
 
 
 class Writer:
-    """Collects the pieces of a chunk; `Reader` has a method of the same name for each."""
+    """Collects the pieces of a chunk; `Reader` takes them off in the same order."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes | memoryview] = []
@@ -41,6 +41,9 @@ class Writer:
     def extend(self, other: "Writer") -> None:
         self._pieces += other._pieces
 
+    def put(self, data: bytes) -> None:
+        self._pieces.append(data)
+
     def varint(self, *numbers: int) -> None:
         """Unsigned LEB128."""
         data = bytearray()
@@ -53,7 +56,7 @@ class Writer:
 
     def array(self, array: Array) -> None:
         """The bytes of a contiguous array."""
-        self._pieces.append(array.reshape(-1).view(np.uint8).data)
+        self._pieces.append(array.data.cast("B") if array.size else b"")
 
     def stream(self, symbols: Array, repeats: bool = False) -> None:
         """A length, then a zstd frame of the bytes or, if that is no shorter, the bytes themselves."""
@@ -93,15 +96,16 @@ class Reader:
         return self._data[self._at - length : self._at]
 
     def varint(self, most: int) -> int:
-        number = 0
-        for shift in range(0, 64, 7):
-            byte = self.take(1)[0]
-            number |= (byte & 0x7F) << shift
-            if byte < 0x80 and number <= most:
-                return number
-            if byte < 0x80:
-                break
-        raise CorruptError(f"a chunk holds a number above {most}")
+        data, at, number, shift, byte = self._data, self._at, 0, 0, 0x80
+        while byte > 0x7F:
+            if at == len(data) or shift > 56:
+                raise CorruptError("a chunk is cut short")
+            byte = data[at]
+            at, number, shift = at + 1, number | (byte & 0x7F) << shift, shift + 7
+        if number > most:
+            raise CorruptError(f"a chunk holds the number {number} where {most} is the most")
+        self._at = at
+        return number
 
     def array(self, count: int, dtype: np.dtype[np.generic]) -> Array:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)

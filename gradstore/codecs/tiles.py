@@ -1,13 +1,12 @@
 """Cut an array into tiles: the rectangles that are coded, cached and decoded on their own."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 
+from gradstore.runtime.memory import fresh_buffers
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.words import as_words
 
@@ -16,28 +15,28 @@ TILE_COLUMNS = 4096  # a wider tile has too few rows to pay for its column scale
 MIN_COLUMNS = 16  # and a narrower matrix too few columns for its row scales
 
 
-@dataclass(frozen=True, slots=True)
 class Grid:
     """An array's words as a matrix, and the tiles of that, numbered row by row."""
 
-    rows: int
-    columns: int
-    tile_rows: int
-    tile_columns: int
+    def __init__(self, rows: int, columns: int, tile_rows: int, tile_columns: int) -> None:
+        self.rows, self.columns = rows, columns
+        self._tile_rows, self._tile_columns = tile_rows, tile_columns
+        self._across = _ceil(columns, tile_columns)
+        self.count = _ceil(rows, tile_rows) * self._across
 
-    def __len__(self) -> int:
-        return _ceil(self.rows, self.tile_rows) * _ceil(self.columns, self.tile_columns)
-
-    def bounds(self, tile: int) -> tuple[slice, slice]:
-        down, across = divmod(tile, _ceil(self.columns, self.tile_columns))
-        top, left = down * self.tile_rows, across * self.tile_columns
-        return slice(top, min(top + self.tile_rows, self.rows)), slice(
-            left, min(left + self.tile_columns, self.columns)
-        )
+    def place(self, matrix: Array, tile: int) -> Array:
+        """A view of one tile."""
+        if self.count == 1:
+            return matrix
+        top, left = self._corner(tile)
+        return matrix[top : top + self._tile_rows, left : left + self._tile_columns]
 
     def shape(self, tile: int) -> tuple[int, int]:
-        rows, columns = self.bounds(tile)
-        return rows.stop - rows.start, columns.stop - columns.start
+        top, left = self._corner(tile)
+        return min(self._tile_rows, self.rows - top), min(self._tile_columns, self.columns - left)
+
+    def _corner(self, tile: int) -> tuple[int, int]:
+        return tile // self._across * self._tile_rows, tile % self._across * self._tile_columns
 
 
 @lru_cache(4096)
@@ -64,30 +63,38 @@ def as_matrix(array: Array, spec: Spec) -> Array:
     return as_words(array, spec).reshape(layout.rows, layout.columns)
 
 
-def empty_matrix(spec: Spec) -> Array:
-    layout = grid(spec)
-    return np.empty((layout.rows, layout.columns), spec.dtype.word)
+def empty_matrices(specs: Sequence[Spec]) -> Iterator[Array]:
+    """A fresh matrix for each array, made as it is asked for."""
+    for spec, buffer in zip(specs, fresh_buffers([spec.nbytes for spec in specs]), strict=True):
+        layout = grid(spec)
+        yield np.ndarray((layout.rows, layout.columns), spec.dtype.word, buffer)
 
 
 def cut(matrix: Array, spec: Spec, tile: int) -> Array:
     """One tile of a matrix: contiguous, little-endian and read-only."""
-    return frozen(np.require(matrix[grid(spec).bounds(tile)], spec.dtype.word, "CA"))
+    words = np.ascontiguousarray(grid(spec).place(matrix, tile), spec.dtype.word)
+    return frozen(words if words.flags.aligned else words.copy())
 
 
-@contextmanager
-def filling(matrix: Array, spec: Spec, tile: int) -> Iterator[Array]:
-    """A contiguous array to decode one tile of `matrix` into: the tile itself where that is contiguous."""
-    place = matrix[grid(spec).bounds(tile)]
-    out = place if place.flags.c_contiguous else np.empty(place.shape, place.dtype)
-    yield out
-    if out is not place:
-        place[...] = out
+class Filling:
+    """Gives a contiguous array to decode one tile of `matrix` into: the tile itself where that is contiguous."""
+
+    def __init__(self, matrix: Array, layout: Grid, tile: int) -> None:
+        self._place = place = layout.place(matrix, tile)
+        self._out = place if place.flags.c_contiguous else np.empty(place.shape, place.dtype)
+
+    def __enter__(self) -> Array:
+        return self._out
+
+    def __exit__(self, *_: object) -> None:
+        if self._out is not self._place:
+            self._place[...] = self._out
 
 
 def frozen(array: Array) -> Array:
     """A read-only view. Kernels get all their inputs so, or numba would compile each of them twice."""
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

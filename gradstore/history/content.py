@@ -83,7 +83,7 @@ class Content:
     def scalars(self) -> list[Scalar]:
         with parsing("a list of scalars"):
             values = dagcbor.decode_own(self._list("scalars").joined()) if "scalars" in self._field else []
-            if len(typed(values, list)) != self.schema.scalar_count:
+            if len(typed(values, list)) != len(self.schema.scalars):
                 raise ValueError("the schema has another number of them")
             return [scalars.decode(value) for value in values]
 

@@ -27,7 +27,7 @@ class Node:
         self.fields = fields = database.node(link)
         if type(fields) is not dict or "gradstore" not in fields:
             raise NotFoundError(f"{link} is a block of this store, but not a version")
-        with parsing(f"version {link}"):
+        with parsing("version", link):
             if natural(fields["gradstore"]) > FORMAT:
                 raise FormatVersionError(
                     f"version {link} has format {fields['gradstore']}, and this release reads up to {FORMAT}; "
@@ -41,7 +41,7 @@ class Node:
 
     @lazy
     def attachments(self) -> dict[str, Content]:
-        with parsing(f"version {self.link}"):
+        with parsing("version", self.link):
             return {name: Content(self.database, field) for name, field in self.fields.get("attachments", {}).items()}
 
     def content(self, attachment: str | None, where: str) -> Content:
@@ -60,7 +60,7 @@ class Node:
 
     def far(self) -> "Node":
         """The ancestor at `skip_height`. A node leaves `skip` out where that is its first parent."""
-        with parsing(f"version {self.link}"):
+        with parsing("version", self.link):
             return Node(self.database, self.skip or self.parents[0])
 
 
@@ -78,7 +78,7 @@ def skip_link(parent: Node) -> Link | None:
     if skip_height(parent.height + 1) == parent.height:
         return None
     far = parent.far()
-    with parsing(f"version {far.link}"):
+    with parsing("version", far.link):
         return far.skip or far.parents[0]
 
 

@@ -1,6 +1,5 @@
 """Payload entries: where a stored array's chunks lie, and what they were coded against."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gradstore.blocks.database import Batch, Database
@@ -25,9 +24,12 @@ class Chunk(NamedTuple):
         if self.offset + self.length > block_bytes:
             raise CorruptError(f"a chunk reaches past the end of block {self.block}")
 
+    def cut(self, block: memoryview) -> memoryview:
+        self.check_within(len(block))
+        return block[self.offset : self.offset + self.length]
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+
+class Entry(NamedTuple):
     """One array's payload. As a node of its own, without the probe, it is the base of a later array."""
 
     codec: str
@@ -60,7 +62,7 @@ class Entry:
 
     def read_chunks(self, database: Database) -> list[Chunk]:
         with parsing("a list of chunks"):
-            rows = StoredList(database, self.chunks or []).items()
+            rows = self.chunks if type(self.chunks) is list else StoredList(database, self.chunks or []).items()
             return [Chunk(typed(block, Link), natural(offset), natural(length)) for block, offset, length in rows]
 
     def links(self, database: Database) -> list[Link]:

@@ -22,7 +22,7 @@ _BASE32 = "abcdefghijklmnopqrstuvwxyz234567"
 
 def label(revision: Revision) -> str:
     """How messages speak of a revision."""
-    return str(Link(bytes(revision))) if isinstance(revision, CID) else str(revision)
+    return str(Link.of(revision)) if isinstance(revision, CID) else str(revision)
 
 
 def resolve(database: Database, revision: Revision) -> Node:
@@ -32,7 +32,7 @@ def resolve(database: Database, revision: Revision) -> Node:
 def locate(database: Database, revision: Revision) -> Link:
     """The link of a revision's version, which may yet turn out to be damaged."""
     if isinstance(revision, CID):
-        return _present(database, Link(bytes(revision)))
+        return _present(database, Link.of(revision))
     if not isinstance(revision, str | Version):
         raise InvalidInputError(f"a revision is a CID, a Version or a string, not {revision!r:.80}")
     if not (parts := _REVISION.fullmatch(text := str(revision))):

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from multiformats import CID
 
@@ -13,8 +13,7 @@ _RAW = b"\x01\x55\x12\x20"
 _NODE = b"\x01\x71\x12\x20"
 
 
-@dataclass(frozen=True, slots=True)
-class Link:
+class Link(NamedTuple):
     """The address of a block."""
 
     binary: bytes
@@ -28,6 +27,11 @@ class Link:
         return Link(_NODE + hashlib.sha256(data).digest())
 
     @staticmethod
+    def of(cid: CID) -> "Link":
+        is_ours = cid.version == 1 and cid.codec.code == _NODE[1]
+        return Link(_NODE[:2] + cid.digest if is_ours else bytes(cid))
+
+    @staticmethod
     def parse(text: str) -> "Link | None":
         """The CID that `text` spells in any multibase, if it does."""
         if len(text) == 59 and text.startswith("bafyrei"):
@@ -39,7 +43,7 @@ class Link:
         if len(text) < 24:  # too short for a SHA-256 in any base; spares most ref names the slow way
             return None
         try:
-            return Link(bytes(CID.decode(text)))
+            return Link.of(CID.decode(text))
         except Exception:  # multiformats has no one error type for text that is no CID
             return None
 
@@ -47,7 +51,7 @@ class Link:
     def is_node(self) -> bool:
         return self.binary.startswith(_NODE)
 
-    def matches(self, data: bytes) -> bool:
+    def matches(self, data: bytes | memoryview) -> bool:
         """Whether `data` is the block that this link names."""
         return hashlib.sha256(data).digest() == self.binary[4:]
 

@@ -19,7 +19,8 @@ class SharedLock:
 
     def reset(self) -> None:
         """Forget all other threads, as a forked child must."""
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._holders = self._own()
         self._seized = False
 
@@ -30,7 +31,7 @@ class SharedLock:
     def __enter__(self) -> None:
         depth = getattr(self._thread, "depth", 0)
         if not depth:
-            with self._changed:
+            with self._lock:
                 while self._seized:
                     self._changed.wait()
                 self._holders += 1
@@ -39,14 +40,14 @@ class SharedLock:
     def __exit__(self, *_: object) -> None:
         self._thread.depth -= 1
         if not self._thread.depth:
-            with self._changed:
+            with self._lock:
                 self._holders -= 1
                 if self._seized:
                     self._changed.notify_all()
 
     def seize(self) -> None:
         """Keep new holders out and wait for the present ones to leave."""
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self._seized)
             self._seized = True
             try:
@@ -58,7 +59,7 @@ class SharedLock:
 
     def release(self) -> None:
         """Undo `seize`."""
-        with self._changed:
+        with self._lock:
             self._seized = False
             self._changed.notify_all()
 

@@ -24,7 +24,10 @@ def summing_kernel(function: F) -> F:
 
 
 def helper(function: F) -> F:
-    """A scalar function that is compiled into the loops of the kernels that call it."""
+    """A function that is compiled into the kernels that call it.
+
+    Numba's cache watches only a kernel's own file: after editing a helper elsewhere, clear `__pycache__`.
+    """
     return cast(F, numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)(function))
 
 

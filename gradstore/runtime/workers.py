@@ -1,142 +1,140 @@
-"""Run jobs on a shared pool of threads, with results in order and memory bounded."""
+"""Run a stream of jobs on several threads, with results in order and memory bounded.
 
-import os
+The threads draw on the stream themselves. If the caller fed them, it would hold the GIL while they starved.
+"""
+
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, NamedTuple
 
-from gradstore.runtime.forks import before_fork, no_fork
+from gradstore.runtime import pool
+from gradstore.runtime.forks import no_fork
 
-T = TypeVar("T")
-Job = tuple[int, Callable[[], T]]
-"""The bytes that a function works on, and the function."""
-
-BATCH_BYTES = 1 << 19  # small jobs travel together: a hand-over costs as much as 50 KB of work
-WINDOW_BYTES = 48 << 20  # keeps the threads busy while the caller waits for the disk
-JOB_OVERHEAD_BYTES = 2048
+LARGE_BYTES = 32 << 10  # a smaller job is mostly Python, so two at once only fight over the GIL
+BATCH_JOBS = 256
+WINDOW_BYTES = 32 << 20  # keeps the threads busy while the caller waits for the disk
 
 
-def default_threads() -> int:
-    """The cores that this process may use, up to 16."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 16)
+class Job(NamedTuple):
+    size: int
+    """The bytes that it works on."""
+    work: Callable[[], Any]
+    aside: bool = False
+    """If so, its result is dropped, and however long it takes it holds up no other."""
 
 
-class _Pool:
-    """Daemon threads. ThreadPoolExecutor refuses work once exit has begun, when a last flush needs it."""
+def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None = None) -> None:
+    """Do all jobs, and call `consume` in this thread with each result in order.
 
-    def __init__(self, threads: int) -> None:
-        self.queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        for _ in range(threads):
-            thread = threading.Thread(target=self._serve, name="gradstore", daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # at exit, or at the process's thread limit
-                break
-            self._threads.append(thread)
-
-    def __bool__(self) -> bool:
-        return bool(self._threads)
-
-    def stop(self) -> None:
-        for _ in self._threads:
-            self.queue.put(None)
-        for thread in self._threads:
-            thread.join()
-
-    def _serve(self) -> None:
-        no_fork.exempt_thread()
-        while task := self.queue.get():
-            _settle(*task)
-            del task
+    The first error stops the stream, and is raised once no job is running any more.
+    """
+    with no_fork:
+        stream = iter(jobs)
+        for job in stream:  # threads wait for the first large job, so a small put or get never wakes them
+            if job.size >= LARGE_BYTES and threads > 1:
+                shared = _Shared(chain([job], stream), consume)
+                if pool.start(shared.help, threads if consume else threads - 1):
+                    return shared.finish()
+            result = job.work()
+            if consume and not job.aside:
+                consume(result)
+    return None
 
 
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
+class _Shared:
+    """The state of one `run`. With nothing to consume, the caller works beside its helpers."""
+
+    def __init__(self, jobs: Iterable[Job], consume: Callable[[Any], None] | None) -> None:
+        self._jobs, self._consume = iter(jobs), consume
+        self._drawing = threading.Lock()
+        self._lock = threading.Lock()  # guards all that follows
+        self._changed = threading.Condition(self._lock)
+        self._results: dict[int, tuple[int, list[Any]]] = {}
+        self._batches = self._bytes_ahead = self._working = 0
+        self._ended = False
+        self._error: BaseException | None = None
+
+    def finish(self) -> None:
         try:
-            future.set_result(function())
+            if self._consume:
+                self._deliver(self._consume)
+            else:
+                self.help()
         except BaseException as error:
-            future.set_exception(error)
+            self._fail(error)
+        with self._lock:
+            self._changed.wait_for(lambda: not self._working)
+        if self._error:
+            raise self._error
 
-
-_pools: dict[int, _Pool] = {}
-_pools_lock = threading.Lock()
-
-
-def _pool(threads: int) -> _Pool:
-    with _pools_lock:
-        if threads not in _pools:
-            _pools[threads] = _Pool(threads)
-        return _pools[threads]
-
-
-def _stop_pools() -> None:
-    while _pools:
-        _pools.popitem()[1].stop()
-
-
-before_fork.append(_stop_pools)
-
-
-class Workers:
-    """The jobs of one operation. Leaving the `with` block waits for those that still run."""
-
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._pending: set[Future[Any]] = set()
-
-    def __enter__(self) -> "Workers":
-        no_fork.__enter__()
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def help(self) -> None:
+        with self._lock:
+            self._working += 1
         try:
-            for future in [future for future in self._pending.copy() if not future.cancel()]:
-                future.exception()
+            while not self._ended:
+                self._step()
+        except BaseException as error:
+            self._fail(error)
         finally:
-            no_fork.__exit__()
+            with self._lock:
+                self._working -= 1
+                self._changed.notify_all()
 
-    def start(self, function: Callable[[], T]) -> Callable[[], T]:
-        """Begin `function` in the background; the result waits for it."""
-        pool = _pool(self._threads) if self._threads > 1 else None
-        if not pool:
-            result = function()
-            return lambda: result
-        future: Future[T] = Future()
-        self._pending.add(future)
-        future.add_done_callback(self._pending.discard)
-        pool.queue.put((future, function))
-        return future.result
+    def _step(self) -> None:
+        """Draw jobs up to and with the next large one, and do them."""
+        with self._drawing:
+            with self._lock:
+                while self._bytes_ahead > WINDOW_BYTES and not self._ended:
+                    self._changed.wait()
+                if self._ended:
+                    return
+            batch = self._draw()
+            aside = batch.pop() if batch and batch[-1].aside else None
+            number, size = self._batches, sum(job.size for job in batch)
+            with self._lock:
+                self._batches += 1
+                self._bytes_ahead += size if self._consume else 0
+            if all_small := len(batch) == BATCH_JOBS:
+                self._do(number, size, batch)
+        if not all_small:
+            self._do(number, size, batch)
+        if aside:
+            aside.work()
 
-    def map(self, jobs: Iterable[Job[T]]) -> Iterator[T]:
-        """Yield each job's result in order, drawing on `jobs` only a window ahead."""
-        running: deque[tuple[int, Callable[[], list[T]]]] = deque()
-        batch: list[Callable[[], T]] = []
-        batch_bytes = running_bytes = 0
-        for size, function in jobs:
-            batch.append(function)
-            batch_bytes += size + JOB_OVERHEAD_BYTES
-            if batch_bytes >= BATCH_BYTES:
-                running.append((batch_bytes, self.start(_together(batch))))
-                running_bytes += batch_bytes
-                batch, batch_bytes = [], 0
-            while running_bytes > WINDOW_BYTES:
-                done_bytes, wait = running.popleft()
-                running_bytes -= done_bytes
-                yield from wait()
-        rest = _together(batch)
-        running.append((batch_bytes, self.start(rest) if running and batch else rest))
-        while running:
-            yield from running.popleft()[1]()
+    def _draw(self) -> list[Job]:
+        batch = []
+        for job in self._jobs:
+            batch.append(job)
+            if job.size >= LARGE_BYTES or job.aside or len(batch) == BATCH_JOBS:
+                return batch
+        self._ended = True
+        return batch
 
-    def run(self, jobs: Iterable[Job[None]]) -> None:
-        """Do jobs that have no result."""
-        deque(self.map(jobs), maxlen=0)
+    def _do(self, number: int, size: int, batch: list[Job]) -> None:
+        results = [job.work() for job in batch]
+        if self._consume:
+            with self._lock:
+                self._results[number] = size, results
+                self._changed.notify_all()
 
+    def _deliver(self, consume: Callable[[Any], None]) -> None:
+        number = 0
+        while True:
+            with self._lock:
+                while number not in self._results:
+                    if self._error or (self._ended and not self._working):
+                        return
+                    self._changed.wait()
+                size, results = self._results.pop(number)
+                self._bytes_ahead -= size
+                self._changed.notify_all()
+            for result in results:
+                consume(result)
+            number += 1
 
-def _together(batch: list[Callable[[], T]]) -> Callable[[], list[T]]:
-    return lambda: [function() for function in batch]
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            self._error = self._error or error
+            self._ended = True
+            self._changed.notify_all()

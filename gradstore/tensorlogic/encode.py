@@ -1,8 +1,8 @@
 """Encode one array of a value: reuse its predecessor, code it against that, or code it alone."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from gradstore.blocks.database import Batch
 from gradstore.codecs import tiles
@@ -11,7 +11,7 @@ from gradstore.errors import CorruptError
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, own_link, write_chunk_list
 from gradstore.history.summary import Summary
 from gradstore.ipld.link import Link
-from gradstore.runtime.workers import Job, Workers
+from gradstore.runtime.workers import Job
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, tile_key
 from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
@@ -20,16 +20,14 @@ from gradstore.values import words
 from gradstore.values.dtypes import Array, Spec
 
 
-@dataclass(frozen=True, slots=True)
-class Predecessor:
+class Predecessor(NamedTuple):
     """The array of the same name, dtype, shape and codec in the value before."""
 
     entry: Entry
     summary: Summary
 
 
-@dataclass(frozen=True, slots=True)
-class CodedTile:
+class CodedTile(NamedTuple):
     """What a worker hands back to the thread that writes."""
 
     owner: "ArrayEncoder"
@@ -50,7 +48,7 @@ class ArrayEncoder:
         self._spec, self._codec, self._before = spec, codec, before
         self._token = object()  # stands for the array in the cache until its chunks have their places
         self._probe = b""
-        self._digest: bytes | Callable[[], bytes] = b""
+        self._digest = b""
         self._unchanged = self._keep = self._uses_base = False
         self._base: Operation | None = None
         self._measures: list[Measures] = []
@@ -59,31 +57,34 @@ class ArrayEncoder:
         self.measures: Measures | None = None
         """Set this where the array's own statistics are not the ones to store."""
 
-    def jobs(self, matrix: Array, workers: Workers) -> Iterator[Job[CodedTile]]:
-        spec, before, count = self._spec, self._before, len(tiles.grid(self._spec))
+    def jobs(self, matrix: Array, slight: bool) -> Iterator[Job]:
+        spec, before, count = self._spec, self._before, tiles.grid(self._spec).count
         self._probe = self._codec.probe(matrix, spec.dtype)
         if not count or (before and before.entry.probe == self._probe):
-            self._digest = words.digest(matrix, spec)
+            self._hash(matrix)
             self._unchanged = before is not None and before.summary.digest == self._digest
             if self._unchanged:
                 return
         elif count > 1:
-            self._digest = workers.start(partial(words.digest, matrix, spec))
+            yield Job(spec.nbytes, partial(self._hash, matrix), aside=True)
         if before and self._codec.wants_base(self._probe, before.entry.probe, spec.dtype, matrix.size):
             self._keep = True  # the next step is likely to want this one as its base
             if before.entry.cost + FULL_COST <= MAX_CHAIN_COST:
                 self._base = Operation(self._context.database, spec, before.entry)
         for tile in range(count):
-            yield spec.nbytes // count, partial(self._encode, matrix, tile)
+            yield Job(spec.nbytes // count, partial(self._encode, matrix, tile, slight))
 
-    def _encode(self, matrix: Array, index: int) -> CodedTile:
+    def _hash(self, matrix: Array) -> None:
+        self._digest = words.digest(matrix, self._spec)
+
+    def _encode(self, matrix: Array, index: int, slight: bool) -> CodedTile:
         tile, dtype = tiles.cut(matrix, self._spec, index), self._spec.dtype
-        if not self._digest:  # the array is this one tile, so hash it while it is in the processor's cache
-            self._digest = words.digest(tile, self._spec)
+        if tile.size == matrix.size and not self._digest:  # hash it while it is in the processor's cache
+            self._hash(tile)
         measures = measure(tile, dtype)
         if not self._codec.has_payload:
             return CodedTile(self, measures)
-        encoded = self._codec.encode(tile, dtype, self._bases(index))
+        encoded = self._codec.encode(tile, dtype, self._bases(index), slight)
         if self._keep and tile.nbytes <= self._context.cache.limit:
             self._context.cache.add((self._token, index), tiles.frozen(tile.copy()), tile.nbytes)
         uses_base = self._base is not None and self._codec.reach(memoryview(encoded.data), tile.nbytes) > 0
@@ -108,11 +109,10 @@ class ArrayEncoder:
             self._uses_base |= tile.uses_base
 
     def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
-        digest = self._digest if isinstance(self._digest, bytes) else self._digest()
         if self._unchanged and self._before:
             summary, entry = self._before.summary, self._before.entry
-            return Summary(digest, *self.measures[:5]) if self.measures else summary, entry
-        summary = Summary(digest, *(self.measures or combine(self._measures))[:5])
+            return Summary(self._digest, *self.measures[:5]) if self.measures else summary, entry
+        summary = Summary(self._digest, *(self.measures or combine(self._measures))[:5])
         if not self._codec.has_payload:
             return summary, Entry(self._codec.id)
         chunks = [places[number] for number in self._chunk_numbers]

@@ -1,8 +1,6 @@
 """Plans: for each tensor that is asked for, the chunks, bases and codecs that rebuild it."""
 
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Container, Hashable
 
 from gradstore.blocks.database import Database
 from gradstore.codecs.registry import stored_codec
@@ -12,7 +10,6 @@ from gradstore.history.content import Content
 from gradstore.history.payload import Chunk, Entry
 from gradstore.runtime.lazy import lazy
 from gradstore.values.dtypes import Spec
-from gradstore.values.forms import Form
 
 
 class Operation:
@@ -24,12 +21,13 @@ class Operation:
     def __init__(self, database: Database, spec: Spec, entry: Entry) -> None:
         self._database = database
         self.spec = spec
+        self.grid = grid(spec)
         self.entry = entry
         self.codec = stored_codec(entry.codec)
 
     @lazy
     def chunks(self) -> list[Chunk]:
-        chunks, tiles = self.entry.read_chunks(self._database), len(grid(self.spec))
+        chunks, tiles = self.entry.read_chunks(self._database), self.grid.count
         if len(chunks) != tiles:
             raise CorruptError(f"an array of {self.spec} has {len(chunks)} chunks for its {tiles} tiles")
         return chunks
@@ -49,29 +47,23 @@ class Operation:
 
 def tile_key(spec: Spec, entry: Entry, tile: int, chunk: Chunk) -> Hashable:
     """All that a decoded tile depends on, so that a cached one is never taken for another."""
-    return spec.dtype.name, spec.shape, entry.codec, entry.base, tile, chunk
+    return spec, entry.codec, entry.base, tile, chunk
 
 
-@dataclass(frozen=True, slots=True)
 class Plan:
-    """How to rebuild some leaves of one stored value."""
+    """How to rebuild the leaves in `names` of a stored value, or all. It reads only the entries that they need."""
 
-    tensors: dict[str, tuple[Form, list[Operation]]]
-    scalars: dict[str, Any]
+    def __init__(self, database: Database, content: Content, names: Container[str] | None = None) -> None:
+        self._database = database
+        self.content = content
+        self.tensors, scalars = content.schema.tensors, content.schema.scalars
+        if names is not None:
+            self.tensors = {name: tensor for name, tensor in self.tensors.items() if name in names}
+        self.scalars = {name: content.scalars[at] for name, at in scalars.items() if names is None or name in names}
 
-    def without_payload(self) -> list[str]:
-        return [name for name, (_, operations) in self.tensors.items() if not operations[0].codec.has_payload]
+    def arrays(self) -> list[tuple[str, int]]:
+        """The stored arrays to decode: each one's tensor, and its place."""
+        return [(name, array) for name, tensor in self.tensors.items() for array in tensor.arrays]
 
-
-def make_plan(database: Database, content: Content, names: Collection[str] | None = None) -> Plan:
-    """The plan for the leaves in `names`, or for all. It reads no chunk, and only the entries that it needs."""
-    plan, schema = Plan({}, {}), content.schema
-    for name, leaf in schema.leaves.items():
-        if names is not None and name not in names:
-            continue
-        if leaf.form:
-            arrays = schema.tensors[name][1]
-            plan.tensors[name] = leaf.form, [Operation(database, schema.arrays[at], content.entry(at)) for at in arrays]
-        else:
-            plan.scalars[name] = content.scalars[leaf.index]
-    return plan
+    def operation(self, array: int) -> Operation:
+        return Operation(self._database, self.content.schema.arrays[array], self.content.entry(array))

@@ -1,20 +1,23 @@
 """Get values back: revision -> plan -> tensors -> tree."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
-from gradstore.errors import GradStoreError, InvalidInputError, NoPayloadError
+from gradstore.codecs.tiles import grid
+from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError
 from gradstore.history.ancestry import line, newest_before
-from gradstore.history.content import Content
 from gradstore.history.node import Node
+from gradstore.history.payload import Entry
 from gradstore.history.version import Version
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import ENTRY_OVERHEAD_BYTES, Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.context import Context
-from gradstore.tensorlogic.plan import Plan, make_plan
+from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
 from gradstore.values import frameworks
 from gradstore.values.names import matching, patterns_of, select
@@ -35,9 +38,13 @@ class Request:
 
 def get(context: Context, node: Node, where: str, request: Request) -> Any:
     content = node.content(request.attachment, where)
-    names = None if request.names is None else select(patterns_of(request.names), content.schema.leaves, where)
-    plan = make_plan(context.database, content, names)
-    return _build(context, node, content, plan, _deltas(plan), where, request)
+    names = None if request.names is None else select(patterns_of(request.names), content.schema.names, where)
+    return _build(context, node, Plan(context.database, content, names), _is_delta, where, request)
+
+
+def _is_delta(name: str, entry: Entry) -> bool:
+    """A chain is slow to decode, and the version after it is likely to be asked for next."""
+    return entry.base is not None
 
 
 def replay(
@@ -54,7 +61,7 @@ def replay(
         head.content(request.attachment, where)
     patterns = None if request.names is None else patterns_of(request.names)
     if links and patterns is not None:
-        select(patterns, Node(context.database, links[0]).content(request.attachment, where).schema.leaves, where)
+        select(patterns, Node(context.database, links[0]).content(request.attachment, where).schema.names, where)
     return _replay(replace(context, cache=Cache(0)), links[::-1], where, request, patterns)
 
 
@@ -63,65 +70,63 @@ def _replay(
 ) -> Iterator[tuple[Version, Any]]:
     """Looks one version ahead, to keep just the tiles that will be needed again."""
 
-    def prepare(link: Link) -> tuple[Node, Content, Plan]:
+    def prepare(link: Link) -> tuple[Node, Plan]:
         node = Node(context.database, link)
         content = node.content(request.attachment, where)
-        names = (
-            None if patterns is None else {name for each in patterns for name in matching(each, content.schema.leaves)}
-        )
-        return node, content, make_plan(context.database, content, names)
+        names = None if patterns is None else {name for each in patterns for name in matching(each, content.schema.names)}
+        return node, Plan(context.database, content, names)
 
     upcoming = None
     for link, following in zip(links, [*links[1:], None], strict=False):
         with no_fork:
-            node, content, plan = upcoming or prepare(link)
-            try:
-                upcoming = prepare(following) if following else None
-            except GradStoreError:  # raised again in its turn, after this version has been given
-                upcoming = None
-            keep = _needed_next(plan, upcoming[2]) if upcoming else set()
-            kept = [operation for name in keep for operation in plan.tensors[name][1]]
-            room = sum(each.spec.nbytes + len(each.chunks) * ENTRY_OVERHEAD_BYTES for each in kept)
+            node, plan = upcoming or prepare(link)
+            upcoming, needed = None, set()
+            with suppress(GradStoreError):  # raised again in its turn, once this version has been given
+                if following:
+                    upcoming = prepare(following)
+                    needed = _needed_next(plan, upcoming[1])
+            specs = [plan.content.schema.arrays[array] for name, array in plan.arrays() if name in needed]
+            room = sum(spec.nbytes + grid(spec).count * ENTRY_OVERHEAD_BYTES for spec in specs)
             context.cache.limit = max(context.cache.limit, (MAX_REACH + 2) * room)
-            value = _build(context, node, content, plan, keep, f"{where}@{node.step}", request)
+            value = _build(context, node, plan, partial(_is_among, needed), f"{where}@{node.step}", request)
         yield Version(node), value
 
 
-def _deltas(plan: Plan) -> set[str]:
-    return {name for name, (_, operations) in plan.tensors.items() if any(each.entry.base for each in operations)}
+def _is_among(names: set[str], name: str, entry: Entry) -> bool:
+    return name in names
 
 
 def _needed_next(plan: Plan, following: Plan) -> set[str]:
-    shared, deltas = plan.tensors.keys() & following.tensors.keys(), _deltas(following)
+    """The tensors that the following version is coded against, or repeats."""
     return {
         name
-        for name in shared
-        if name in deltas or plan.tensors[name][1][0].entry == following.tensors[name][1][0].entry
+        for name, array in following.arrays()
+        if name in plan.tensors
+        and ((entry := following.content.entry(array)).base or entry == plan.content.entry(plan.tensors[name].arrays[0]))
     }
 
 
-def _build(
-    context: Context, node: Node, content: Content, plan: Plan, keep: Container[str], where: str, request: Request
-) -> Any:
+def _build(context: Context, node: Node, plan: Plan, keep: Callable[[str, Entry], bool], where: str, request: Request) -> Any:
     make = frameworks.builder(request.framework)
-    if lacking := plan.without_payload():
-        raise _no_payload(node, lacking[0], where, request.attachment)
-    arrays = Decoder(context).run(plan, keep, where)
-    leaves = dict(plan.scalars)
-    for name, (form, _) in plan.tensors.items():
+    try:
+        arrays = Decoder(context).run(plan, keep, where)
+    except NoPayloadError as error:
+        raise NoPayloadError(f"{error}; {_way_to_payload(node, plan, request.attachment)}") from None
+    leaves: dict[str, Any] = dict(plan.scalars)
+    for name, tensor in plan.tensors.items():
         try:
-            leaves[name] = make(form, arrays.pop(name))
+            leaves[name] = make(tensor.form, arrays.pop(name))
         except InvalidInputError as error:
             raise InvalidInputError(f"cannot return {name!r}: {error}") from None
-    tree = content.schema.build(leaves)
+    tree = plan.content.schema.build(leaves)
     return tree if request.like is None else shaped_like(tree, request.like)
 
 
-def _no_payload(node: Node, name: str, where: str, attachment: str | None) -> NoPayloadError:
-    way_out = "info() gives its digest and statistics, and names= can leave it out"
-    for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS):
-        content = earlier.value if attachment is None else earlier.attachments.get(attachment)
-        if content and name in content.schema.tensors and content.entry(content.schema.leaves[name].index).chunks:
-            way_out = f"the nearest earlier version with a payload is at step {earlier.step}"
-            break
-    return NoPayloadError(f"{where} holds only a fingerprint of {name!r}; {way_out}")
+def _way_to_payload(node: Node, plan: Plan, attachment: str | None) -> str:
+    name = next(name for name, array in plan.arrays() if plan.content.entry(array).chunks is None)
+    with suppress(CorruptError):
+        for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS):
+            content = earlier.value if attachment is None else earlier.attachments.get(attachment)
+            if content and name in content.schema.tensors and content.entry(content.schema.tensors[name].arrays[0]).chunks:
+                return f"the nearest earlier version with a payload is at step {earlier.step}"
+    return "info() gives its digest and statistics, and names= can leave it out"

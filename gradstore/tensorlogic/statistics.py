@@ -81,5 +81,5 @@ def measure_composite(form: Form, matrices: Sequence[Array]) -> Measures:
         dense = to_numpy(form, arrays)
     spec = Spec(from_numpy(dense.dtype), dense.shape)
     matrix, implied = tiles.as_matrix(dense, spec), size - dense.size
-    parts = [measure(tiles.cut(matrix, spec, tile), spec.dtype) for tile in range(len(tiles.grid(spec)))]
+    parts = [measure(tiles.cut(matrix, spec, tile), spec.dtype) for tile in range(tiles.grid(spec).count)]
     return combine([*parts, Measures(0.0, 0.0, 0.0, implied, 0, implied)])

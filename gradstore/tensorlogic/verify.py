@@ -19,9 +19,9 @@ from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.workers import Workers
+from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
-from gradstore.tensorlogic.plan import Operation
+from gradstore.tensorlogic.plan import Operation, Plan
 from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.values import words
 
@@ -103,30 +103,23 @@ class _Checker:
                 self._check_content(node, attachment, content)
 
     def _check_content(self, node: Node, attachment: str | None, content: Content) -> None:
-        schema, decoder = content.schema, Decoder(self._context)
+        schema, plan, decoder = content.schema, Plan(self._database, content), Decoder(self._context)
         if schema.digest([summary.digest for summary in content.summaries], content.scalars) != content.digest:
             raise CorruptError("the value's digest does not follow from its schema, summary and scalars")
 
-        def check(name: str, array: int) -> tuple[str, str | None]:
+        def check(name: str, array: int) -> list[Problem]:
             try:
-                operation = Operation(self._database, schema.arrays[array], content.entry(array))
+                operation = plan.operation(array)
                 if operation.codec.has_payload:
                     self._check_blocks(operation)
                     if self._deep and _decoded_digest(decoder, operation) != content.summaries[array].digest:
                         raise CorruptError("it decodes to other content than its digest names")
             except CorruptError as error:
-                return name, str(error)
-            return name, None
+                return [Problem(str(error), node.link.cid(), node.step, attachment, name)]
+            return []
 
-        with Workers(self._context.threads) as workers:
-            jobs = (
-                (schema.arrays[at].nbytes, partial(check, name, at))
-                for name, (_, ats) in schema.tensors.items()
-                for at in ats
-            )
-            for name, fault in workers.map(jobs):
-                if fault:
-                    self.problems.append(Problem(fault, node.link.cid(), node.step, attachment, name))
+        jobs = (Job(schema.arrays[array].nbytes, partial(check, name, array)) for name, array in plan.arrays())
+        run(jobs, self._context.threads, self.problems.extend)
 
     def _check_blocks(self, top: Operation) -> None:
         """Check the chunks of an array and of its bases, reading no block twice."""
@@ -170,7 +163,7 @@ class _Checker:
 
 
 def _decoded_digest(decoder: Decoder, operation: Operation) -> bytes:
-    matrix = tiles.empty_matrix(operation.spec)
+    [matrix] = tiles.empty_matrices([operation.spec])
     for tile in range(len(operation.chunks)):
         decoder.fill(operation, matrix, tile, keep=operation.entry.base is not None)
     return words.digest(matrix, operation.spec)
@@ -187,7 +180,7 @@ def _check_node(node: Node, deep: bool) -> None:
         skip = skip_link(parent) if parent else None
     except (CorruptError, NotFoundError):  # reported where the walk met it
         return
-    with parsing(f"version {node.link}"):
+    with parsing("version", node.link):
         history = history_digest(parent, node.step, node.fields["value"], node.fields.get("attachments", {}))
     checks = {
         "step": not parent or node.step > parent.step,

@@ -16,9 +16,9 @@ from gradstore.history.node import MAX_ATTACHMENTS, Node
 from gradstore.history.payload import ChunkWriter
 from gradstore.history.revisions import Revision, resolve
 from gradstore.ipld.link import Link
-from gradstore.runtime.workers import Job, Workers
+from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
-from gradstore.tensorlogic.encode import ArrayEncoder, CodedTile, Predecessor
+from gradstore.tensorlogic.encode import ArrayEncoder, Predecessor
 from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.tensorlogic.statistics import measure_composite
 from gradstore.values.dtypes import Spec
@@ -26,6 +26,8 @@ from gradstore.values.schema import Schema
 from gradstore.values.tree import Flat, flatten
 
 MAX_ATTACHMENT_NAME = 255
+SMALL_BYTES = 8192
+SLIGHT_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,9 @@ def _write_attachment(context: Context, batch: Batch, name: str, draft: _Draft, 
 def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None) -> dict[str, Any]:
     schema, decoder, chunks = Schema(draft.flat.tokens), Decoder(context), ChunkWriter(batch)
     encoders: list[ArrayEncoder] = []
+    slight_bytes = _slight_bytes([spec.nbytes for spec in schema.arrays])
 
-    def jobs(workers: Workers) -> Iterator[Job[CodedTile]]:
+    def jobs() -> Iterator[Job]:
         for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):
             codec, specs = draft.codec_for(name), source.form.arrays
             matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
@@ -113,16 +116,19 @@ def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content 
                 encoders.append(
                     ArrayEncoder(context, decoder, spec, codec, _predecessor(before, name, part, spec, codec))
                 )
-                yield from encoders[-1].jobs(matrix, workers)
+                yield from encoders[-1].jobs(matrix, spec.nbytes < slight_bytes)
             if len(specs) > 1:
                 encoders[-len(specs)].measures = measure_composite(source.form, matrices)
 
-    with Workers(context.threads) as workers:
-        for tile in workers.map(jobs(workers)):
-            tile.owner.accept(tile, chunks)
-        places = chunks.finish()
-        done = [encoder.finish(batch, places) for encoder in encoders]
+    run(jobs(), context.threads, lambda tile: tile.owner.accept(tile, chunks))
+    places = chunks.finish()
+    done = [encoder.finish(batch, places) for encoder in encoders]
     return write_content(batch, schema, draft.flat.scalars, [each[0] for each in done], [each[1] for each in done])
+
+
+def _slight_bytes(sizes: list[int]) -> int:
+    """The size below which arrays are not worth coding: biases and norms take a third of the time, for no gain."""
+    return SMALL_BYTES if sum(size for size in sizes if size < SMALL_BYTES) < SLIGHT_SHARE * sum(sizes) else 0
 
 
 def _predecessor(before: Content | None, name: str, part: int, spec: Spec, codec: Codec) -> Predecessor | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from gradstore.values.words import from_words
 MAX_DIMENSIONS = 63  # NumPy's 64, less the axis that `as_words` adds
 
 
-@dataclass(frozen=True, slots=True)
-class Form:
+class Form(NamedTuple):
     """What a schema says of one tensor.
 
     | layout | options | stored arrays |
@@ -64,9 +63,9 @@ class Source:
 
 def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
     """The dense NumPy array of a tensor, from the words of its stored arrays."""
-    parts = [from_words(words, spec) for words, spec in zip(arrays, form.arrays, strict=True)]
     if form.layout == "dense":
-        return parts[0]
+        return from_words(arrays[0], *form.arrays)
+    parts = list(map(from_words, arrays, form.arrays))
     if form.layout == "coo":
         values, indices = parts
         check_indices(form, indices)

@@ -25,8 +25,9 @@ def escaped_name(path: Path) -> str:
 
 def unique_names(paths: Sequence[Path]) -> list[str]:
     """Plain names, escaped where they would collide. The result does not depend on the order of `paths`."""
-    names = [plain_name(path) for path in paths]
-    while len(counts := Counter(names)) < len(names):
+    names = [str(path[0]) if len(path) == 1 else plain_name(path) for path in paths]
+    while len(set(names)) < len(names):
+        counts = Counter(names)
         escaped = [escaped_name(path) if counts[name] > 1 else name for name, path in zip(names, paths, strict=True)]
         if escaped == names:
             raise ValueError("two leaves have one path")

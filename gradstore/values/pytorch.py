@@ -27,6 +27,8 @@ def source(tensor: torch.Tensor) -> Source:
         kind = type(tensor).__name__
         raise InvalidInputError(f"a {kind} wraps other tensors; put those (for a DTensor, .to_local())")
     tensor, dtype, shape = tensor.detach(), DTYPES[name], tuple(tensor.shape)
+    if tensor.is_cuda:  # another thread makes the copy, and so not on this thread's stream
+        torch.cuda.current_stream(tensor.device).synchronize()
     if tensor.is_quantized:
         per_tensor = tensor.qscheme() == torch.per_tensor_affine
         if not per_tensor and tensor.qscheme() != torch.per_channel_affine:

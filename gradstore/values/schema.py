@@ -1,8 +1,7 @@
 """A value's schema: its structure, keys, dtypes and shapes, without any of its numbers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 
@@ -12,6 +11,7 @@ from gradstore.values import scalars
 from gradstore.values.dtypes import Spec
 from gradstore.values.forms import Form
 from gradstore.values.names import Path, escaped_name, unique_names
+from gradstore.values.scalars import Scalar
 
 CONTAINERS = ("dict", "list", "tuple")
 MAX_NESTING = 100
@@ -20,61 +20,66 @@ Token = list[Any]
 """One node of the tree, in preorder: [key, container, length], [key, "scalar"] or [key, *form]."""
 
 
-@dataclass(frozen=True, slots=True)
-class Leaf:
-    """A tensor, or with no form a scalar. `index` is its place among the stored arrays, or the scalars."""
-
-    form: Form | None
-    index: int
+class Tensor(NamedTuple):
+    form: Form
+    arrays: range
+    """The places of its stored arrays."""
 
 
 class Schema:
-    """The tokens of a value, indexed by name."""
+    """The tokens of a value, and its leaves by name."""
 
     def __init__(self, tokens: list[Token]) -> None:
         self.tokens = tokens
         self.arrays: list[Spec] = []
-        self.tensors: dict[str, tuple[Form, range]] = {}
-        """Each tensor's form, and the places of its stored arrays."""
-        self.scalar_count = 0
+        self.tensors: dict[str, Tensor] = {}
+        self.scalars: dict[str, int] = {}
+        """Each scalar's place among the scalars."""
         with parsing("a schema"):
-            self.paths = _paths(tokens)
+            self._paths = _paths(tokens)
             places = [place for place, token in enumerate(tokens) if token[1] not in CONTAINERS]
-            names = unique_names([self.paths[place] for place in places])
-            self.names = dict(zip(places, names, strict=True))
-            self.leaves = {name: self._add(name, tokens[place]) for place, name in self.names.items()}
+            self._names = dict(zip(places, unique_names([self._paths[place] for place in places]), strict=True))
+            self._index_leaves()
 
-    def _add(self, name: str, token: Token) -> Leaf:
-        if token[1] == "scalar":
-            self.scalar_count += 1
-            return Leaf(None, self.scalar_count - 1)
-        form, first = Form.from_fields(token[1:]), len(self.arrays)
-        self.arrays += form.arrays
-        self.tensors[name] = form, range(first, len(self.arrays))
-        return Leaf(form, first)
+    def _index_leaves(self) -> None:
+        known: dict[str, tuple[Form, tuple[Spec, ...]]] = {}  # layers repeat, so most forms do
+        for place, name in self._names.items():
+            fields = self.tokens[place][1:]
+            if fields[0] == "scalar":
+                self.scalars[name] = len(self.scalars)
+                continue
+            if (key := repr(fields)) not in known:
+                known[key] = (form := Form.from_fields(fields)), form.arrays
+            (form, arrays), first = known[key], len(self.arrays)
+            self.arrays += arrays
+            self.tensors[name] = Tensor(form, range(first, first + len(arrays)))
 
-    def digest(self, array_digests: Sequence[bytes], scalar_values: Sequence[scalars.Scalar]) -> bytes:
+    @property
+    def names(self) -> Collection[str]:
+        """Of all leaves."""
+        return self.tensors | self.scalars
+
+    def digest(self, array_digests: Sequence[bytes], scalar_values: Sequence[Scalar]) -> bytes:
         """The digest of the value: of its tokens and leaves, sorted by path so that dict order drops out."""
         rows = {}
-        for place, (token, path) in enumerate(zip(self.tokens, self.paths, strict=True)):
+        for place, (token, path) in enumerate(zip(self.tokens, self._paths, strict=True)):
             row = token[1:]
-            if place in self.names:
-                leaf = self.leaves[self.names[place]]
-                if leaf.form:
-                    row += array_digests[leaf.index : leaf.index + len(leaf.form.arrays)]
-                else:
-                    row.append(scalars.encode(scalar_values[leaf.index]))
+            name = self._names.get(place)
+            if name in self.tensors:
+                row += [array_digests[array] for array in self.tensors[name].arrays]
+            elif name in self.scalars:
+                row.append(scalars.encode(scalar_values[self.scalars[name]]))
             rows[escaped_name(("", *path)).encode(errors="surrogatepass")] = row
         return blake3(dagcbor.encode([[path, *rows[path]] for path in sorted(rows)])).digest()
 
     def build(self, leaves: Mapping[str, Any]) -> Any:
         """The tree around `leaves`. Where some are left out, dicts lose their keys and lists hold None."""
-        whole = len(leaves) == len(self.leaves)
+        whole = len(leaves) == len(self._names)
         built: list[tuple[Any, bool, Any]] = []  # key, whether it is wanted, subtree; first sibling last
         for place in reversed(range(len(self.tokens))):
-            kind, key = self.tokens[place][1], self.paths[place][-1] if place else None
+            kind, key = self.tokens[place][1], self._paths[place][-1] if place else None
             if kind not in CONTAINERS:
-                built.append((key, self.names[place] in leaves, leaves.get(self.names[place])))
+                built.append((key, self._names[place] in leaves, leaves.get(self._names[place])))
                 continue
             children = [built.pop() for _ in range(self.tokens[place][2])]
             if kind == "dict":
@@ -93,8 +98,8 @@ def _paths(tokens: list[Token]) -> list[Path]:
         path: Path = ()
         if paths:
             parent = parents[-1]
-            key = scalars.decode(token[0]) if parent[1] == "dict" else parent[3]
-            if not isinstance(key, str | int) or len(parent[0]) >= MAX_NESTING:
+            key = parent[3] if parent[1] != "dict" else token[0] if type(token[0]) is str else scalars.decode(token[0])
+            if type(key) not in (str, int) or len(parent[0]) >= MAX_NESTING:
                 raise ValueError("a bad key, or too deep a tree")
             path = (*parent[0], key)
             parent[3] += 1

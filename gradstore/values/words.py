@@ -20,7 +20,7 @@ def as_words(array: Array, spec: Spec) -> Array:
 
 def from_words(words: Array, spec: Spec) -> Array:
     """The NumPy array that contiguous `words` spell; shares their memory."""
-    return words.reshape(-1).view(spec.dtype.numpy).reshape(spec.shape)
+    return np.ndarray(spec.shape, spec.dtype.numpy, words)
 
 
 def start_digest(spec: Spec) -> blake3:

@@ -6,32 +6,23 @@ from dataclasses import dataclass
 from gradstore.codecs.base import Codec, Encoded
 from gradstore.codecs.lossless import modes, probes
 from gradstore.codecs.raw import Raw
-from gradstore.codecs.streams import Reader
 from gradstore.values.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
 class Lossless(Codec):
-    """Exact. A tile that nothing makes smaller is stored raw, which its length alone tells."""
+    """Exact, and never larger than raw."""
 
     id = "lossless"
 
-    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
-        coded = modes.encode(tile, dtype, bases)
-        if coded is None or len(coded.body) + 1 >= tile.nbytes:
-            return Raw().encode(tile, dtype, ())
-        return Encoded(coded.to_bytes(), coded.cost)
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
+        return Raw().encode(tile, dtype, ()) if slight and not bases else modes.encode(tile, dtype, bases)
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-        if len(chunk) == out.nbytes:
-            Raw().decode(chunk, dtype, (), out)
-        else:
-            reader = Reader(chunk)
-            modes.decode(reader, dtype, bases, out)
-            reader.finish()
+        modes.decode(chunk, dtype, bases, out)
 
     def reach(self, chunk: memoryview, tile_bytes: int) -> int:
-        return 0 if len(chunk) == tile_bytes else modes.reach(Reader(chunk))
+        return 0 if len(chunk) == tile_bytes else modes.header(chunk)[1]
 
     def probe(self, matrix: Array, dtype: DType) -> bytes:
         return probes.take(matrix, dtype)

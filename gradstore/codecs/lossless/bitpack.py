@@ -4,7 +4,7 @@ With words of W bits, n numbers are dealt to L = ceil(n / W) lanes: number `j * 
 and takes bits `j * width` onwards of that lane. Word k of lane i is `packed[k * L + i]`.
 """
 
-from gradstore.runtime.jit import kernel, shl, shr
+from gradstore.runtime.jit import helper, kernel, shl, shr
 from gradstore.values.dtypes import Array
 
 
@@ -28,9 +28,9 @@ def pack(numbers: Array, width: int, packed: Array) -> None:
                 high[i] = shr(strip[i], word_bits - bit)
 
 
-@kernel
+@helper
 def unpack(packed: Array, width: int, numbers: Array) -> None:
-    """Undo `pack`; `width` must be at least 1."""
+    """Undo `pack`."""
     word, word_bits = numbers.dtype.type, 8 * numbers.itemsize
     lanes = -(-len(numbers) // word_bits)
     mask = word((1 << width) - 1)
@@ -41,6 +41,9 @@ def unpack(packed: Array, width: int, numbers: Array) -> None:
             high = packed[(k + 1) * lanes :]
             for i in range(len(strip)):
                 strip[i] = (shr(low[i], bit) | shl(high[i], word_bits - bit)) & mask
+        elif not width:
+            for i in range(len(strip)):
+                strip[i] = 0
         else:
             for i in range(len(strip)):
                 strip[i] = shr(low[i], bit) & mask

@@ -1,21 +1,23 @@
 """Choose how to code a tile, and dispatch on that choice when decoding.
 
-A chunk begins with one byte: the mode in bits 0-2, the number of bases in bits 3-4, and in bit 5 whether
+A chunk as long as its tile is raw. Any other begins with one byte: the mode in bits 0-2, the number of bases in bits 3-4, and in bit 5 whether
 the tile was pruned. The modules that hold kernels are imported when first needed, as numba is slow to load.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
-from gradstore.codecs.base import FULL_COST
+from gradstore.codecs.base import FULL_COST, Encoded
 from gradstore.codecs.lossless import sparse
+from gradstore.codecs.raw import Raw
 from gradstore.codecs.streams import Reader, Writer
+from gradstore.codecs.tiles import frozen
 from gradstore.errors import CorruptError
-from gradstore.values.dtypes import Array, DType
+from gradstore.values.dtypes import DTYPES, Array, DType
 
 MIN_CODED_BYTES = 128  # below this, tables cost more than they save
 MIN_SCALED_WORDS = 128
@@ -24,42 +26,48 @@ SPARSE_SHARE = 0.25  # of the non-zero words; when more have moved, predicting a
 HOP_BYTES = 16384  # fetching one more base takes as long as decoding this much
 
 
-class Mode(IntEnum):
-    SAME = 0  # equal to the base, or without one all zero bits
-    BYTES = 1
-    PLANES = 2
-    SCALED = 3
-    SPARSE = 4
-    PREDICTED = 5
+SAME = 0  # equal to the base, or without one all zero bits
+BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES = 1, 2, 3, 4, 5, 6
+
+_REACHES = {SAME: (0, 1), BYTES: (0,), PLANES: (0,), SCALED: (0,), SPARSE: (1,), PREDICTED: (1, 2), HALVES: (0,)}
+_HALVES = ((16, DTYPES["bfloat16"]), (0, DTYPES["uint16"]))
+_HEADERS = {
+    bytes([mode | reach << 3 | pruned << 5]): (mode, reach, pruned)
+    for mode, reaches in _REACHES.items()
+    for reach in reaches
+    for pruned in (False, True)
+}
 
 
-@dataclass(frozen=True, slots=True)
-class Coded:
-    mode: Mode
+class Coded(NamedTuple):
+    mode: int
     body: Writer
     reach: int = 0
     cost: int = FULL_COST
     pruned: bool = False
 
-    def to_bytes(self) -> bytes:
-        chunk = Writer()
-        chunk.varint(self.mode | self.reach << 3 | self.pruned << 5)
-        chunk.extend(self.body)
-        return chunk.finish()
+
+def encode(tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
+    coded = _choose(tile, dtype, bases)
+    if coded is None or 1 + len(coded.body) >= tile.nbytes:
+        return Raw().encode(tile, dtype, ())
+    chunk = Writer()
+    chunk.varint(coded.mode | coded.reach << 3 | coded.pruned << 5)
+    chunk.extend(coded.body)
+    return Encoded(chunk.finish(), coded.cost)
 
 
-def encode(tile: Array, dtype: DType, bases: Sequence[Array]) -> Coded | None:
-    """The best coding that was found, or None where the tile is too small to try."""
+def _choose(tile: Array, dtype: DType, bases: Sequence[Array]) -> Coded | None:
     nonzero = int(np.count_nonzero(tile))
     if not nonzero:
-        return Coded(Mode.SAME, Writer(), cost=1)
+        return Coded(SAME, Writer(), cost=1)
     if tile.nbytes < MIN_CODED_BYTES:
         return None
     if bases:
         moved = tile != bases[0]
         count = int(np.count_nonzero(moved))
         if not count:
-            return Coded(Mode.SAME, Writer(), 1, _sparse_cost(tile, 0))
+            return Coded(SAME, Writer(), 1, _sparse_cost(tile, 0))
         if count < tile.size * 0.99 and (coded := _pruned(tile, dtype, bases, moved, count)):
             return coded
         if coded := _against(tile, dtype, bases, count, nonzero):
@@ -86,39 +94,45 @@ def _pruned(tile: Array, dtype: DType, bases: Sequence[Array], live: Array, move
     pruning.write(body)
     body.extend(inner.body)
     cost = min(inner.cost, _sparse_cost(tile, core.size)) if bases else inner.cost
-    return replace(inner, body=body, cost=cost, pruned=True)
+    return inner._replace(body=body, cost=cost, pruned=True)
 
 
 def _against(tile: Array, dtype: DType, bases: Sequence[Array], moved: int, nonzero: int) -> Coded | None:
     """A coding that uses the bases, if one is smaller than the tile alone."""
-    few = moved <= nonzero * SPARSE_SHARE
-    body = Writer()
-    if dtype.mantissa and not few:
-        from gradstore.codecs.lossless import predicted
+    body, is_sure = Writer(), moved <= nonzero * SPARSE_SHARE
+    if dtype.mantissa and not is_sure:
+        from gradstore.codecs.lossless import predicted, texture
 
-        used = predicted.encode(body, tile, dtype, bases)
-        return Coded(Mode.PREDICTED, body, used) if used else None
-    sparse.encode(body, tile, bases[0])
-    delta = Coded(Mode.SPARSE, body, 1, _sparse_cost(tile, moved))
-    return delta if few or len(body) < 0.97 * len(_alone(tile, dtype).body) else None
+        if not (reach := predicted.encode(body, tile, dtype, bases)):
+            return None
+        delta, is_sure = Coded(PREDICTED, body, reach), not any(texture.texture(tile, dtype))
+    else:
+        sparse.encode(body, tile, bases[0])
+        delta = Coded(SPARSE, body, 1, _sparse_cost(tile, moved))
+    return delta if is_sure or len(body) < 0.95 * len(_alone(tile, dtype).body) else None
 
 
 def _alone(tile: Array, dtype: DType) -> Coded:
-    candidates, repeats = [], True
+    """The smallest of the modes that could suit the tile. For most gradients there is only one."""
+    bodies: defaultdict[int, Writer] = defaultdict(Writer)
     if dtype.mantissa and tile.size >= MIN_SCALED_WORDS:
-        from gradstore.codecs.lossless import scaled
+        from gradstore.codecs.lossless import scaled, texture
 
-        candidates.append(Coded(Mode.SCALED, Writer()))
-        if scaled.encode(candidates[0].body, tile, dtype):
-            return candidates[0]
-    elif dtype.is_float and dtype.word_size > 1:
-        repeats = _has_repeats(tile)
-    if repeats:
-        candidates.append(Coded(Mode.BYTES, Writer()))
-        candidates[-1].body.stream(tile.view(np.uint8), repeats=True)
-    candidates.append(Coded(Mode.PLANES, Writer()))
-    candidates[-1].body.planes(tile)
-    return min(candidates, key=lambda coded: len(coded.body))
+        repetitive, rounded = texture.texture(tile, dtype)
+        generic = scaled.encode(bodies[SCALED], tile, dtype) * 16 > tile.size or repetitive
+        if rounded:
+            for shift, half_type in _HALVES:
+                half = frozen((tile >> shift).astype(half_type.word))
+                chunk = encode(half, half_type, ()).data
+                bodies[HALVES].varint(len(chunk))
+                bodies[HALVES].put(chunk)
+    else:
+        generic, repetitive = True, not dtype.is_float or dtype.word_size == 1 or _has_repeats(tile)
+    if repetitive:
+        bodies[BYTES].stream(tile.view(np.uint8), repeats=True)
+    if generic:
+        bodies[PLANES].planes(tile)
+    return Coded(*min(bodies.items(), key=lambda item: len(item[1])))
 
 
 def _has_repeats(tile: Array) -> bool:
@@ -131,63 +145,55 @@ def _sparse_cost(tile: Array, moved: int) -> int:
     return min(math.ceil(FULL_COST * share), FULL_COST)
 
 
-def reach(reader: Reader) -> int:
-    """How many bases the chunk needs."""
-    return _header(reader)[1]
+def header(chunk: memoryview) -> tuple[int, int, bool]:
+    """The mode, the number of bases, and whether the tile was pruned."""
+    if not (found := _HEADERS.get(bytes(chunk[:1]))):
+        raise CorruptError("a lossless chunk does not begin with a known mode")
+    return found
 
 
-def _header(reader: Reader) -> tuple[Mode, int, bool]:
-    byte = reader.varint(63)
-    mode, bases = byte & 7, byte >> 3 & 3
-    if bases not in _BASES.get(mode, ()):
-        raise CorruptError(f"a lossless chunk begins with the unknown byte {byte}")
-    return Mode(mode), bases, byte >= 32
-
-
-_BASES: dict[int, tuple[int, ...]] = {
-    Mode.SAME: (0, 1),
-    Mode.BYTES: (0,),
-    Mode.PLANES: (0,),
-    Mode.SCALED: (0,),
-    Mode.SPARSE: (1,),
-    Mode.PREDICTED: (1, 2),
-}
-
-
-def decode(reader: Reader, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-    mode, needed, pruned = _header(reader)
-    if needed > len(bases):
-        raise CorruptError("a lossless chunk needs a base that its tensor does not name")
-    bases = bases[:needed]
-    if not pruned:
-        _decode_body(reader, mode, dtype, bases, out)
+def decode(chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
+    if len(chunk) == out.nbytes:
+        Raw().decode(chunk, dtype, (), out)
         return
-    from gradstore.codecs.lossless.pruning import Pruning
+    (mode, reach, pruned), reader = header(chunk), Reader(chunk[1:])
+    if reach > len(bases):
+        raise CorruptError("a lossless chunk needs a base that its tensor does not name")
+    bases = bases[:reach]
+    if pruned:
+        from gradstore.codecs.lossless.pruning import Pruning
 
-    pruning = Pruning.read(reader, out.shape)
-    core = np.empty(pruning.shape, out.dtype)
-    _decode_body(reader, mode, dtype, [pruning.gather(base) for base in bases], core)
-    out[...] = bases[0] if bases else 0
-    pruning.scatter(core, out)
+        pruning = Pruning.read(reader, out.shape)
+        core = np.empty(pruning.shape, out.dtype)
+        _decode_body(reader, mode, dtype, [pruning.gather(base) for base in bases], core)
+        out[...] = bases[0] if bases else 0
+        pruning.scatter(core, out)
+    else:
+        _decode_body(reader, mode, dtype, bases, out)
+    reader.finish()
 
 
-def _decode_body(reader: Reader, mode: Mode, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-    if mode in (Mode.SCALED, Mode.PREDICTED) and not dtype.mantissa:
-        raise CorruptError(f"a chunk of {dtype.name} is coded as floats")
-    match mode:
-        case Mode.SAME:
-            out[...] = bases[0] if bases else 0
-        case Mode.BYTES:
-            out.reshape(-1).view(np.uint8)[:] = reader.stream(out.nbytes)
-        case Mode.PLANES:
-            reader.planes(out)
-        case Mode.SPARSE:
-            sparse.decode(reader, bases[0], out)
-        case Mode.SCALED:
-            from gradstore.codecs.lossless import scaled
+def _decode_body(reader: Reader, mode: int, dtype: DType, bases: Sequence[Array], out: Array) -> None:
+    if mode == SCALED and dtype.mantissa:
+        from gradstore.codecs.lossless import scaled
 
-            scaled.decode(reader, dtype, out)
-        case Mode.PREDICTED:
-            from gradstore.codecs.lossless import predicted
+        scaled.decode(reader, dtype, out)
+    elif mode == PREDICTED and dtype.mantissa:
+        from gradstore.codecs.lossless import predicted
 
-            predicted.decode(reader, dtype, bases, out)
+        predicted.decode(reader, dtype, bases, out)
+    elif mode == HALVES and dtype.mantissa == 23:
+        out[...], half = 0, np.empty(out.shape, np.uint16)
+        for shift, half_type in _HALVES:
+            decode(reader.take(reader.varint(half.nbytes)), half_type, (), half)
+            out |= np.left_shift(half, shift, dtype=out.dtype)
+    elif mode == SPARSE:
+        sparse.decode(reader, bases[0], out)
+    elif mode == PLANES:
+        reader.planes(out)
+    elif mode == BYTES:
+        out.reshape(-1).view(np.uint8)[:] = reader.stream(out.nbytes)
+    elif mode == SAME:
+        out[...] = bases[0] if bases else 0
+    else:
+        raise CorruptError(f"a chunk of {dtype.name} has a mode for another dtype")

@@ -17,8 +17,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradstore.codecs.lossless import prediction
-from gradstore.codecs.lossless.probes import positions
-from gradstore.codecs.lossless.scales import Scales, dead_bits, survey
+from gradstore.codecs.lossless.probes import MIN_GAIN_SHARE, positions
+from gradstore.codecs.lossless.scales import Survey, dead_bits, read_scales
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import frozen
 from gradstore.runtime.jit import helper, kernel, shl, shr
@@ -26,7 +26,6 @@ from gradstore.values.dtypes import Array, DType
 
 CENTRE = 128
 ESCAPE = 255
-MIN_GAIN_BITS = 0.25
 SAMPLE = 512
 _DEEP = 32  # added to a width: the value also has a depth
 _U32 = np.dtype("<u4")
@@ -40,14 +39,14 @@ def encode(body: Writer, tile: Array, dtype: DType, bases: Sequence[Array]) -> i
     words, first, second = (array.reshape(-1)[sample] for array in (tile, bases[0], bases[:2][-1]))
     weights, gain = prediction.fit(words, first, second, dtype.mantissa)
     live_share = np.count_nonzero(words) / len(words)
-    if gain <= MIN_GAIN_BITS * live_share:
+    if gain <= MIN_GAIN_SHARE * 8 * tile.itemsize * live_share:
         return 0
     predicted = frozen(weights.predict(bases[0], bases[:2][-1], dtype.mantissa))
-    scales = survey(frozen(prediction.residuals(tile, predicted, dtype.mantissa)), dtype).scales
+    errors = Survey(frozen(prediction.residuals(tile, predicted, dtype.mantissa)), dtype)
     dead = dead_bits(int(np.bitwise_or.reduce(tile, axis=None)), dtype.mantissa)
 
     symbols, widths, raw = np.empty(tile.shape, np.uint8), np.empty(tile.shape, np.uint8), np.empty(tile.shape, u32)
-    _split(tile, predicted, dtype.mantissa - dead, dead, *scales.arguments(tile.shape), symbols, widths, raw)
+    _split(tile, predicted, dtype.mantissa - dead, dead, *errors.scales, symbols, widths, raw)
     bits, depths = np.empty(tile.size + 1, u32), np.empty(tile.size + 1, np.uint8)
     bit_words, deep = _write_bits(widths.reshape(-1), raw.reshape(-1), bits, depths)
     escapes = tile[symbols == ESCAPE]
@@ -56,7 +55,7 @@ def encode(body: Writer, tile: Array, dtype: DType, bases: Sequence[Array]) -> i
 
     body.varint(dead)
     weights.write(body)
-    scales.write(body)
+    errors.write_scales(body)
     body.stream(symbols)
     body.stream(depths[:deep])
     body.array(bits[:bit_words])
@@ -67,9 +66,9 @@ def encode(body: Writer, tile: Array, dtype: DType, bases: Sequence[Array]) -> i
 def decode(reader: Reader, dtype: DType, bases: Sequence[Array], out: Array) -> None:
     dead = reader.varint(dtype.mantissa)
     predicted = frozen(prediction.Weights.read(reader).predict(bases[0], bases[-1], dtype.mantissa))
-    scales, precision = Scales.read(reader, out.shape), dtype.mantissa - dead
+    scales, precision = read_scales(reader, out.shape), dtype.mantissa - dead
     symbols, widths = reader.stream(out.size), np.empty(out.shape, np.uint8)
-    _join(symbols.reshape(out.shape), predicted, precision, dead, *scales.arguments(out.shape), widths, out)
+    _join(symbols.reshape(out.shape), predicted, precision, dead, *scales, widths, out)
     deep, bit_count = _totals(widths.reshape(-1))
     # The kernel reads one depth and two words past the end, which saves it a branch.
     depths = np.append(reader.stream(deep), np.uint8(0))
@@ -95,16 +94,16 @@ def _bin(magnitude: np.uint32, sign: np.uint32, floor: np.int32, precision: int)
 
 @kernel
 def _split(
-    tile: Array, predicted: Array, precision: int, dead: int, offset: int, rows: Array, columns: Array,
+    tile: Array, predicted: Array, precision: int, dead: int, level: int, rows: Array, columns: Array,
     symbols: Array, widths: Array, raw: Array,
 ) -> None:  # fmt: skip
     """Give each value its symbol, and its raw bits with their width. A depth goes in the top byte of `raw`."""
     top = 8 * tile.itemsize - 1
     mask, p = u32((1 << top) - 1), i32(precision)
     for i in range(tile.shape[0]):
-        level = i32(offset + rows[i])
+        row_level = i32(level + rows[i] - 256)
         for j in range(tile.shape[1]):
-            floor = _floor(i32(level + columns[j]), precision)
+            floor = _floor(i32(row_level + columns[j]), precision)
             word, guess = u32(tile[i, j]), u32(predicted[i, j])
             magnitude, sign = shr(u32(word & mask), dead), shr(word, top)
             own, k = _bin(magnitude, sign, floor, precision)
@@ -123,16 +122,16 @@ def _split(
 
 @kernel
 def _join(
-    symbols: Array, predicted: Array, precision: int, dead: int, offset: int, rows: Array, columns: Array,
+    symbols: Array, predicted: Array, precision: int, dead: int, level: int, rows: Array, columns: Array,
     widths: Array, out: Array,
 ) -> None:  # fmt: skip
     """Give each value its width and all but its raw bits. One with a depth gets the exponent of depth 0."""
     top = 8 * out.itemsize - 1
     mask, p = u32((1 << top) - 1), i32(precision)
     for i in range(out.shape[0]):
-        level = i32(offset + rows[i])
+        row_level = i32(level + rows[i] - 256)
         for j in range(out.shape[1]):
-            floor = _floor(i32(level + columns[j]), precision)
+            floor = _floor(i32(row_level + columns[j]), precision)
             symbol, guess = u32(symbols[i, j]), u32(predicted[i, j])
             expected, _ = _bin(shr(u32(guess & mask), dead), shr(guess, top), floor, precision)
             own = u32(expected + symbol - u32(CENTRE))

@@ -1,5 +1,6 @@
 """Probes: a few values kept with each array, so that the next step can judge it as a base without decoding it."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -7,8 +8,11 @@ import numpy as np
 from gradstore.values.dtypes import Array, DType
 
 MIN_WORDS = 512  # a smaller array cannot earn the price of a base link
-MIN_GAIN_BITS = 0.5  # a base makes every later get slower, so a slight gain is not worth it
-BASE_LINK_BITS = 2400
+# A chain of bases makes a cold get many times slower, so a slight gain is not worth it. Probes are held
+# to less, since they show neither a second base nor more than eight bits of a value.
+MIN_GAIN_SHARE = 0.047
+MIN_PROBED_GAIN_SHARE = 0.039
+BASE_LINK_BITS = 4096
 _PROBE = np.dtype("<u2")
 
 
@@ -24,7 +28,7 @@ def take(matrix: Array, dtype: DType) -> bytes:
     """Sixteen bits of up to 128 words: the top ones of floats, the low ones of integers."""
     if matrix.size < MIN_WORDS:
         return b""
-    sample = matrix.flat[positions(matrix.size, min(max(matrix.size // 2048, 16), 128))]
+    sample = matrix.flat[positions(matrix.size, min(max(math.isqrt(matrix.size) // 4, 16), 128))]
     if dtype.is_float and dtype.word_size > 2:
         sample = sample >> 8 * dtype.word_size - 16
     return sample.astype(_PROBE).tobytes()
@@ -42,5 +46,5 @@ def shows_gain(probe: bytes, base_probe: bytes, dtype: DType, size: int) -> bool
     from gradstore.codecs.lossless import prediction
 
     _, gain = prediction.fit(words, base, base, 7 if dtype.mantissa == 23 else dtype.mantissa)
-    luck = 8 / live  # a fit to few values always finds something
-    return gain > (MIN_GAIN_BITS + luck) * live / len(words) + BASE_LINK_BITS / size
+    luck = 4 / math.sqrt(live)  # a fit to few values always finds something
+    return gain > (MIN_PROBED_GAIN_SHARE * 8 * dtype.word_size + luck) * live / len(words) + BASE_LINK_BITS / size

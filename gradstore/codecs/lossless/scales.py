@@ -1,72 +1,63 @@
 """Row and column scales: how large a tile's floats tend to be at each place.
 
 A float's magnitude bits are nearly its logarithm. Its *level* is the top of them: the exponent and two
-mantissa bits, which counts quarter octaves. The level expected at (i, j) is `offset + rows[i] + columns[j]`.
+mantissa bits, which counts quarter octaves. A scale is a byte that shifts the level of a row or column.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
+from gradstore.codecs.tiles import frozen
 from gradstore.runtime.jit import kernel, shr
 from gradstore.values.dtypes import Array, DType
 
 LEVEL_BITS = 2
-_OFFSET_BIAS = 512
-_NONE = np.frombuffer(b"", np.uint8)
+_MIDDLE = 128
+_MAX_LEVEL = 1023
 
 # The level of one Gaussian value has a variance of 41. Scales that each rest on n values pay for their
 # own bits once n times their variance exceeds about four times that.
 _WORTHWHILE = 150.0
 
 
-@dataclass(frozen=True, slots=True)
-class Scales:
-    """`rows` or `columns` is empty where it would not pay; kernels then take zeros."""
+class Scales(NamedTuple):
+    """The level expected at (i, j) is `level + (rows[i] - 128) + (columns[j] - 128)`."""
 
-    offset: int
+    level: int
     rows: Array
     columns: Array
 
-    def write(self, body: Writer) -> None:
-        body.varint(self.offset + _OFFSET_BIAS << 2 | bool(len(self.rows)) << 1 | bool(len(self.columns)))
-        for scales in (self.rows, self.columns):
-            if len(scales):
-                body.stream(scales)
 
-    @staticmethod
-    def read(reader: Reader, shape: tuple[int, ...]) -> "Scales":
-        head = reader.varint(8191)
-        rows = reader.stream(shape[0]) if head & 2 else _NONE
-        return Scales((head >> 2) - _OFFSET_BIAS, rows, reader.stream(shape[1]) if head & 1 else _NONE)
-
-    def arguments(self, shape: tuple[int, ...]) -> tuple[int, Array, Array]:
-        """Offset, rows and columns, at full length."""
-        rows = self.rows if len(self.rows) else _ZEROS[: shape[0]]
-        return self.offset, rows, self.columns if len(self.columns) else _ZEROS[: shape[1]]
+_FLAT = np.frombuffer(bytes([_MIDDLE]) * (1 << 19), np.uint8)
 
 
-_ZEROS = np.frombuffer(bytes(1 << 19), np.uint8)
+def _scales(level: int, stored: Array, has_rows: int, has_columns: int, shape: tuple[int, ...]) -> Scales:
+    rows = stored[: shape[0]] if has_rows else _FLAT[: shape[0]]
+    return Scales(level, rows, stored[-shape[1] :] if has_columns else _FLAT[: shape[1]])
 
 
-@dataclass(frozen=True, slots=True)
+def read_scales(reader: Reader, shape: tuple[int, ...]) -> Scales:
+    head = reader.varint(_MAX_LEVEL << 2 | 3)
+    has_rows, has_columns = head >> 1 & 1, head & 1
+    return _scales(head >> 2, reader.stream(has_rows * shape[0] + has_columns * shape[1]), has_rows, has_columns, shape)
+
+
 class Survey:
-    """What one pass over a tile found."""
+    """What one pass over a tile finds: its scales, its count of non-zero values, and the OR of its words."""
 
-    scales: Scales
-    nonzero: int
-    mean_level: float
-    """Of the non-zero values."""
-    used_bits: int
-    """The OR of all words."""
+    def __init__(self, tile: Array, dtype: DType) -> None:
+        height, both = len(tile), np.empty(sum(tile.shape), np.uint8)
+        found = _survey(tile, dtype.mantissa - LEVEL_BITS, both[:height], both[height:])
+        level, has_rows, has_columns, self.nonzero, self.used_bits = found
+        self._head = level << 2 | has_rows << 1 | has_columns
+        self._stored = frozen(both[0 if has_rows else height : None if has_columns else height])
+        self.scales = _scales(level, self._stored, has_rows, has_columns, tile.shape)
 
-
-def survey(tile: Array, dtype: DType) -> Survey:
-    rows, columns = np.empty(tile.shape[0], np.uint8), np.empty(tile.shape[1], np.uint8)
-    offset, use_rows, use_columns, nonzero, mean, used = _survey(tile, dtype.mantissa - LEVEL_BITS, rows, columns)
-    rows.flags.writeable = columns.flags.writeable = False
-    return Survey(Scales(offset, rows if use_rows else _NONE, columns if use_columns else _NONE), nonzero, mean, used)
+    def write_scales(self, body: Writer) -> None:
+        body.varint(self._head)
+        body.stream(self._stored)
 
 
 def dead_bits(used_bits: int, most: int) -> int:
@@ -76,7 +67,7 @@ def dead_bits(used_bits: int, most: int) -> int:
 
 
 @kernel
-def _survey(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, bool, bool, int, float, int]:
+def _survey(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, bool, bool, int, int]:
     """A row's scale is its mean level, and a column's the mean of what that leaves. Zeros stay out of both."""
     word, i32 = tile.dtype.type, np.int32
     height, width = tile.shape
@@ -86,7 +77,7 @@ def _survey(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, 
         np.zeros(width if height > 1 else 0, np.int32),
         np.zeros(width if height > 1 else 0, np.int32),
     )
-    used, total, nonzero, highest = word(0), 0, 0, 0
+    used, total, nonzero = word(0), 0, 0
     for i in range(height):
         row_sum, count = i32(0), i32(0)
         for j in range(width):
@@ -100,19 +91,16 @@ def _survey(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, 
             column_sums[j] += i32(i32(shr(bits, shift)) - mean) if bits else i32(0)
             column_counts[j] += i32(bits != 0)
         row_means[i] = mean if count else -1
-        total, nonzero, highest = total + row_sum, nonzero + count, max(highest, mean)
+        total, nonzero = total + row_sum, nonzero + count
 
-    level = total / max(nonzero, 1)
-    lowest, row_spread, column_spread = highest - 255, 0.0, 0.0
+    level = (total + nonzero // 2) // max(nonzero, 1)
+    row_spread = column_spread = 0.0
     for i in range(height):
-        mean = row_means[i] if row_means[i] >= 0 else int(level)
-        rows[i] = max(mean - lowest, 0)
-        row_spread += (mean - level) ** 2
+        shift_by = row_means[i] - level if row_means[i] >= 0 else 0
+        rows[i] = min(max(shift_by + _MIDDLE, 0), 255)
+        row_spread += shift_by * shift_by
     for j in range(len(column_sums)):
-        excess = column_sums[j] / max(column_counts[j], 1)
-        columns[j] = int(min(max(excess + 128.5, 0.0), 255.0))
-        column_spread += excess**2 * column_counts[j]
-    use_rows = row_spread * nonzero > _WORTHWHILE * height * height
-    use_columns = column_spread > _WORTHWHILE * width
-    offset = (lowest if use_rows else int(level + 0.5)) - (128 if use_columns else 0)
-    return offset, use_rows, use_columns, nonzero, level, used
+        excess = np.float32(column_sums[j]) / np.float32(max(column_counts[j], i32(1)))
+        columns[j] = min(max(i32(excess + np.float32(_MIDDLE + 0.5)), i32(0)), i32(255))
+        column_spread += excess * np.float32(column_sums[j])
+    return level, row_spread * nonzero > _WORTHWHILE * height * height, column_spread > _WORTHWHILE * width, nonzero, used

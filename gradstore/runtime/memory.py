@@ -1,0 +1,112 @@
+"""Deal with the kernel's pages: fresh arrays on huge ones, and letting go of mapped ones.
+
+Touching fresh 4 KiB pages costs more than decoding into them. Huge pages are ten times cheaper, but most
+tensors are smaller than one, so the arrays of one result share arenas. An array that is freed while its
+neighbours live gives its pages back when the next result is made.
+"""
+
+import ctypes
+import mmap
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+HUGE_PAGE_BYTES = 2 << 20
+ARENA_BYTES = 32 << 20
+MIN_SHARED_BYTES = 32 << 10
+SPARE_ARENAS = 2
+
+_LINUX = sys.platform == "linux"
+_freed: deque[tuple["weakref.ref[_Arena]", int, int]] = deque(maxlen=1 << 16)
+_spare: deque[mmap.mmap] = deque(maxlen=SPARE_ARENAS)
+
+
+def fresh_buffers(sizes: Sequence[int]) -> Iterator[npt.NDArray[np.uint8]]:
+    """An uninitialised, writable byte array of each size, made as it is asked for."""
+    _release_freed()
+    shares = _LINUX and sum(sizes) >= HUGE_PAGE_BYTES
+    arena = None
+    for size in sizes:
+        if not shares or size < MIN_SHARED_BYTES:
+            yield np.empty(size, np.uint8)
+            continue
+        span = size + -size % mmap.PAGESIZE
+        if not arena or arena.room < span:
+            arena = _Arena.create(max(span, ARENA_BYTES))
+        yield np.asarray(_Lease(arena, size, span)) if arena else np.empty(size, np.uint8)
+
+
+class _Arena:
+    """A mapping that is dealt out from its first huge page on, and kept as a spare once nobody uses it."""
+
+    def __init__(self, mapping: mmap.mmap) -> None:
+        self.mapping = mapping
+        self.address = _address_of(mapping)
+        self.at = -self.address % HUGE_PAGE_BYTES
+        self.keep = _spare.append if len(mapping) == ARENA_BYTES + HUGE_PAGE_BYTES else None
+
+    @staticmethod
+    def create(size: int) -> "_Arena | None":
+        if size == ARENA_BYTES:
+            with suppress(IndexError):
+                return _Arena(_spare.pop())
+        with suppress(OSError):  # no huge pages, or no more mappings
+            mapping = mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+            return _Arena(mapping)
+        return None
+
+    @property
+    def room(self) -> int:
+        return len(self.mapping) - self.at
+
+    def __del__(self) -> None:
+        if self.keep:
+            self.keep(self.mapping)
+
+
+class _Lease:
+    """Owns one array's part of an arena. NumPy keeps it for as long as any view of that array lives."""
+
+    def __init__(self, arena: _Arena, size: int, span: int) -> None:
+        self._arena = arena
+        self._give_back, self._part = _freed.append, (weakref.ref(arena), arena.at, span)
+        data = arena.address + arena.at, False
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
+        arena.at += span
+
+    def __del__(self) -> None:
+        self._give_back(self._part)  # not at once: most often the whole arena goes next, which is far cheaper
+
+
+def _release_freed() -> None:
+    with suppress(IndexError):
+        while True:
+            reference, offset, span = _freed.popleft()
+            if arena := reference():
+                arena.keep = None
+                with suppress(OSError):
+                    arena.mapping.madvise(mmap.MADV_NOHUGEPAGE)  # or the kernel would fill the hole again
+                    arena.mapping.madvise(mmap.MADV_DONTNEED, offset, span)
+
+
+def unmap_file_pages(view: Any) -> None:
+    """Drop a view of a shared file mapping from this process's resident size. The page cache keeps the data."""
+    if _LINUX:
+        address = _address_of(view)
+        _madvise(address - address % mmap.PAGESIZE, len(view) + address % mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
+def _address_of(buffer: Any) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+if _LINUX:
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
