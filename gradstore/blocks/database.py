@@ -1,7 +1,7 @@
 """A handle on a store's blocks and records."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,7 +17,6 @@ from gradstore.runtime.memory import unmap_file_pages
 T = TypeVar("T")
 
 FORMAT = 1
-COMMIT_BYTES = 1 << 20
 
 _FORMAT_KEY = b"format"
 _BLOCK_PREFIX = b"b"
@@ -31,7 +30,7 @@ def _key(binary: bytes) -> bytes:
 
 
 class Database:
-    """Reads blocks, checking each against its link. `Batch` writes them."""
+    """Reads blocks, checking each against its link. Write through a `Batch`."""
 
     def __init__(self, folder: Path, writable: bool) -> None:
         self.folder = folder
@@ -57,6 +56,21 @@ class Database:
         if not self._attached.alive:
             raise InvalidInputError(f"the store at {self.folder} is closed")
         return self._environment.transact(work, write)
+
+    def write(self, blocks: Sequence[tuple[Link, bytes]], update: Callable[[Records], None] | None = None) -> None:
+        """Add blocks and update records, in one transaction."""
+
+        def work(txn: lmdb.Transaction) -> None:
+            if update:
+                update(Records(txn))
+            for link, data in blocks:
+                if len(data) > MAX_BLOCK_BYTES:
+                    raise LimitError(f"a block of {len(data)} bytes is over the limit of {MAX_BLOCK_BYTES}")
+                key = _key(link.binary)
+                if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: len(data) + 1]) != data:
+                    txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
+
+        self.transact(work, write=True)
 
     def sync(self) -> None:
         self._environment.sync()
@@ -108,43 +122,3 @@ class Database:
                 f"the store at {self.folder} has format {int(number)}, and this release reads up to {FORMAT}; "
                 "upgrade gradstore"
             )
-
-
-class Batch:
-    """Writes blocks, some at a time so that encoding goes on meanwhile. Nothing leads to them until `commit`."""
-
-    def __init__(self, database: Database) -> None:
-        if not database.writable:
-            raise InvalidInputError(f"the store at {database.folder} was opened with mode='r'")
-        self._database = database
-        self._blocks: dict[Link, bytes] = {}
-        self._bytes = 0
-
-    def add(self, link: Link, data: bytes) -> Link:
-        if len(data) > MAX_BLOCK_BYTES:
-            raise LimitError(f"a block of {len(data)} bytes is over the limit of {MAX_BLOCK_BYTES}")
-        if self._bytes >= COMMIT_BYTES:
-            self._write(lambda records: None)
-        self._blocks[link] = data
-        self._bytes += len(data)
-        return link
-
-    def add_node(self, node: Any) -> Link:
-        data = dagcbor.encode(node)
-        return self.add(Link.to_node(data), data)
-
-    def commit(self, update: Callable[[Records], None]) -> None:
-        """Write the remaining blocks and run `update`, both or neither, and wait for the disk."""
-        self._write(update)
-        self._database.sync()
-
-    def _write(self, update: Callable[[Records], None]) -> None:
-        def work(txn: lmdb.Transaction) -> None:
-            update(Records(txn))
-            for link, data in self._blocks.items():
-                key = _key(link.binary)
-                if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: MAX_BLOCK_BYTES + 1]) != data:
-                    txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
-
-        self._database.transact(work, write=True)
-        self._blocks, self._bytes = {}, 0

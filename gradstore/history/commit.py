@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
-from gradstore.blocks.database import Batch, Database
+from gradstore.blocks.batch import Batch, node_block
+from gradstore.blocks.database import Database
 from gradstore.blocks.records import Records
 from gradstore.errors import ConflictError, InvalidInputError, LimitError
 from gradstore.history import refs
@@ -59,7 +60,7 @@ def _step(step: Any, least: int) -> int:
 
 def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachments: dict[str, Any]) -> Link:
     """Write the version node and lead a ref or head to it, in one transaction."""
-    link = batch.add_node(build_node(place.parents, place.step, meta, value, attachments))
+    link, data = node_block(build_node(place.parents, place.step, meta, value, attachments))
 
     def update(records: Records) -> None:
         if place.ref is None:
@@ -68,7 +69,7 @@ def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachment
             refs.move_ref(records, place.ref, place.ref_was, link)
         refs.forget_heads(records, [parent.link for parent in place.parents])
 
-    batch.commit(update)
+    batch.commit(update, (link, data))
     return link
 
 
@@ -77,7 +78,7 @@ def set_ref(database: Database, name: str, target: Node, expect: Revision | Elli
     refs.check_name(name)
     if expect is not ...:
         _swap(database, name, None if expect is None else resolve(database, expect).link, target)
-        return
+        return None
     while True:
         try:
             return _swap(database, name, database.records(lambda records: refs.read_ref(records, name)), target)
@@ -93,4 +94,5 @@ def _swap(database: Database, name: str, old: Link | None, target: Node) -> None
         if left_behind and all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):
             refs.keep_as_head(records, left_behind)
 
-    Batch(database).commit(update)
+    with Batch(database) as batch:
+        batch.commit(update)

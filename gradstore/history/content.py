@@ -7,7 +7,8 @@ from typing import Any
 
 from blake3 import blake3
 
-from gradstore.blocks.database import Batch, Database
+from gradstore.blocks.batch import Batch
+from gradstore.blocks.database import Database
 from gradstore.errors import CorruptError, parsing, typed
 from gradstore.history.lists import StoredList, write_bytes, write_list
 from gradstore.history.payload import Entry
@@ -110,7 +111,8 @@ class Content:
         return StoredList(self._database, self._field.get(key))
 
     def _info(self, name: str, form: Form, arrays: range) -> TensorInfo:
-        entries, (digest, *statistics) = [self.entry(array) for array in arrays], self.summaries[arrays[0]]
+        entries, summary = [self.entry(array) for array in arrays], self.summaries[arrays[0]]
+        digest = summary.digest
         if len(arrays) > 1:
             digest = blake3(dagcbor.encode([*form.to_fields(), *(self.summaries[at].digest for at in arrays)])).digest()
         return TensorInfo(
@@ -119,7 +121,7 @@ class Content:
             form.shape,
             form.layout,
             digest.hex(),
-            *statistics,  # type: ignore[arg-type]
+            *summary[1:],
             codec=entries[0].codec,
             delta=any(entry.base for entry in entries),
             raw_bytes=sum(spec.nbytes for spec in form.arrays),

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from gradstore.blocks.database import Batch, Database
+from gradstore.blocks.batch import Batch
+from gradstore.blocks.database import Database
 from gradstore.errors import natural, parsing, typed
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from gradstore.blocks.database import Batch, Database
+from gradstore.blocks.batch import Batch
+from gradstore.blocks.database import Database
 from gradstore.codecs.base import MAX_CHAIN_COST
 from gradstore.errors import CorruptError, natural, parsing, typed
 from gradstore.history.lists import StoredList, write_list

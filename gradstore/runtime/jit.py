@@ -20,7 +20,7 @@ def kernel(function: F, fastmath: set[str] | None = None) -> F:
 
 def summing_kernel(function: F) -> F:
     """A kernel whose float sums may be reordered so that they vectorise. Never for decoding."""
-    return kernel(function, {"reassoc"})
+    return kernel(function, {"reassoc", "contract"})
 
 
 def helper(function: F) -> F:

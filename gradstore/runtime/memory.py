@@ -110,3 +110,6 @@ def _address_of(buffer: Any) -> int:
 if _LINUX:
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    # Until it has once freed a large block, glibc returns a tile's temporaries to the kernel after every
+    # tile, which doubles the time to encode one.
+    np.empty(16 << 20, np.uint8)

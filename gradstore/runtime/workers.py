@@ -13,7 +13,7 @@ from gradstore.runtime.forks import no_fork
 
 LARGE_BYTES = 32 << 10  # a smaller job is mostly Python, so two at once only fight over the GIL
 BATCH_JOBS = 256
-WINDOW_BYTES = 32 << 20  # keeps the threads busy while the caller waits for the disk
+WINDOW_BYTES = 48 << 20  # how far the threads may run ahead of the caller
 
 
 class Job(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from gradstore.blocks.database import Batch
+from gradstore.blocks.batch import Batch
 from gradstore.codecs import tiles
 from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Codec
 from gradstore.errors import CorruptError

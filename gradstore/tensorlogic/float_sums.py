@@ -5,12 +5,14 @@ import numpy as np
 from gradstore.runtime.jit import helper, shl, shr, summing_kernel
 from gradstore.values.dtypes import Array
 
+BLOCK = 4096  # stays in the first-level cache, and keeps 16-bit counters from overflowing
+
 u32, i32, f64 = np.uint32, np.int32, np.float64
 
 
 @helper
 def _value(magnitude: np.uint32, sign: np.uint32, mantissa: int) -> np.float64:
-    """Built from integers, so a denormal counts whether or not the process flushes them."""
+    """Built from integers, so that a denormal counts whether or not the process flushes them."""
     exponent = max(shr(magnitude, mantissa), u32(1))
     significand = i32(magnitude - shl(u32(exponent - u32(1)), mantissa))
     power = u32(exponent + u32(1023 - mantissa - (15 if mantissa == 10 else 127)) | shl(sign, 11))
@@ -20,16 +22,27 @@ def _value(magnitude: np.uint32, sign: np.uint32, mantissa: int) -> np.float64:
 @summing_kernel
 def float_sums(words: Array, mantissa: int) -> tuple[float, float, float, int, int]:
     """Of the finite values their sum of squares, sum and largest magnitude; then the zeros and the others."""
-    top = 8 * words.itemsize - 1
-    mask = u32((1 << top) - 1)
+    word, top = words.dtype.type, 8 * words.itemsize - 1
+    mask, normal = word((1 << top) - 1), word(1 << mantissa)
     infinity = shl(shr(mask, mantissa), mantissa)
     squares = total = f64(0)
-    largest, zeros, nonfinite = u32(0), i32(0), i32(0)
-    for i in range(len(words)):
-        magnitude = u32(words[i] & mask)
-        zeros, nonfinite = i32(zeros + i32(magnitude == 0)), i32(nonfinite + i32(magnitude >= infinity))
-        magnitude = magnitude if magnitude < infinity else u32(0)
-        largest = max(largest, magnitude)
-        value = _value(magnitude, shr(u32(words[i]), top), mantissa)
-        squares, total = squares + value * value, total + value
-    return squares, total, _value(largest, u32(0), mantissa), int(zeros), int(nonfinite)
+    largest, all_zeros, all_nonfinite = word(0), 0, 0
+    for start in range(0, len(words), BLOCK):
+        block = words[start : start + BLOCK]
+        zeros = tiny = nonfinite = word(0)
+        for i in range(len(block)):
+            magnitude = word(block[i] & mask)
+            zeros, tiny = word(zeros + word(magnitude == word(0))), word(tiny + word(magnitude < normal))
+            nonfinite = word(nonfinite + word(magnitude >= infinity))
+            largest = max(largest, magnitude if magnitude < infinity else word(0))
+        if mantissa != 10 and tiny == zeros and not nonfinite:  # the processor may convert these itself
+            for i in range(len(block)):
+                value = f64(u32(shl(u32(block[i]), 31 - top)).view(np.float32))
+                squares, total = squares + value * value, total + value
+        else:
+            for i in range(len(block)):
+                finite = u32(block[i] & mask) if word(block[i] & mask) < infinity else u32(0)
+                value = _value(finite, shr(u32(block[i]), top), mantissa)
+                squares, total = squares + value * value, total + value
+        all_zeros, all_nonfinite = all_zeros + int(i32(zeros)), all_nonfinite + int(i32(nonfinite))
+    return squares, total, _value(u32(largest), u32(0), mantissa), all_zeros, all_nonfinite

@@ -73,7 +73,9 @@ def _replay(
     def prepare(link: Link) -> tuple[Node, Plan]:
         node = Node(context.database, link)
         content = node.content(request.attachment, where)
-        names = None if patterns is None else {name for each in patterns for name in matching(each, content.schema.names)}
+        names = (
+            None if patterns is None else {name for each in patterns for name in matching(each, content.schema.names)}
+        )
         return node, Plan(context.database, content, names)
 
     upcoming = None
@@ -102,11 +104,15 @@ def _needed_next(plan: Plan, following: Plan) -> set[str]:
         name
         for name, array in following.arrays()
         if name in plan.tensors
-        and ((entry := following.content.entry(array)).base or entry == plan.content.entry(plan.tensors[name].arrays[0]))
+        and (
+            (entry := following.content.entry(array)).base or entry == plan.content.entry(plan.tensors[name].arrays[0])
+        )
     }
 
 
-def _build(context: Context, node: Node, plan: Plan, keep: Callable[[str, Entry], bool], where: str, request: Request) -> Any:
+def _build(
+    context: Context, node: Node, plan: Plan, keep: Callable[[str, Entry], bool], where: str, request: Request
+) -> Any:
     make = frameworks.builder(request.framework)
     try:
         arrays = Decoder(context).run(plan, keep, where)
@@ -127,6 +133,10 @@ def _way_to_payload(node: Node, plan: Plan, attachment: str | None) -> str:
     with suppress(CorruptError):
         for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS):
             content = earlier.value if attachment is None else earlier.attachments.get(attachment)
-            if content and name in content.schema.tensors and content.entry(content.schema.tensors[name].arrays[0]).chunks:
+            if (
+                content
+                and name in content.schema.tensors
+                and content.entry(content.schema.tensors[name].arrays[0]).chunks
+            ):
                 return f"the nearest earlier version with a payload is at step {earlier.step}"
     return "info() gives its digest and statistics, and names= can leave it out"

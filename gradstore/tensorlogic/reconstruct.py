@@ -54,7 +54,11 @@ class Decoder:
         """Decode one tile into its place in `matrix`."""
         chunk, codec, dtype = operation.chunks[tile], operation.codec, operation.spec.dtype
         with tiles.Filling(matrix, operation.grid, tile) as out:
-            if keep or operation.entry.base or (self._context.cache.size and operation.key(tile) in self._context.cache):
+            if (
+                keep
+                or operation.entry.base
+                or (self._context.cache.size and operation.key(tile) in self._context.cache)
+            ):
                 self.decode(operation, tile, 1, keep, out)
             elif chunk.length < OWN_BLOCK_BYTES:
                 codec.decode(self._chunk(chunk), dtype, (), out)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gradstore.blocks.database import Batch
+from gradstore.blocks.batch import Batch
 from gradstore.codecs import tiles
 from gradstore.codecs.base import Codec
 from gradstore.codecs.registry import CodecLike, codec_chooser
@@ -65,15 +65,15 @@ def put(
     draft, attached = _Draft(flatten(value), codec_chooser(codec)), _attachment_drafts(context, attachments)
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
     while True:
-        batch, place = Batch(context.database), find_place(context.database, parent, ref, step)
-        value_field = _write_value(context, batch, draft, place.parents[0].value if place.parents else None)
-        fields = {name: _write_attachment(context, batch, name, each, place) for name, each in attached.items()}
-        try:
-            return commit_version(batch, place, meta_field, value_field, fields)
-        except ConflictError:
-            if parent is not None:
-                raise
-            # Another writer appended first, so go on top of that one.
+        with Batch(context.database) as batch:
+            place = find_place(context.database, parent, ref, step)
+            value_field = _write_value(context, batch, draft, place.parents[0].value if place.parents else None)
+            fields = {name: _write_attachment(context, batch, name, each, place) for name, each in attached.items()}
+            try:
+                return commit_version(batch, place, meta_field, value_field, fields)
+            except ConflictError:  # when appending, another writer came first: go on top of that one
+                if parent is not None:
+                    raise
 
 
 def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) -> dict[str, _Draft]:

@@ -20,10 +20,11 @@ def as_scalar(value: object) -> tuple[Scalar] | None:
         return (str.__str__(value),)  # str() would give an enum member's name
     if isinstance(value, bytes | bytearray):
         return (bytes(value),)
-    for kind in (int, float, complex):
-        if isinstance(value, kind):
-            return (kind(value),)  # type: ignore[call-overload]
-    return None
+    if isinstance(value, int):
+        return (int(value),)
+    if isinstance(value, float):
+        return (float(value),)
+    return (complex(value),) if isinstance(value, complex) else None
 
 
 def encode(value: Scalar) -> Any:

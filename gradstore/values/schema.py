@@ -98,7 +98,9 @@ def _paths(tokens: list[Token]) -> list[Path]:
         path: Path = ()
         if paths:
             parent = parents[-1]
-            key = parent[3] if parent[1] != "dict" else token[0] if type(token[0]) is str else scalars.decode(token[0])
+            key: Any = (
+                parent[3] if parent[1] != "dict" else token[0] if type(token[0]) is str else scalars.decode(token[0])
+            )
             if type(key) not in (str, int) or len(parent[0]) >= MAX_NESTING:
                 raise ValueError("a bad key, or too deep a tree")
             path = (*parent[0], key)

@@ -1,5 +1,7 @@
 """Arrays as unsigned words, the form in which they are hashed and coded. No float operation touches them."""
 
+from typing import Any
+
 import numpy as np
 from blake3 import blake3
 
@@ -34,15 +36,8 @@ def digest(words: Array, spec: Spec) -> bytes:
     if words.flags.c_contiguous and words.dtype == spec.dtype.word:
         hasher.update(words.reshape(-1).view(np.uint8).data)
     elif words.size:
-        flags = ("external_loop", "buffered")
-        pieces = np.nditer(
-            words,
-            flags,
-            [["readonly", "contig"]],
-            [spec.dtype.word],
-            order="C",
-            buffersize=1 << 18,  # type: ignore[arg-type]
-        )
+        options: dict[str, Any] = {"op_flags": ["readonly", "contig"], "op_dtypes": [spec.dtype.word], "order": "C"}
+        pieces = np.nditer(words, ["external_loop", "buffered"], buffersize=1 << 18, **options)
         for piece in pieces:
             hasher.update(np.asarray(piece).view(np.uint8).data)
     return hasher.digest()

@@ -162,7 +162,7 @@ def _write_bits(widths: Array, raw: Array, bits: Array, depths: Array) -> tuple[
         pending = shr(pending, filled & u64(32))
         filled &= u64(31)
     bits[at] = pending
-    return int(np.int64(at)) + (filled > 0), int(np.int64(deep))
+    return int(np.int64(at + u64(filled > 0))), int(np.int64(deep))
 
 
 @kernel

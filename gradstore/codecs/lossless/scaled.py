@@ -25,9 +25,8 @@ def encode(body: Writer, tile: Array, dtype: DType) -> int:
     found, word_bits, shift = Survey(tile, dtype), 8 * tile.itemsize, dtype.mantissa - LEVEL_BITS
     dead, signed = dead_bits(found.used_bits, shift), found.used_bits >> word_bits - 1
     squeezed = (tile.size - found.nonzero) * 128 > tile.size
-    symbols, rest = np.empty(tile.shape, np.uint8), np.empty(tile.shape, tile.dtype)
-    escapes = _split(tile, shift, dead, *found.scales, symbols, rest)
-    rest = rest.reshape(-1)
+    symbols, rest = np.empty(tile.shape, np.uint8), np.empty(tile.size, tile.dtype)
+    escapes = _split(tile, shift, dead, *found.scales, symbols, rest.reshape(tile.shape))
     if squeezed:
         rest = rest[: _squeeze(symbols.reshape(-1), rest)]
     width = shift - dead + signed
@@ -81,7 +80,16 @@ def _split(
 
 @kernel
 def _join(
-    symbols: Array, packed: Array, count: int, width: int, shift: int, dead: int, level: int, rows: Array, columns: Array, out: Array
+    symbols: Array,
+    packed: Array,
+    count: int,
+    width: int,
+    shift: int,
+    dead: int,
+    level: int,
+    rows: Array,
+    columns: Array,
+    out: Array,
 ) -> None:
     """Unpack `count` rests into `out` and turn them into words there. Escapes are left for the caller."""
     flat, grid = out.reshape(-1), symbols.reshape(out.shape)

@@ -85,13 +85,13 @@ def _survey(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, 
             used = word(used | tile[i, j])
             row_sum = i32(row_sum + i32(shr(bits, shift)))
             count = i32(count + i32(bits != 0))
-        mean = i32((row_sum + count // 2) // max(count, 1))
+        mean = i32((row_sum + count // 2) // max(count, i32(1)))
         for j in range(len(column_sums)):
             bits = word(tile[i, j] & magnitude)
             column_sums[j] += i32(i32(shr(bits, shift)) - mean) if bits else i32(0)
             column_counts[j] += i32(bits != 0)
         row_means[i] = mean if count else -1
-        total, nonzero = total + row_sum, nonzero + count
+        total, nonzero = total + int(row_sum), nonzero + int(count)
 
     level = (total + nonzero // 2) // max(nonzero, 1)
     row_spread = column_spread = 0.0
@@ -102,5 +102,11 @@ def _survey(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, 
     for j in range(len(column_sums)):
         excess = np.float32(column_sums[j]) / np.float32(max(column_counts[j], i32(1)))
         columns[j] = min(max(i32(excess + np.float32(_MIDDLE + 0.5)), i32(0)), i32(255))
-        column_spread += excess * np.float32(column_sums[j])
-    return level, row_spread * nonzero > _WORTHWHILE * height * height, column_spread > _WORTHWHILE * width, nonzero, used
+        column_spread += float(excess * np.float32(column_sums[j]))
+    return (
+        level,
+        row_spread * nonzero > _WORTHWHILE * height * height,
+        column_spread > _WORTHWHILE * width,
+        nonzero,
+        used,
+    )

@@ -1,0 +1,1 @@
+"""Measure gradstore beside its peers, in one run: `make bench`."""

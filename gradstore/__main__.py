@@ -1,0 +1,3 @@
+from gradstore.cli import main
+
+main()

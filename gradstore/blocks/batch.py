@@ -1,0 +1,115 @@
+"""Write the blocks of one put in the background, so that encoding never waits for the disk."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gradstore.blocks.database import Database
+from gradstore.blocks.records import Records
+from gradstore.errors import InvalidInputError
+from gradstore.ipld import dagcbor
+from gradstore.ipld.link import Link
+from gradstore.runtime.forks import no_fork
+
+MIN_COMMIT_BYTES = 1 << 19
+MAX_COMMIT_BYTES = 3 << 20  # LMDB copies a transaction into memory first, and larger copies miss the cache
+MAX_QUEUED_BYTES = 16 << 20
+
+
+def node_block(node: Any) -> tuple[Link, bytes]:
+    data = dagcbor.encode(node)
+    return Link.to_node(data), data
+
+
+class Batch:
+    """Use it in a `with` block. Blocks reach the disk as they come, but nothing leads to them until `commit`."""
+
+    def __init__(self, database: Database) -> None:
+        if not database.writable:
+            raise InvalidInputError(f"the store at {database.folder} was opened with mode='r'")
+        self._database = database
+        self._writer: threading.Thread | None = None
+        self._changed = threading.Condition(threading.Lock())  # guards all that follows
+        self._queue: deque[tuple[Link, bytes]] = deque()
+        self._queued_bytes = 0
+        self._closing = False
+        self._error: BaseException | None = None
+
+    def __enter__(self) -> "Batch":
+        no_fork.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            with self._changed:
+                self._queue.clear()
+                self._queued_bytes = 0
+            self._stop_writer()
+        finally:
+            no_fork.__exit__()
+
+    def add(self, link: Link, data: bytes) -> Link:
+        with self._changed:
+            while self._queued_bytes > MAX_QUEUED_BYTES and not self._error:
+                self._changed.wait()
+            if self._error:
+                raise self._error
+            self._queue.append((link, data))
+            self._queued_bytes += len(data)
+            if worth_a_commit := self._queued_bytes >= MIN_COMMIT_BYTES:
+                self._changed.notify_all()
+        if worth_a_commit and not self._writer:
+            self._start_writer()
+        return link
+
+    def add_node(self, node: Any) -> Link:
+        return self.add(*node_block(node))
+
+    def commit(self, update: Callable[[Records], None], *last: tuple[Link, bytes]) -> None:
+        """Write the `last` blocks and run `update`, both or neither, after all others; wait for the disk."""
+        self._stop_writer()
+        if self._error:
+            raise self._error
+        self._database.write([*self._queue, *last], update)
+        self._database.sync()
+
+    def _start_writer(self) -> None:
+        writer = threading.Thread(target=self._write_as_they_come, name="gradstore-writer", daemon=True)
+        with suppress(RuntimeError):  # at exit, or at the process's limit
+            writer.start()
+            self._writer = writer
+        if not self._writer:
+            self._database.write(self._take())
+
+    def _stop_writer(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        if self._writer:
+            self._writer.join()
+
+    def _write_as_they_come(self) -> None:
+        no_fork.exempt_thread()
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._closing or self._queued_bytes >= MIN_COMMIT_BYTES)
+                    if self._closing and self._queued_bytes <= MAX_COMMIT_BYTES:  # `commit` takes the rest along
+                        return
+                self._database.write(self._take())
+        except BaseException as error:
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+
+    def _take(self) -> list[tuple[Link, bytes]]:
+        blocks = []
+        with self._changed:
+            goal = max(self._queued_bytes - MAX_COMMIT_BYTES, 0)
+            while self._queue and self._queued_bytes > goal:
+                blocks.append(self._queue.popleft())
+                self._queued_bytes -= len(blocks[-1][1])
+            self._changed.notify_all()
+        return blocks

@@ -1,0 +1,62 @@
+import json
+from typing import Any
+
+import click
+
+import gradstore
+from gradstore import files
+from gradstore.cli.common import open_store, progress_bar
+from gradstore.cli.output import say
+
+
+@click.command("put")
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
+@click.option("-r", "--ref", metavar="NAME", help="Append to this ref, or create it.")
+@click.option("-p", "--parent", "parents", metavar="REV", multiple=True, help="A parent of the first file's version.")
+@click.option("--step", type=int, help="The first file's step.")
+@click.option("-c", "--codec", default="lossless", show_default=True, help="lossless, raw or fingerprint.")
+@click.option("-m", "--meta", "pairs", metavar="KEY=VALUE", multiple=True, help="VALUE is JSON, or else text.")
+def command(
+    paths: tuple[str, ...],
+    ref: str | None,
+    parents: tuple[str, ...],
+    step: int | None,
+    codec: str,
+    pairs: tuple[str, ...],
+) -> None:
+    """Store files as a chain of versions, and print their CIDs.
+
+    A file is .safetensors, .npy, .npz or .pt, told by its content.
+    """
+    chosen, meta = gradstore.codecs.parse_codec(codec), dict(map(_meta_pair, pairs))
+    for path in paths:
+        _from_file(files.kind_of, path)
+    if parents:
+        open_store("r")  # without a store there is no parent, and nothing to create one for
+    store, parent = None, parents or None
+    with progress_bar("Storing") as progress:
+        for done, path in enumerate(paths, 1):
+            value, header = _from_file(files.load, path), files.metadata(path)
+            store = store or open_store("a")
+            own_meta = meta | {"safetensors": header} if header else meta
+            cid = store.put(value, parent, ref=ref, step=step, codec=chosen, meta=own_meta)
+            say(str(cid))
+            parent, step, value = None if ref else (str(cid),), None, None
+            progress(done, len(paths))
+
+
+def _from_file(read: Any, path: str) -> Any:
+    try:
+        return read(path)
+    except gradstore.CorruptError as error:  # the input is at fault, not the store
+        raise click.ClickException(str(error)) from error
+
+
+def _meta_pair(pair: str) -> tuple[str, Any]:
+    key, equals, text = pair.partition("=")
+    if not key or not equals:
+        raise click.BadParameter(f"{pair!r} is not KEY=VALUE", param_hint="--meta")
+    try:
+        return key, json.loads(text)
+    except ValueError:
+        return key, text

@@ -1,0 +1,35 @@
+import click
+
+import gradstore
+from gradstore.cli.common import PROBLEM_FOUND, json_option, open_store, optional_revision, progress_bar
+from gradstore.cli.output import print_json, say
+
+
+@click.command("verify")
+@optional_revision
+@click.option("--deep", is_flag=True, help="Also decode every tensor and check its digest.")
+@json_option
+def command(revision: str | None, deep: bool, as_json: bool) -> int:
+    """Check a history, or the whole store; exit 1 on a problem."""
+    try:
+        with progress_bar("Verifying") as progress:
+            report = open_store().verify(revision, deep=deep, progress=progress)
+    except gradstore.CorruptError as error:  # too damaged to open, which is a finding too
+        report = gradstore.VerifyReport([gradstore.Problem(str(error))], 0)
+    if as_json:
+        problems = [
+            {
+                "message": p.message,
+                "version": p.version and str(p.version),
+                "step": p.step,
+                "attachment": p.attachment,
+                "tensor": p.tensor,
+            }
+            for p in report.problems
+        ]
+        print_json({"ok": report.ok, "versions": report.versions, "problems": problems})
+    else:
+        for problem in report.problems:
+            say(str(problem))
+        say(f"versions checked: {report.versions}; problems: {len(report.problems) or 'none'}")
+    return 0 if report.ok else PROBLEM_FOUND

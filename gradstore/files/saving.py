@@ -1,0 +1,85 @@
+"""Save values as tensor files."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradstore.codecs import tiles
+from gradstore.errors import InvalidInputError, StorageError
+from gradstore.files.kinds import SAFETENSORS_DTYPES, FilePath, kind_for
+from gradstore.values import frameworks
+from gradstore.values.dtypes import Array
+from gradstore.values.schema import Schema
+from gradstore.values.tree import flatten
+
+
+def save(value: Any, path: FilePath, metadata: Mapping[str, str] | None = None) -> list[str]:
+    """Write `value` as the suffix of `path` says, whole or not at all. `metadata` goes into a safetensors header.
+
+    Only .pt keeps a tree and its scalars. The others hold tensors by name; the result names what they left out.
+    """
+    kind, flat = kind_for(path), flatten(value)
+    schema, make = Schema(flat.tokens), frameworks.builder("torch" if kind == "pt" else "numpy")
+    tensors = {}
+    for name, source in zip(schema.tensors, flat.tensors, strict=True):
+        matrices = zip(map(tiles.as_matrix, source.load(), source.form.arrays), source.form.arrays, strict=True)
+        tensors[name] = make(
+            source.form, [np.require(matrix, spec.dtype.word, ["C", "W"]) for matrix, spec in matrices]
+        )
+    partial = Path(path).with_name(f".gradstore-{os.getpid()}-{id(flat):x}.partial")
+    try:
+        if kind == "pt":
+            import torch
+
+            with partial.open("wb") as file:
+                torch.save(schema.build(tensors | dict(zip(schema.scalars, flat.scalars, strict=True))), file)
+        else:
+            _check_fits(tensors, kind, path)
+            _save_flat(tensors, kind, partial, metadata)
+        partial.replace(path)
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+    return [] if kind == "pt" else list(schema.scalars)
+
+
+def _check_fits(tensors: dict[str, Array], kind: str, path: FilePath) -> None:
+    if kind == "npy" and len(tensors) != 1:
+        raise InvalidInputError(f"{path} can hold one tensor, not {len(tensors)}; pick one, or write .npz")
+    for name, array in tensors.items():
+        if kind == "safetensors":
+            fits, other = array.dtype.name in SAFETENSORS_DTYPES.values(), ".npz or .pt"
+        else:
+            fits, other = array.dtype.type.__module__ == "numpy", ".safetensors or .pt"
+        if not fits:
+            raise InvalidInputError(f"a .{kind} file cannot hold {name!r}, which is {array.dtype}; write {other}")
+        if kind != "npy" and (name == "__metadata__" or "\0" in name or name.encode(errors="ignore").decode() != name):
+            raise InvalidInputError(f"a .{kind} file cannot hold the name {name!r}; write .pt")
+
+
+def _save_flat(tensors: dict[str, Array], kind: str, path: Path, metadata: Mapping[str, str] | None) -> None:
+    if kind == "safetensors":
+        import safetensors.numpy
+
+        path.touch()
+        mode = path.stat().st_mode
+        try:
+            safetensors.numpy.save_file(tensors, path, dict(metadata) if metadata else None)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        path.chmod(mode)  # the library makes the file private, whatever the umask
+    elif kind == "npy":
+        with path.open("wb") as file:
+            np.save(file, next(iter(tensors.values())))
+    else:
+        with zipfile.ZipFile(
+            path, "w"
+        ) as archive:  # np.savez would take the names "file" and "allow_pickle" for its own
+            for name, array in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
