@@ -107,7 +107,7 @@ class Safetensors(TorchContender):
 
 
 class Icechunk(Contender):
-    """One Zarr array a tensor, with Zarr's defaults, and one commit a step. Zarr has no bfloat16, so it gets the bits."""
+    """One Zarr array a tensor, with Zarr's defaults, and one commit a step. It gets bfloat16 as uint16."""
 
     def __init__(self, folder: Path) -> None:
         import icechunk

@@ -5,25 +5,33 @@ import shutil
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
+from random import Random
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 
 import gradstore
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.harness import Bar, Step, check_same, load_trace, print_table, raw_bytes, timed, trace_names
 
 GRADIENTS = ("distilgpt2-bf16", "gpt-f32")
 WEIGHTS = "gpt-weights-f32"
 ROUNDS = 4
+SETTLE_SECONDS = 0.02  # OpenMP's threads spin for a while after their work, on the next contender's cores
+
+
+def in_turn(contenders: dict[str, Contender], number: int) -> list[tuple[str, Contender]]:
+    """A new order at each step, so that none always follows the same other."""
+    return Random(number).sample(list(contenders.items()), len(contenders))
 
 
 def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], list[float]]) -> None:
     contenders = {name: kind(scratch / name) for name, kind in CONTENDERS.items()}
     keys = defaultdict(list)
     for number, step in enumerate(steps):
-        for name, contender in contenders.items():
+        for name, contender in in_turn(contenders, number):
             prepared = contender.prepare(step)
             os.sync()
+            sleep(SETTLE_SECONDS)
             took, key = timed(contender.write, number, prepared)
             keys[name].append(key)
             if number:  # a put with a parent
@@ -31,7 +39,8 @@ def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], l
     for contender in contenders.values():
         contender.close()
     for number, step in enumerate(steps):
-        for name, contender in contenders.items():
+        for name, contender in in_turn(contenders, number):
+            sleep(SETTLE_SECONDS)
             took, value = timed(contender.read, keys[name][number])
             seconds[name, "get"].append(took)
             check_same(map(contender.as_numpy, value.values()), step)

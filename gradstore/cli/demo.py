@@ -21,9 +21,8 @@ def command(folder: str, steps: int, as_json: bool) -> int:
     else:
         raw, stored = result.raw_bytes, result.stored_bytes
         option = "" if folder == ".gradstore" else f" -s {shlex.quote(folder)}"
-        say(
-            f"Trained    {result.parameters:,} parameters for {steps} steps; loss {result.first_loss:.2f} -> {result.last_loss:.2f}"
-        )
+        loss = f"{result.first_loss:.2f} -> {result.last_loss:.2f}"
+        say(f"Trained    {result.parameters:,} parameters for {steps} steps; loss {loss}")
         say(
             f"Stored     {size(raw)} of gradients in {size(stored)} ({share(stored, raw)}), saving {size(raw - stored)}"
         )

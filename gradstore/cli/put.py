@@ -7,13 +7,14 @@ import gradstore
 from gradstore import files
 from gradstore.cli.common import open_store, progress_bar
 from gradstore.cli.output import say
+from gradstore.history.refs import check_name
 
 
 @click.command("put")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("-r", "--ref", metavar="NAME", help="Append to this ref, or create it.")
 @click.option("-p", "--parent", "parents", metavar="REV", multiple=True, help="A parent of the first file's version.")
-@click.option("--step", type=int, help="The first file's step.")
+@click.option("--step", type=click.IntRange(0), help="The first file's step.")
 @click.option("-c", "--codec", default="lossless", show_default=True, help="lossless, raw or fingerprint.")
 @click.option("-m", "--meta", "pairs", metavar="KEY=VALUE", multiple=True, help="VALUE is JSON, or else text.")
 def command(
@@ -31,6 +32,8 @@ def command(
     chosen, meta = gradstore.codecs.parse_codec(codec), dict(map(_meta_pair, pairs))
     for path in paths:
         _from_file(files.kind_of, path)
+    if ref is not None:
+        check_name(ref)
     if parents:
         open_store("r")  # without a store there is no parent, and nothing to create one for
     store, parent = None, parents or None

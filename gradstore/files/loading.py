@@ -12,19 +12,22 @@ from gradstore.errors import CorruptError, GradStoreError, InvalidInputError
 from gradstore.files.kinds import SAFETENSORS_DTYPES, FilePath, kind_of
 from gradstore.values import frameworks
 from gradstore.values.dtypes import DTYPES, Array
+from gradstore.values.tree import flatten
 
 
 def load(path: FilePath) -> Any:
     """The value in a file, ready for `put`. No code in the file is run."""
     kind = kind_of(path)
     try:
-        return _LOADERS[kind](path)
+        value = _LOADERS[kind](path)
     except GradStoreError:
         raise
     except Exception as error:  # each library has its own errors for a damaged file
         if "allow_pickle" in str(error):
             raise InvalidInputError(f"{path} holds an array of Python objects, which cannot be stored") from error
         raise CorruptError(f"{path} is a cut or damaged .{kind} file: {str(error).partition(chr(10))[0]}") from error
+    flatten(value, str(path))  # refuses what `put` would, and names the file
+    return value
 
 
 def metadata(path: FilePath) -> dict[str, str]:

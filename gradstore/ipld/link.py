@@ -11,6 +11,7 @@ MAX_BLOCK_BYTES = 1 << 20
 # CIDv1, the block's codec, sha2-256, 32 bytes
 _RAW = b"\x01\x55\x12\x20"
 _NODE = b"\x01\x71\x12\x20"
+_MODEL = CID("base32", 1, "dag-cbor", _NODE[2:] + bytes(32))
 
 
 class Link(NamedTuple):
@@ -57,7 +58,9 @@ class Link(NamedTuple):
 
     def cid(self) -> CID:
         """The link to a node, as the API gives it."""
-        return CID("base32", 1, "dag-cbor", self.binary[2:])
+        # The public constructor's checks leave tracebacks in reference cycles, and those would keep the
+        # caller's frames, and so its tensors, alive until the next collection.
+        return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])
 
     def __str__(self) -> str:
         return "b" + base64.b32encode(self.binary).decode().rstrip("=").lower()

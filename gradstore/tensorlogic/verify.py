@@ -132,11 +132,11 @@ class _Checker:
                     self._check_chunk(chunk)
                 if not (base := operation.entry.base):
                     break
+                operation = operation.base
                 if base in self._bases:
                     fault = self._bases[base]
                     break
                 followed.append(base)
-                operation = operation.base
         except CorruptError as error:
             fault = str(error)
         self._bases.update(dict.fromkeys(followed, fault))

@@ -1,7 +1,8 @@
 """Choose how to code a tile, and dispatch on that choice when decoding.
 
-A chunk as long as its tile is raw. Any other begins with one byte: the mode in bits 0-2, the number of bases in bits 3-4, and in bit 5 whether
-the tile was pruned. The modules that hold kernels are imported when first needed, as numba is slow to load.
+A chunk as long as its tile is raw. Any other begins with one byte: the mode in bits 0-2, the number of bases
+in bits 3-4, and in bit 5 whether the tile was pruned. The modules that hold kernels are imported when first
+needed, as numba is slow to load.
 """
 
 import math
@@ -81,7 +82,7 @@ def _pruned(tile: Array, dtype: DType, bases: Sequence[Array], live: Array, move
     from gradstore.codecs.lossless.pruning import Pruning
 
     pruning = Pruning.of(live)
-    if not pruning:
+    if not pruning or (bases and moved <= math.prod(pruning.shape) * SPARSE_SHARE):  # gaps skip rows as cheaply
         return None
     core = pruning.gather(tile)
     if bases:

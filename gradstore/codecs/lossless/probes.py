@@ -39,10 +39,9 @@ def shows_gain(probe: bytes, base_probe: bytes, dtype: DType, size: int) -> bool
         return False
     words, base = np.frombuffer(probe, _PROBE), np.frombuffer(base_probe, _PROBE)
     live = int(np.count_nonzero(words))
-    if not live or probe == base_probe:
-        return bool(live)
-    if not dtype.mantissa:
-        return bool(np.count_nonzero((words == base) & (words != 0)) * 4 > live)
+    same = int(np.count_nonzero((words == base) & (words != 0)))
+    if not live or not dtype.mantissa or same * 2 > live:
+        return same * 4 > live
     from gradstore.codecs.lossless import prediction
 
     _, gain = prediction.fit(words, base, base, 7 if dtype.mantissa == 23 else dtype.mantissa)

@@ -1,0 +1,166 @@
+"""Opening what is, and is not, a sound store; and a disk that fails."""
+
+import gc
+import os
+import shutil
+
+import lmdb
+import pytest
+
+import gradstore
+from gradstore import CorruptError, FormatVersionError, InvalidInputError, NotFoundError, StorageError
+from gradstore.blocks import environment
+from gradstore.blocks.database import Database
+from gradstore.blocks.records import seal
+from tests.helpers import assert_same, gradient, overwrite, python
+
+
+def test_reading_never_creates_a_store(tmp_path):
+    for folder in (tmp_path / "new", tmp_path):
+        with pytest.raises(NotFoundError, match="no store at"):
+            gradstore.open(folder, mode="r")
+    assert not os.listdir(tmp_path)
+
+
+def test_other_peoples_files_are_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InvalidInputError, match=r"not a store.*notes\.txt"):
+        gradstore.open(tmp_path)
+    with pytest.raises(InvalidInputError, match="is a file"):
+        gradstore.open(tmp_path / "notes.txt")
+    assert os.listdir(tmp_path) == ["notes.txt"]
+    lmdb.open(str(tmp_path / "other"), lib_version=0).close()
+    with pytest.raises(CorruptError, match="another program's"):
+        gradstore.open(tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "w"}, {"threads": 0}, {"cache_bytes": -1}, {"path": None}, {"path": "s3://b/x"}]
+)
+def test_bad_options_create_nothing(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidInputError):
+        gradstore.open(**{"path": "store", **options})
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("length", [0, 100, 4096, 8192, 40_000, None])
+def test_a_cut_or_lost_data_file_is_corrupt_and_not_a_new_store(store, rng, length):
+    store.put(gradient(rng, (300, 300)))
+    store.close()
+    if length is None:
+        os.remove(store.path / "data.mdb")
+    else:
+        os.truncate(store.path / "data.mdb", length)
+    with pytest.raises(CorruptError, match=r"data\.mdb"):
+        gradstore.open(store.path)
+
+
+def test_a_newer_format_asks_for_an_upgrade(store):
+    overwrite(store, b"format", seal(b"format", b"gradstore 2"))
+    with pytest.raises(FormatVersionError, match=r"format 2.*upgrade"):
+        gradstore.open(store.path)
+
+
+def test_a_store_may_be_opened_twice_by_any_path_and_closed_in_any_order(store, tmp_path):
+    (tmp_path / "alias").symlink_to(store.path)
+    store.close()
+    reader, writer = gradstore.open(store.path, "r"), gradstore.open(tmp_path / "alias")
+    writer.put(1, ref="run")
+    writer.close()
+    writer.close()
+    assert reader.get("run") == 1
+
+
+def test_a_store_that_is_removed_and_made_again_is_another_store(store):
+    store.put(1, ref="old")
+    shutil.rmtree(store.path)
+    with gradstore.open(store.path) as new:
+        assert not new.refs
+
+
+def test_handles_that_are_never_closed_do_not_pile_up(tmp_path):
+    gc.collect()
+    before = len(os.listdir("/dev/fd"))
+    for n in range(50):
+        gradstore.open(tmp_path / str(n)).put(n)
+    assert len(os.listdir("/dev/fd")) < before + 10
+
+
+UNPRIVILEGED = """
+import os, sys, gradstore
+os.chdir(sys.argv[1])
+gradstore.open(".", "r").close()
+if os.geteuid() == 0:
+    os.setuid(65534)
+print(gradstore.open(sys.argv[1], "r").get("run"))
+try:
+    gradstore.open(sys.argv[1])
+except gradstore.StorageError as error:
+    print(error)
+"""
+
+
+def test_a_read_only_folder_can_be_read_and_says_why_it_cannot_be_written():
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are closed to other users
+        with gradstore.open(folder) as store:
+            store.put("kept", ref="run")
+        for name, mode in (("data.mdb", 0o444), ("lock.mdb", 0o444), (".", 0o555)):
+            os.chmod(os.path.join(folder, name), mode)
+        assert python(UNPRIVILEGED, folder).splitlines() == [
+            "kept",
+            f"the store at {folder} is read-only; open it with mode='r'",
+        ]
+
+
+def test_the_map_grows_for_this_process_and_for_others(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(environment, "MAP_BYTES", 1 << 17)
+    value = gradient(rng, (1500, 1500))
+    with gradstore.open(tmp_path) as store:
+        assert_same(store.get(store.put(value)), value)
+        python(
+            "import sys, gradstore as g, numpy as n; g.open(sys.argv[1]).put(n.arange(2**22), ref='b', codec='raw')",
+            tmp_path,
+        )
+        assert store.get("b")[-1] == 2**22 - 1
+
+
+LIMITED = """
+import resource, sys, numpy, gradstore
+resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+store, noise = gradstore.open(sys.argv[1]), numpy.random.default_rng(0).integers(256, size=30 << 20, dtype="u1")
+store.put(1, ref="run")
+resource.setrlimit(resource.RLIMIT_FSIZE, (10 << 20, resource.RLIM_INFINITY))
+try:
+    store.put(noise, ref="run")
+except gradstore.StorageError:
+    print(store.get("run"))
+resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+print((store.get(store.put(noise, ref="run")) == noise).all(), store.verify(deep=True).ok)
+"""
+
+
+def test_a_put_that_runs_out_of_room_fails_cleanly_and_writing_resumes(tmp_path):
+    assert python(LIMITED, tmp_path).split() == ["1", "True", "True"]
+
+
+@pytest.mark.parametrize("error", [StorageError("no room"), KeyboardInterrupt()], ids=repr)
+def test_whichever_write_fails_the_put_leaves_no_visible_trace(store, rng, monkeypatch, error):
+    root, value, write = store.put(0, ref="run"), gradient(rng, (2000, 2000)), Database.write
+    for failing in (0, 1, "last"):
+        calls = []
+
+        def flaky(self, blocks, update=None, failing=failing, calls=calls):
+            calls.append(1)
+            if failing == len(calls) - 1 or update:
+                raise error
+            write(self, blocks)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Database, "write", flaky)
+            with pytest.raises(type(error)):
+                store.put(value, ref="run")
+        assert (dict(store.refs), store.heads, store.verify().versions) == ({"run": root}, [], 1)
+    assert_same(store.get(store.put(value, ref="run")), value)

@@ -1,0 +1,178 @@
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import gradstore
+from gradstore import files
+from gradstore.cli import main
+from tests.helpers import assert_same, block_key, first_block, flip, gradient
+
+Result = namedtuple("Result", "status out err")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GRADSTORE", raising=False)
+
+    def call(line):
+        with pytest.raises(SystemExit) as exit_:
+            main(line.split())
+        return Result(exit_.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def steps(run, rng):
+    values = [{"b": gradient(rng)[0], "w": gradient(rng)} for _ in range(3)]
+    for value, name in zip(values, ("0.npz", "1.pt", "2.safetensors"), strict=True):
+        files.save(value, name, {"format": "pt"})
+    return values
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize("ref", ["", "--ref run"])
+def test_several_files_make_a_chain_and_come_back(run, steps, ref):
+    put = run(f"put 0.npz 1.pt 2.safetensors --step 7 -m lr=0.5 -m who=me {ref}")
+    cids, log = put.out.split(), strict_json(run("log --json").out)[::-1]
+    assert (put.status, put.err) == (0, "")
+    assert [(each["cid"], each["parents"], each["step"]) for each in log] == [
+        (cids[0], [], 7),
+        (cids[1], cids[:1], 8),
+        (cids[2], cids[1:2], 9),
+    ]
+    assert log[0]["meta"] == {"lr": 0.5, "who": "me"}
+    assert run("log -n 1").out.splitlines()[1].split()[:4] == ["9", cids[2], "lr=0.5", "who=me"]
+    for cid, step in zip(cids, steps, strict=True):
+        assert run(f"get {cid[-8:]} -o out.safetensors") == (0, "", "")
+        assert_same(files.load("out.safetensors"), step)
+    assert files.metadata("out.safetensors") == {"format": "pt"}
+    run(f"get {cids[2]}@8 --name w -o w.npy")
+    assert_same(np.load("w.npy"), steps[1]["w"])
+
+
+def test_the_store_is_the_option_then_the_environment_then_the_default(run, steps, monkeypatch):
+    run("put 0.npz")
+    monkeypatch.setenv("GRADSTORE", "from-env")
+    run("put 0.npz")
+    run("-s from-flag put 0.npz")
+    assert {name for name in os.listdir() if os.path.isdir(name)} == {".gradstore", "from-env", "from-flag"}
+
+
+def test_show_refs_and_stats_report_what_the_api_does(run, steps):
+    run("put 0.npz 1.pt -r run")
+    head = run("put 2.safetensors -p run@0 -c raw").out.strip()
+    store = gradstore.open(".gradstore", "r")
+    tensor, stats = store.info("run").tensors["w"], store.stats()
+    shown = strict_json(run("show run --json").out)["tensors"]["w"]
+    assert (shown["digest"], shown["norm"], shown["shape"]) == (tensor.digest, tensor.norm, [96, 160])
+    assert run("show run").out.splitlines()[-1].split()[:4] == ["w", "float32", "96x160", f"{tensor.norm:.4g}"]
+    assert strict_json(run("refs --json").out) == [
+        {"ref": "run", "step": 1, "cid": str(store.refs["run"])},
+        {"ref": None, "step": 1, "cid": head},
+    ]
+    assert run("refs").out.split()[-3:] == ["(unnamed)", "1", head]
+    assert strict_json(run("stats --json").out)["runs"]["run"]["stored_bytes"] == stats.runs["run"].stored_bytes
+    assert ["raw", "1", "62.1", "kB", "62.1", "kB", "100.0%"] in [
+        line.split() for line in run("stats").out.splitlines()
+    ]
+
+
+def test_verify_exits_1_on_damage_and_get_3(run, steps):
+    run("put 0.npz -r run")
+    assert run("verify --deep").status == 0
+    with gradstore.open(".gradstore") as store:
+        flip(store, block_key(first_block(store, "run", "w")))
+    status, out, _ = run("verify --json")
+    assert (status, strict_json(out)["problems"][-1]["tensor"]) == (1, "w")
+    assert run("get run -o x.npz").status == 3
+    os.truncate(".gradstore/data.mdb", 9000)
+    assert run("verify").status == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("put 0.npz missing.npy", "missing.npy"),
+        ("put notes.txt", "notes.txt"),
+        ("put cut.npy", "cut.npy"),
+        ("put .", "folder"),
+        ("put 0.npz -c zip", "'zip'"),
+        ("put 0.npz -m lr", "KEY=VALUE"),
+        ("put 0.npz -p run", "no store"),
+        ("put 0.npz -r a..b", "'a..b'"),
+        ("put 0.npz --step -1", "step"),
+        ("put", "FILE"),
+        ("get run", "--output"),
+        ("get run -o x.txt", "x.txt"),
+        ("get run -o nowhere/x.npz", "folder"),
+        ("fetch", "fetch"),
+        *((verb, "no store") for verb in ("log", "show", "refs", "stats", "verify", "get run -o x.npz")),
+    ],
+)
+def test_a_mistake_gets_one_line_and_creates_no_store(run, steps, tmp_path, line, named):
+    (tmp_path / "notes.txt").write_text("hello")
+    np.save("cut.npy", np.ones(99))
+    os.truncate("cut.npy", 200)
+    status, out, err = run(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert named in err
+    assert not os.path.exists(".gradstore")
+
+
+def test_users_text_stays_text_and_json_stays_json(run):
+    nasty = "\x1b[2J[bold]\n\u202e\ud800"
+    meta = {nasty: nasty, "loss": float("nan"), "raw": b"\xff", "huge": 10**5000}
+    with gradstore.open(".gradstore") as store:
+        store.put({nasty: np.ones(2), "lr": 0.1}, ref="run", meta=meta)
+    for line in ("log", "show", "stats", "get run -o x.npz"):
+        _, out, err = run(line)
+        assert "\\x1b[2J[bold]\\n\\u202e\\ud800" in out + err
+        assert all(text.isprintable() for text in (out + err).split("\n"))
+    assert strict_json(run("log --json").out)[0]["meta"] == {
+        nasty: nasty,
+        "loss": "nan",
+        "raw": "ff",
+        "huge": hex(10**5000),
+    }
+    assert "lacks 'lr'" in run("get run -o x.npy").err
+
+
+def test_the_demo_learns_saves_and_never_touches_an_earlier_run(run):
+    first, second = strict_json(run("demo --json").out), run("demo --steps 2")
+    assert (first["exact"], first["verified"], first["ref"]) == (True, True, "demo")
+    assert first["last_loss"] < first["first_loss"] / 2
+    assert first["stored_bytes"] < 0.85 * first["raw_bytes"]
+    assert run(second.out.split("gradstore ")[-1]).status == second.status == 0
+    assert [(each["ref"], each["step"]) for each in strict_json(run("refs --json").out)] == [
+        ("demo", 39),
+        ("demo-2", 1),
+    ]
+    assert run("log").status == 2
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_pipe_only_results(steps):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "gradstore", "put", "0.npz", "2.safetensors"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):
+            while data := os.read(ours, 4096):
+                screen += data
+        assert [len(line) for line in process.stdout.read().split()] == [59, 59]
+    os.close(ours)
+    assert b"Storing" in screen

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gradstore
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def store(tmp_path):
+    with gradstore.open(tmp_path / "store") as opened:
+        yield opened
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The links of the blocks that have been read since the list was last cleared."""
+    links, borrow = [], gradstore.blocks.database.Database.borrow
+
+    def recording(self, link, use):
+        links.append(link)
+        return borrow(self, link, use)
+
+    monkeypatch.setattr(gradstore.blocks.database.Database, "borrow", recording)
+    return links

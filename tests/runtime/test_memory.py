@@ -1,0 +1,31 @@
+import ctypes
+import sys
+
+import numpy as np
+import pytest
+
+from gradstore.runtime.memory import fresh_buffers
+
+SIZE = 1 << 20
+
+
+def test_a_view_keeps_its_bytes_whatever_happens_to_its_neighbours():
+    kept = []
+    for round_ in range(12):
+        buffers = list(fresh_buffers([SIZE + 5, 10, 0, SIZE, 40 * SIZE, SIZE]))
+        for buffer in buffers:
+            buffer[:] = round_ + 1
+        if round_ % 3 == 0:
+            kept.append((round_ + 1, np.ndarray((512, 512), np.uint32, buffers[3]).T[::2]))
+    assert all((view == value * 0x01010101).all() for value, view in kept)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="arrays share mappings only on Linux")
+def test_keeping_one_array_does_not_keep_its_neighbours_pages():
+    kept, dropped, _ = fresh_buffers([SIZE] * 3)
+    kept[:] = dropped[:] = 7
+    address = dropped.ctypes.data
+    del dropped
+    list(fresh_buffers([]))
+    assert ctypes.string_at(address, SIZE) == bytes(SIZE)  # given back, so the kernel supplies zeros
+    assert (kept == 7).all()

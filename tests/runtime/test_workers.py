@@ -1,0 +1,46 @@
+import threading
+from functools import partial
+
+import pytest
+
+from gradstore.runtime import workers
+from gradstore.runtime.workers import Job
+
+MEGABYTE = 1 << 20
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_results_come_in_order_and_the_stream_is_drawn_only_a_window_ahead(rng, threads):
+    sizes = [0] * 5 + [MEGABYTE] * 300 + [8] * 1000 + list(rng.choice([8, MEGABYTE], 300))
+    results, ahead = [], []
+
+    def jobs():
+        for number, size in enumerate(sizes):
+            ahead.append(sum(sizes[len(results) : number]))
+            yield Job(size, partial(int, number))
+
+    workers.run(jobs(), threads, results.append)
+    assert results == list(range(len(sizes)))
+    assert max(ahead) <= workers.WINDOW_BYTES + 3 * MEGABYTE
+
+
+def test_a_job_set_aside_holds_up_no_other():
+    others_done, results = threading.Event(), []
+    jobs = [Job(MEGABYTE, lambda: results.append(others_done.wait(60)), aside=True)]
+    workers.run([*jobs, *[Job(MEGABYTE, int)] * 200, Job(MEGABYTE, others_done.set)], 2, lambda result: None)
+    assert results == [True]
+
+
+@pytest.mark.parametrize("culprit", ["job", "stream", "consumer"])
+def test_an_error_anywhere_ends_an_endless_stream(culprit):
+    def fail_in(place):
+        if place == culprit:
+            raise ZeroDivisionError
+
+    def jobs():
+        while True:
+            yield Job(MEGABYTE, partial(fail_in, "job"))
+            fail_in("stream")
+
+    with pytest.raises(ZeroDivisionError):
+        workers.run(jobs(), 3, lambda result: fail_in("consumer"))
