@@ -26,9 +26,9 @@ def reads(monkeypatch):
     """The links of the blocks that have been read since the list was last cleared."""
     links, borrow = [], gradstore.blocks.database.Database.borrow
 
-    def recording(self, link, use):
-        links.append(link)
-        return borrow(self, link, use)
+    def recording(self, wanted, use):
+        links.extend(wanted)
+        return borrow(self, wanted, use)
 
     monkeypatch.setattr(gradstore.blocks.database.Database, "borrow", recording)
     return links

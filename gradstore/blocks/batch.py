@@ -14,7 +14,7 @@ from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
 
 MIN_COMMIT_BYTES = 1 << 19
-MAX_COMMIT_BYTES = 3 << 20  # LMDB copies a transaction into memory first, and larger copies miss the cache
+MAX_COMMIT_BYTES = 8 << 20  # LMDB holds a copy of a transaction until it commits
 MAX_QUEUED_BYTES = 16 << 20
 
 
@@ -60,8 +60,8 @@ class Batch:
             self._queued_bytes += len(data)
             if worth_a_commit := self._queued_bytes >= MIN_COMMIT_BYTES:
                 self._changed.notify_all()
-        if worth_a_commit and not self._writer:
-            self._start_writer()
+        if worth_a_commit and not self.start_writer():
+            self._database.write(self._take())
         return link
 
     def add_node(self, node: Any) -> Link:
@@ -75,13 +75,14 @@ class Batch:
         self._database.write([*self._queue, *last], update)
         self._database.sync()
 
-    def _start_writer(self) -> None:
-        writer = threading.Thread(target=self._write_as_they_come, name="gradstore-writer", daemon=True)
-        with suppress(RuntimeError):  # at exit, or at the process's limit
-            writer.start()
-            self._writer = writer
+    def start_writer(self) -> bool:
+        """Whether the writing thread runs. `add` starts it too, but it starts sooner while the cores are idle."""
         if not self._writer:
-            self._database.write(self._take())
+            writer = threading.Thread(target=self._write_as_they_come, name="gradstore-writer", daemon=True)
+            with suppress(RuntimeError):  # at exit, or at the process's limit
+                writer.start()
+                self._writer = writer
+        return self._writer is not None
 
     def _stop_writer(self) -> None:
         with self._changed:

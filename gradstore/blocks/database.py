@@ -1,5 +1,6 @@
 """A handle on a store's blocks and records."""
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from gradstore.blocks.records import Records, keys_under, seal
 from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError, LimitError, StorageError
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
+from gradstore.runtime.cache import Cache
 from gradstore.runtime.memory import unmap_file_pages
 
 T = TypeVar("T")
@@ -21,6 +23,7 @@ FORMAT = 1
 _FORMAT_KEY = b"format"
 _BLOCK_PREFIX = b"b"
 _UNMAP_BYTES = 1 << 16
+_PARSED_BYTES = 16 << 20
 _RESIDENT_BYTES = 32 << 20
 
 
@@ -29,12 +32,29 @@ def _key(binary: bytes) -> bytes:
     return _BLOCK_PREFIX + binary[::-1]
 
 
+def _find(txn: lmdb.Transaction, link: Link) -> memoryview:
+    block = cast("memoryview | None", txn.get(_key(link.binary)))
+    if block is None or len(block) > MAX_BLOCK_BYTES:
+        raise CorruptError(f"block {link} is {'missing' if block is None else 'damaged: it is too long'}")
+    return block
+
+
+def _pair_matches(links: Sequence[Link], blocks: list[memoryview]) -> bool:
+    if len(links) != 2 or "numba" not in sys.modules:  # not worth loading it for
+        return False
+    from gradstore.blocks import sha256_pair
+
+    return sha256_pair.AVAILABLE and sha256_pair.sha256_pair(*blocks) == (links[0].digest, links[1].digest)
+
+
 class Database:
     """Reads blocks, checking each against its link. Write through a `Batch`."""
 
     def __init__(self, folder: Path, writable: bool) -> None:
         self.folder = folder
         self.writable = writable
+        self.parsed: Cache[Any] = Cache(_PARSED_BYTES)
+        """What higher layers have made of blocks that many versions share, by those blocks' links."""
         self._bytes_read = 0
         initial = {_FORMAT_KEY: seal(_FORMAT_KEY, b"gradstore %d" % FORMAT)}
         self._environment = environment.attach(folder, initial if writable else None)
@@ -80,21 +100,22 @@ class Database:
         return self.transact(lambda txn: work(Records(txn)))
 
     def get(self, link: Link) -> bytes:
-        return self.borrow(link, bytes)
+        return self.borrow([link], lambda blocks: bytes(blocks[0]))
 
-    def borrow(self, link: Link, use: Callable[[memoryview], T]) -> T:
-        """Call `use` with a block where it lies, without a copy. It must keep no view of the block."""
+    def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
+        """Call `use` with blocks where they lie, without a copy; it must keep no view. Two are checked fastest."""
 
         def work(txn: lmdb.Transaction) -> T:
-            block = cast("memoryview | None", txn.get(_key(link.binary)))
-            if block is None:
-                raise CorruptError(f"block {link} is missing")
-            if len(block) > MAX_BLOCK_BYTES or not link.matches(block):
-                raise CorruptError(f"block {link} is damaged: its bytes do not match its CID")
-            result = use(block)
-            self._bytes_read += len(block)
-            if self._bytes_read > _RESIDENT_BYTES and len(block) >= _UNMAP_BYTES:
-                unmap_file_pages(block)  # or reading a large store would look like a leak
+            blocks = [_find(txn, link) for link in links]
+            if not _pair_matches(links, blocks):
+                for link, block in zip(links, blocks, strict=True):
+                    if not link.matches(block):
+                        raise CorruptError(f"block {link} is damaged: its bytes do not match its CID")
+            result = use(blocks)
+            for block in blocks:
+                self._bytes_read += len(block)
+                if self._bytes_read > _RESIDENT_BYTES and len(block) >= _UNMAP_BYTES:
+                    unmap_file_pages(block)  # or reading a large store would look like a leak
             return result
 
         return self.transact(work)

@@ -177,10 +177,11 @@ abandoned: deque[Environment] = deque()
 
 def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> Environment:
     """The environment of the store in `folder`. With `initial`, a missing store is created to hold that."""
-    detach()
+    if abandoned:
+        detach()
     with no_fork, _registry_lock, _translating(folder):
         identity = identify(folder, initial)
-        environment = _environments.setdefault(identity, Environment(folder, identity))
+        environment = _environments[identity] = _environments.get(identity) or Environment(folder, identity)
         environment.folder = folder
         environment.handles += 1
         return environment

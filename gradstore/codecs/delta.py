@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from blake3 import blake3
 
 from gradstore.codecs import tiles
@@ -61,11 +62,13 @@ def decode_delta(base: Any, data: bytes) -> Array:
         lengths = [reader.varint(tiles.TILE_BYTES) for _ in range(tiles.grid(spec).count)]
         chunks = [reader.take(length) for length in lengths]
         reader.finish()
-        [after] = tiles.empty_matrices([spec])
+        after = np.empty(before.shape, spec.dtype.word)
 
         def decode(tile: int) -> None:
-            with tiles.Filling(after, tiles.grid(spec), tile) as out:
-                Lossless().decode(chunks[tile], spec.dtype, [tiles.cut(before, spec, tile)], out)
+            base_tile = tiles.cut(before, spec, tile)
+            out = np.empty_like(base_tile)
+            Lossless().decode(chunks[tile], spec.dtype, [base_tile], out)
+            tiles.grid(spec).place(after, tile)[...] = out
 
         workers.run(_jobs(spec, decode), default_threads())
         return words.from_words(after, spec)

@@ -20,6 +20,10 @@ class Raw(Codec):
         return Encoded(tile.tobytes())
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-        if len(chunk) != out.nbytes:
-            raise CorruptError(f"a raw chunk has {len(chunk)} bytes for a tile of {out.nbytes}")
-        out[...] = np.frombuffer(chunk, out.dtype).reshape(out.shape)
+        copy_raw(chunk, out)
+
+
+def copy_raw(chunk: memoryview, out: Array) -> None:
+    if len(chunk) != out.nbytes:
+        raise CorruptError(f"a raw chunk has {len(chunk)} bytes for a tile of {out.nbytes}")
+    np.copyto(out, np.ndarray(out.shape, out.dtype, chunk))

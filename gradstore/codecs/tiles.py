@@ -1,12 +1,10 @@
 """Cut an array into tiles: the rectangles that are coded, cached and decoded on their own."""
 
 import math
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from gradstore.runtime.memory import fresh_buffers
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.words import as_words
 
@@ -19,7 +17,7 @@ class Grid:
     """An array's words as a matrix, and the tiles of that, numbered row by row."""
 
     def __init__(self, rows: int, columns: int, tile_rows: int, tile_columns: int) -> None:
-        self.rows, self.columns = rows, columns
+        self.rows, self.columns = self.size = rows, columns
         self._tile_rows, self._tile_columns = tile_rows, tile_columns
         self._across = _ceil(columns, tile_columns)
         self.count = _ceil(rows, tile_rows) * self._across
@@ -59,36 +57,13 @@ def grid(spec: Spec) -> Grid:
 
 def as_matrix(array: Array, spec: Spec) -> Array:
     """The matrix of an array's words: a view, unless the array's strides allow none."""
-    layout = grid(spec)
-    return as_words(array, spec).reshape(layout.rows, layout.columns)
-
-
-def empty_matrices(specs: Sequence[Spec]) -> Iterator[Array]:
-    """A fresh matrix for each array, made as it is asked for."""
-    for spec, buffer in zip(specs, fresh_buffers([spec.nbytes for spec in specs]), strict=True):
-        layout = grid(spec)
-        yield np.ndarray((layout.rows, layout.columns), spec.dtype.word, buffer)
+    return as_words(array, spec).reshape(grid(spec).size)
 
 
 def cut(matrix: Array, spec: Spec, tile: int) -> Array:
     """One tile of a matrix: contiguous, little-endian and read-only."""
     words = np.ascontiguousarray(grid(spec).place(matrix, tile), spec.dtype.word)
     return frozen(words if words.flags.aligned else words.copy())
-
-
-class Filling:
-    """Gives a contiguous array to decode one tile of `matrix` into: the tile itself where that is contiguous."""
-
-    def __init__(self, matrix: Array, layout: Grid, tile: int) -> None:
-        self._place = place = layout.place(matrix, tile)
-        self._out = place if place.flags.c_contiguous else np.empty(place.shape, place.dtype)
-
-    def __enter__(self) -> Array:
-        return self._out
-
-    def __exit__(self, *_: object) -> None:
-        if self._out is not self._place:
-            self._place[...] = self._out
 
 
 def frozen(array: Array) -> Array:

@@ -15,11 +15,14 @@ from gradstore.history.payload import Entry
 from gradstore.history.summary import Summary, pack_summaries, unpack_summaries
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
+from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
 from gradstore.values import scalars
 from gradstore.values.forms import Form
 from gradstore.values.scalars import Scalar
 from gradstore.values.schema import Schema
+
+PARSED_TOKEN_BYTES = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +77,14 @@ class Content:
 
     @lazy
     def schema(self) -> Schema:
-        return Schema(self._list("schema").items())
+        tokens = self._list("schema")
+        key = tuple(tokens.links())
+        with no_fork:
+            if not (schema := self._database.parsed.get(key)):
+                schema = Schema(tokens.items())
+                if key:
+                    self._database.parsed.add(key, schema, len(tokens) * PARSED_TOKEN_BYTES)
+        return schema
 
     @lazy
     def summaries(self) -> list[Summary]:

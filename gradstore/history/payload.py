@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import Database
 from gradstore.codecs.base import MAX_CHAIN_COST
-from gradstore.errors import CorruptError, natural, parsing, typed
+from gradstore.errors import CorruptError
 from gradstore.history.lists import StoredList, write_list
 from gradstore.ipld.link import Link
 
@@ -53,18 +53,20 @@ class Entry(NamedTuple):
 
     @staticmethod
     def from_node(node: Any) -> "Entry":
-        with parsing("a payload entry"):
-            base, cost = typed(node["base"], Link) if "base" in node else None, natural(node.get("cost", 0))
-            if cost > MAX_CHAIN_COST:
-                raise ValueError(f"its cost is {cost}")
-            return Entry(
-                typed(node["codec"], str), node.get("chunks"), cost, base, typed(node.get("probe", b""), bytes)
-            )
+        if type(node) is dict:  # checked without `parsing`, which would double the time for each tensor
+            codec, cost, base, probe = node.get("codec"), node.get("cost", 0), node.get("base"), node.get("probe", b"")
+            is_typed = type(codec) is str and type(cost) is int and type(probe) is bytes
+            if is_typed and 0 <= cost <= MAX_CHAIN_COST and (base is None or type(base) is Link):
+                return Entry(node["codec"], node.get("chunks"), cost, base, probe)
+        raise CorruptError("a payload entry is malformed")
 
     def read_chunks(self, database: Database) -> list[Chunk]:
-        with parsing("a list of chunks"):
-            rows = self.chunks if type(self.chunks) is list else StoredList(database, self.chunks or []).items()
-            return [Chunk(typed(block, Link), natural(offset), natural(length)) for block, offset, length in rows]
+        chunks = []
+        for row in self.chunks if type(self.chunks) is list else StoredList(database, self.chunks or []).items():
+            if type(row) is not list or tuple(map(type, row)) != (Link, int, int) or row[1] < 0 or row[2] < 0:
+                raise CorruptError("a list of chunks is malformed")
+            chunks.append(Chunk._make(row))
+        return chunks
 
     def links(self, database: Database) -> list[Link]:
         """The nodes that it leads to directly: its base, and the pages of its chunk list."""

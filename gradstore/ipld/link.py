@@ -52,9 +52,13 @@ class Link(NamedTuple):
     def is_node(self) -> bool:
         return self.binary.startswith(_NODE)
 
+    @property
+    def digest(self) -> bytes:
+        return self.binary[4:]
+
     def matches(self, data: bytes | memoryview) -> bool:
         """Whether `data` is the block that this link names."""
-        return hashlib.sha256(data).digest() == self.binary[4:]
+        return hashlib.sha256(data).digest() == self.digest
 
     def cid(self) -> CID:
         """The link to a node, as the API gives it."""

@@ -10,7 +10,6 @@ import mmap
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -27,19 +26,23 @@ _freed: deque[tuple["weakref.ref[_Arena]", int, int]] = deque(maxlen=1 << 16)
 _spare: deque[mmap.mmap] = deque(maxlen=SPARE_ARENAS)
 
 
-def fresh_buffers(sizes: Sequence[int]) -> Iterator[npt.NDArray[np.uint8]]:
-    """An uninitialised, writable byte array of each size, made as it is asked for."""
-    _release_freed()
-    shares = _LINUX and sum(sizes) >= HUGE_PAGE_BYTES
-    arena = None
-    for size in sizes:
-        if not shares or size < MIN_SHARED_BYTES:
-            yield np.empty(size, np.uint8)
-            continue
-        span = size + -size % mmap.PAGESIZE
-        if not arena or arena.room < span:
-            arena = _Arena.create(max(span, ARENA_BYTES))
-        yield np.asarray(_Lease(arena, size, span)) if arena else np.empty(size, np.uint8)
+class Allocator:
+    """Makes the arrays of one result, which together take about `total_bytes`. For one thread at a time."""
+
+    def __init__(self, total_bytes: int) -> None:
+        _release_freed()
+        self._shares = _LINUX and total_bytes >= HUGE_PAGE_BYTES
+        self._arena: _Arena | None = None
+
+    def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
+        size = shape[0] * shape[1] * dtype.itemsize
+        if self._shares and size >= MIN_SHARED_BYTES:
+            span = size + -size % mmap.PAGESIZE
+            if not self._arena or self._arena.room < span:
+                self._arena = _Arena.create(max(span, ARENA_BYTES))
+            if self._arena:
+                return np.asarray(_Lease(self._arena, shape, dtype, span))
+        return np.empty(shape, dtype)
 
 
 class _Arena:
@@ -74,11 +77,11 @@ class _Arena:
 class _Lease:
     """Owns one array's part of an arena. NumPy keeps it for as long as any view of that array lives."""
 
-    def __init__(self, arena: _Arena, size: int, span: int) -> None:
+    def __init__(self, arena: _Arena, shape: tuple[int, int], dtype: np.dtype[Any], span: int) -> None:
         self._arena = arena
         self._give_back, self._part = _freed.append, (weakref.ref(arena), arena.at, span)
         data = arena.address + arena.at, False
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
+        self.__array_interface__ = {"version": 3, "typestr": dtype.str, "shape": shape, "data": data}
         arena.at += span
 
     def __del__(self) -> None:

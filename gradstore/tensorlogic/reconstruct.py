@@ -1,6 +1,6 @@
 """Carry out a plan, tile by tile: each goes up its whole chain of bases while it is in the processor's cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,13 +9,51 @@ from gradstore.codecs import tiles
 from gradstore.errors import CorruptError, NoPayloadError
 from gradstore.history.payload import OWN_BLOCK_BYTES, Chunk, Entry
 from gradstore.runtime.cache import Cache
+from gradstore.runtime.memory import Allocator
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, Plan
 from gradstore.values.dtypes import Array
 
 PACK_CACHE_BYTES = 48 << 20
+PAIRING_BYTES = 1 << 17
 MAX_REACH = 2
+
+
+class Task:
+    """One tile to decode, and its place in the result."""
+
+    def __init__(self, name: str, operation: Operation, matrix: Array, tile: int, keep: bool) -> None:
+        self.name, self.operation, self.tile, self.keep = name, operation, tile, keep
+        self.chunk, self.place = operation.chunks[tile], operation.grid.place(matrix, tile)
+
+    def contiguous(self) -> Array:
+        """What to decode into: the place itself, unless the tile is narrower than its matrix."""
+        return self.place if self.place.flags.c_contiguous else np.empty(self.place.shape, self.place.dtype)
+
+    def settle(self, out: Array) -> None:
+        if out is not self.place:
+            self.place[...] = out
+
+    def decode_alone(self, chunk: memoryview) -> None:
+        self.operation.codec.decode(chunk, self.operation.spec.dtype, (), out := self.contiguous())
+        self.settle(out)
+
+
+def _tasks(
+    plan: Plan, keep: Callable[[str, Entry], bool], where: str, results: dict[str, list[Array]]
+) -> Iterator[Task]:
+    """Each tile of the plan. An array is allocated, and put into `results`, when its turn comes."""
+    arrays, specs = plan.arrays(), plan.content.schema.arrays
+    allocator = Allocator(sum(specs[array].nbytes for _, array in arrays))
+    for name, array in arrays:
+        operation = plan.operation(array)
+        if not operation.codec.has_payload:
+            raise NoPayloadError(f"{where} holds only a fingerprint of {name!r}")
+        count, kept = len(operation.chunks), keep(name, operation.entry)  # checks the size before it is allocated
+        results[name].append(matrix := allocator.empty(operation.grid.size, operation.spec.dtype.word))
+        for tile in range(count):
+            yield Task(name, operation, matrix, tile, kept)
 
 
 class Decoder:
@@ -28,42 +66,56 @@ class Decoder:
     def run(self, plan: Plan, keep: Callable[[str, Entry], bool], where: str) -> dict[str, list[Array]]:
         """The words of each tensor's arrays. The tiles of those that `keep` picks go into the cache too."""
         results: dict[str, list[Array]] = {name: [] for name in plan.tensors}
-
-        def fill(name: str, operation: Operation, matrix: Array, tile: int, kept: bool) -> None:
-            try:
-                self.fill(operation, matrix, tile, kept)
-            except CorruptError as error:
-                raise CorruptError(f"cannot read {name!r} of {where}: {error}") from error
-
-        def jobs() -> Iterator[Job]:
-            arrays = plan.arrays()
-            matrices = tiles.empty_matrices([plan.content.schema.arrays[array] for _, array in arrays])
-            for name, array in arrays:
-                operation = plan.operation(array)
-                if not operation.codec.has_payload:
-                    raise NoPayloadError(f"{where} holds only a fingerprint of {name!r}")
-                count, kept = len(operation.chunks), keep(name, operation.entry)  # checked before it is allocated
-                results[name].append(matrix := next(matrices))
-                for tile in range(count):
-                    yield Job(matrix.nbytes // count, partial(fill, name, operation, matrix, tile, kept))
-
-        run(jobs(), self._context.threads)
+        run(self._jobs(_tasks(plan, keep, where, results), where), self._context.threads)
         return results
 
-    def fill(self, operation: Operation, matrix: Array, tile: int, keep: bool) -> None:
-        """Decode one tile into its place in `matrix`."""
-        chunk, codec, dtype = operation.chunks[tile], operation.codec, operation.spec.dtype
-        with tiles.Filling(matrix, operation.grid, tile) as out:
-            if (
-                keep
-                or operation.entry.base
-                or (self._context.cache.size and operation.key(tile) in self._context.cache)
-            ):
-                self.decode(operation, tile, 1, keep, out)
-            elif chunk.length < OWN_BLOCK_BYTES:
-                codec.decode(self._chunk(chunk), dtype, (), out)
+    def _jobs(self, tasks: Iterator[Task], where: str) -> Iterator[Job]:
+        """Tiles that need just a block of their own go in pairs of like length, which are hashed together."""
+        single: dict[int, Task] = {}
+        for task in tasks:
+            length = task.chunk.length
+            if length < OWN_BLOCK_BYTES or self._needs_chain(task):
+                yield Job(task.place.nbytes, partial(self._fill_or_explain, task, where))
+            elif other := single.pop(length // PAIRING_BYTES, None):
+                yield Job(2 * task.place.nbytes, partial(self._fill_pair, (other, task), where))
             else:
-                self._context.database.borrow(chunk.block, lambda block: codec.decode(chunk.cut(block), dtype, (), out))
+                single[length // PAIRING_BYTES] = task
+        for _, task in sorted(single.items(), reverse=True):
+            yield Job(task.place.nbytes, partial(self._fill_or_explain, task, where))
+
+    def _fill_pair(self, tasks: tuple[Task, Task], where: str) -> None:
+        try:
+            self._fill_in_place(tasks)
+        except CorruptError:  # once more, apart, to learn whose fault it is
+            for task in tasks:
+                self._fill_or_explain(task, where)
+
+    def _fill_or_explain(self, task: Task, where: str) -> None:
+        try:
+            self.fill(task)
+        except CorruptError as error:
+            raise CorruptError(f"cannot read {task.name!r} of {where}: {error}") from error
+
+    def fill(self, task: Task) -> None:
+        if self._needs_chain(task):
+            out = task.contiguous()
+            self.decode(task.operation, task.tile, 1, task.keep, out)
+            task.settle(out)
+        elif task.chunk.length < OWN_BLOCK_BYTES:
+            task.decode_alone(self._chunk(task.chunk))
+        else:
+            self._fill_in_place([task])
+
+    def _fill_in_place(self, tasks: Sequence[Task]) -> None:
+        def use(blocks: list[memoryview]) -> None:
+            for task, block in zip(tasks, blocks, strict=True):
+                task.decode_alone(task.chunk.cut(block))
+
+        self._context.database.borrow([task.chunk.block for task in tasks], use)
+
+    def _needs_chain(self, task: Task) -> bool:
+        cache, operation = self._context.cache, task.operation
+        return bool(task.keep or operation.entry.base or (cache.size and operation.key(task.tile) in cache))
 
     def decode(self, top: Operation, tile: int, count: int, keep: bool, out: Array | None = None) -> list[Array]:
         """One tile of `top` and of its bases, nearest first: `count` of them, or as many as exist."""

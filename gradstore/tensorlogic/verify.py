@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from multiformats import CID
 
-from gradstore.codecs import tiles
 from gradstore.errors import CorruptError, NotFoundError, parsing
 from gradstore.history import refs
 from gradstore.history.content import Content
@@ -22,7 +22,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, Plan
-from gradstore.tensorlogic.reconstruct import Decoder
+from gradstore.tensorlogic.reconstruct import Decoder, Task
 from gradstore.values import words
 
 
@@ -65,6 +65,8 @@ class VerifyReport:
 def verify(context: Context, start: Link | None, deep: bool, progress: Progress | None) -> VerifyReport:
     """Check `start` and all its ancestors or, without it, all that the refs and heads lead to."""
     checker = _Checker(replace(context, cache=Cache(context.cache.limit)), deep)  # trust nothing decoded earlier
+    with no_fork:
+        context.database.parsed.clear()
     links = reachable(context.database, [start] if start else checker.roots(), checker.unreadable)
     for done, link in enumerate(links, 1):
         with no_fork:
@@ -163,9 +165,10 @@ class _Checker:
 
 
 def _decoded_digest(decoder: Decoder, operation: Operation) -> bytes:
-    [matrix] = tiles.empty_matrices([operation.spec])
-    for tile in range(len(operation.chunks)):
-        decoder.fill(operation, matrix, tile, keep=operation.entry.base is not None)
+    count = len(operation.chunks)  # checks the declared size before it is allocated
+    matrix = np.empty(operation.grid.size, operation.spec.dtype.word)
+    for tile in range(count):
+        decoder.fill(Task("", operation, matrix, tile, keep=operation.entry.base is not None))
     return words.digest(matrix, operation.spec)
 
 

@@ -1,6 +1,7 @@
 """Put a version: check everything, encode its values while their blocks are written, then commit."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,9 +105,12 @@ def _write_attachment(context: Context, batch: Batch, name: str, draft: _Draft, 
 
 
 def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None) -> dict[str, Any]:
-    schema, decoder, chunks = Schema(draft.flat.tokens), Decoder(context), ChunkWriter(batch)
+    schema, decoder, chunks = _schema(draft.flat, before), Decoder(context), ChunkWriter(batch)
+    sizes = [spec.nbytes for spec in schema.arrays]
     encoders: list[ArrayEncoder] = []
-    slight_bytes = _slight_bytes([spec.nbytes for spec in schema.arrays])
+    slight_bytes = _slight_bytes(sizes)
+    if sum(sizes) > tiles.TILE_BYTES:
+        batch.start_writer()
 
     def jobs() -> Iterator[Job]:
         for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):
@@ -124,6 +128,13 @@ def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content 
     places = chunks.finish()
     done = [encoder.finish(batch, places) for encoder in encoders]
     return write_content(batch, schema, draft.flat.scalars, [each[0] for each in done], [each[1] for each in done])
+
+
+def _schema(flat: Flat, before: Content | None) -> Schema:
+    with suppress(CorruptError):
+        if before and before.schema.tokens == flat.tokens:
+            return before.schema
+    return Schema(flat.tokens)
 
 
 def _slight_bytes(sizes: list[int]) -> int:

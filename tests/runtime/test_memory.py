@@ -4,9 +4,14 @@ import sys
 import numpy as np
 import pytest
 
-from gradstore.runtime.memory import fresh_buffers
+from gradstore.runtime.memory import Allocator
 
 SIZE = 1 << 20
+
+
+def fresh_buffers(sizes):
+    allocator = Allocator(sum(sizes))
+    return [allocator.empty((1, size), np.dtype(np.uint8)) for size in sizes]
 
 
 def test_a_view_keeps_its_bytes_whatever_happens_to_its_neighbours():
@@ -26,6 +31,6 @@ def test_keeping_one_array_does_not_keep_its_neighbours_pages():
     kept[:] = dropped[:] = 7
     address = dropped.ctypes.data
     del dropped
-    list(fresh_buffers([]))
+    Allocator(0)
     assert ctypes.string_at(address, SIZE) == bytes(SIZE)  # given back, so the kernel supplies zeros
     assert (kept == 7).all()

@@ -14,7 +14,7 @@ import numpy as np
 
 from gradstore.codecs.base import FULL_COST, Encoded
 from gradstore.codecs.lossless import sparse
-from gradstore.codecs.raw import Raw
+from gradstore.codecs.raw import Raw, copy_raw
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import frozen
 from gradstore.errors import CorruptError
@@ -155,7 +155,7 @@ def header(chunk: memoryview) -> tuple[int, int, bool]:
 
 def decode(chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
     if len(chunk) == out.nbytes:
-        Raw().decode(chunk, dtype, (), out)
+        copy_raw(chunk, out)
         return
     (mode, reach, pruned), reader = header(chunk), Reader(chunk[1:])
     if reach > len(bases):
