@@ -73,7 +73,6 @@ class Batch:
         if self._error:
             raise self._error
         self._database.write([*self._queue, *last], update)
-        self._database.sync()
 
     def start_writer(self) -> bool:
         """Whether the writing thread runs. `add` starts it too, but it starts sooner while the cores are idle."""

@@ -10,7 +10,7 @@ import lmdb
 
 from gradstore.blocks import environment
 from gradstore.blocks.records import Records, keys_under, seal
-from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError, LimitError, StorageError
+from gradstore.errors import CorruptError, FormatVersionError, LimitError, StorageError
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
 from gradstore.runtime.cache import Cache
@@ -72,13 +72,13 @@ class Database:
         if self._attached.detach():
             environment.detach(self._environment)
 
-    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False) -> T:
+    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
         if not self._attached.alive:
-            raise InvalidInputError(f"the store at {self.folder} is closed")
-        return self._environment.transact(work, write)
+            raise environment.closed(self.folder)
+        return self._environment.transact(work, write, durable)
 
     def write(self, blocks: Sequence[tuple[Link, bytes]], update: Callable[[Records], None] | None = None) -> None:
-        """Add blocks and update records, in one transaction."""
+        """Add blocks and update records, in one transaction. With an update, it and all before it are on disk."""
 
         def work(txn: lmdb.Transaction) -> None:
             if update:
@@ -90,10 +90,7 @@ class Database:
                 if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: len(data) + 1]) != data:
                     txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
 
-        self.transact(work, write=True)
-
-    def sync(self) -> None:
-        self._environment.sync()
+        self.transact(work, write=True, durable=update is not None)
 
     def records(self, work: Callable[[Records], T]) -> T:
         """Run `work` on one consistent view of the records."""

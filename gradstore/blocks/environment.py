@@ -4,15 +4,14 @@ import os
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import lmdb
 
 from gradstore.blocks.folder import DATA_FILE, LOCK_FILE, identify
-from gradstore.errors import CorruptError, GradStoreError, StorageError
+from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, StorageError
 from gradstore.runtime.forks import SharedLock, before_fork, no_fork
 
 T = TypeVar("T")
@@ -48,17 +47,21 @@ class Environment:
     def writable(self) -> bool:
         return os.access(os.path.join(self.folder, DATA_FILE), os.W_OK) and self._lockable()
 
-    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False) -> T:
+    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
         """Run `work` in one transaction, and again if the map had to grow. No buffer may outlive it.
 
-        A write is on disk once `sync` has returned; before that, a power cut may undo it whole.
+        Until a `durable` write has followed it, a power cut may undo a write, though only whole.
         """
         with no_fork:
             while True:
                 map_bytes = self._map_bytes
                 try:
-                    with self._in_use, self._open().begin(write=write, buffers=True) as txn:
-                        return work(txn)
+                    with self._in_use:
+                        with self._open().begin(write=write, buffers=True) as txn:
+                            result = work(txn)
+                        if durable:
+                            self._open().sync(True)
+                        return result
                 except (lmdb.MapFullError, lmdb.MapResizedError):
                     self._map_bytes = 2 * map_bytes
                     self.close()
@@ -68,10 +71,6 @@ class Environment:
                 except BaseException as error:
                     _forget_locals(error)
                     raise
-
-    def sync(self) -> None:
-        with no_fork, self._in_use, _translating(self.folder):
-            self._open().sync(True)
 
     def close(self) -> None:
         """Let go of the files until the next transaction."""
@@ -95,6 +94,8 @@ class Environment:
         return os.access(lock if os.path.exists(lock) else self.folder, os.W_OK)
 
     def _connect(self) -> lmdb.Environment:
+        if not self.handles:
+            raise closed(self.folder)
         data = os.path.join(self.folder, DATA_FILE)
         status = os.stat(data)
         if (status.st_dev, status.st_ino) != self.identity:
@@ -119,6 +120,10 @@ class Environment:
             environment.close()
             raise
         return environment
+
+
+def closed(folder: Path) -> InvalidInputError:
+    return InvalidInputError(f"the store at {folder} is closed")
 
 
 def _forget_locals(error: BaseException | None) -> None:
@@ -161,14 +166,6 @@ def _translate(error: Exception, folder: Path) -> GradStoreError:
     return StorageError(f"cannot use the store at {folder}: {cause}")
 
 
-@contextmanager
-def _translating(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (lmdb.Error, OSError) as error:
-        raise _translate(error, folder) from error
-
-
 _environments: dict[tuple[int, int], Environment] = {}
 _registry_lock = threading.Lock()
 abandoned: deque[Environment] = deque()
@@ -179,8 +176,11 @@ def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> Environment:
     """The environment of the store in `folder`. With `initial`, a missing store is created to hold that."""
     if abandoned:
         detach()
-    with no_fork, _registry_lock, _translating(folder):
-        identity = identify(folder, initial)
+    with no_fork, _registry_lock:
+        try:
+            identity = identify(folder, initial)
+        except (lmdb.Error, OSError) as error:
+            raise _translate(error, folder) from error
         environment = _environments[identity] = _environments.get(identity) or Environment(folder, identity)
         environment.folder = folder
         environment.handles += 1

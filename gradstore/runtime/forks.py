@@ -5,6 +5,7 @@ locked in it for ever, and an LMDB environment must not cross a fork at all. So 
 inside `with no_fork:`, and a fork waits until none is in flight.
 """
 
+import logging  # noqa: F401  (its fork hook takes a lock that numba needs, and must run after ours)
 import os
 import threading
 from collections.abc import Callable

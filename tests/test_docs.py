@@ -1,0 +1,30 @@
+"""The examples, and the Python in the docs, run as they stand."""
+
+import re
+import runpy
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PRINTS = {
+    "branches.py": ["fast: step 19", "30 versions", "sound: True"],
+    "delta_coder.py": ["exact: True"],
+    "pytorch_loop.py": ["first NaN at step 21, in ['0.weight']", "input feature: 7"],
+}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_python_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert "assert " in code
+    exec(compile(code, page, "exec"), {})
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)
+def test_an_example_prints_what_it_sets_out_to_show(example, capsys):
+    runpy.run_path(str(example), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert [line for line in PRINTS[example.name] if line not in printed] == []
