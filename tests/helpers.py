@@ -91,7 +91,7 @@ def showcase(rng, dtype, shape=(96, 160)):
             "codebook": rng.choice(rng.normal(size=9), shape).astype(dtype),
             "zeros": np.zeros(shape, dtype),
             "bits": random_bits(rng, shape, dtype),
-            "counts": rng.integers(200, size=shape, dtype=np.int32) + (rng.integers(3, size=shape, dtype=np.int32) << 16),
+            "counts": (rng.integers(200, size=shape) + (rng.integers(3, size=shape) << 16)).astype(np.int32),
             "moving": moving[step],
             "coarse": moving[step].astype(ml_dtypes.bfloat16).astype(dtype),
             "wild": wild,

@@ -164,6 +164,6 @@ def test_a_killed_writer_loses_no_put_that_had_returned(store):
 
 
 def test_a_put_works_while_the_interpreter_exits(store):
-    code = "import atexit, sys, numpy, gradstore; atexit.register(gradstore.open(sys.argv[1]).put, numpy.arange(2**20), ref='last', codec='raw')"
-    python(code, store.path)
+    put = "gradstore.open(sys.argv[1]).put, numpy.arange(2**20), ref='last', codec='raw'"
+    python(f"import atexit, sys, numpy, gradstore; atexit.register({put})", store.path)
     assert_same(store.get("last"), np.arange(2**20))

@@ -31,8 +31,8 @@ _INITIAL = np.array([math.isqrt(_PRIMES[n] << 64) % 2**32 for n in _REGISTER_ORD
 def sha256_pair(first: memoryview, second: memoryview) -> tuple[bytes, bytes]:
     """The digests of both. Call it only where `AVAILABLE` holds."""
     digests = np.empty((2, 8), np.uint32)
-    arrays = (np.frombuffer(part, np.uint8) for part in (first, _padded_end(first), second, _padded_end(second)))
-    _hash(*arrays, np.empty(16, np.uint32), digests)
+    a, a_end, b, b_end = (np.frombuffer(x, np.uint8) for x in (first, _padded_end(first), second, _padded_end(second)))
+    _hash(a, a_end, b, b_end, np.empty(16, np.uint32), digests)
     both = digests.byteswap().tobytes()
     return both[:32], both[32:]
 
