@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 import gradstore
-from gradstore.cli import demo, get, log, put, refs, show, stats, verify
+from gradstore.cli import audit, demo, get, log, put, refs, restore, show, stats, verify
 from gradstore.cli.common import FAILED, WRONG_CALL
 from gradstore.cli.output import printable
 
@@ -22,7 +22,7 @@ _CALLERS_FAULT = (
 
 
 @click.group(
-    commands=[verb.command for verb in (put, get, log, show, refs, stats, verify, demo)],
+    commands=[verb.command for verb in (put, get, log, show, refs, stats, verify, restore, audit, demo)],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(

@@ -21,7 +21,11 @@ def command(revision: str, output: str, names: tuple[str, ...], attachment: str 
         )
         header = next(store.log(revision)).meta.get("safetensors")
         is_header = isinstance(header, dict) and all(isinstance(text, str) for pair in header.items() for text in pair)
-        left_out = files.save(value, output, header if is_header else None)
+    save_and_tell(value, output, header if is_header else None)
+
+
+def save_and_tell(value: object, output: str, header: dict[str, str] | None) -> None:
+    left_out = files.save(value, output, header)
     if left_out:
         listed = ", ".join(map(repr, left_out[:5])) + (f" and {len(left_out) - 5} more" if len(left_out) > 5 else "")
         print(

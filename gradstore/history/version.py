@@ -1,25 +1,32 @@
 """Versions, as users see them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
 from multiformats import CID
 
-from gradstore.history.content import TensorInfo
+from gradstore.history.content import Content, TensorInfo
 from gradstore.history.meta import decode_meta
 from gradstore.history.node import Node
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
 
 
-@dataclass(frozen=True, slots=True)
 class AttachmentInfo:
     """What is known of an attachment without decoding it."""
 
-    digest: str
-    tensors: Mapping[str, TensorInfo]
+    def __init__(self, content: Content) -> None:
+        self._content = content
+        self.digest = content.digest.hex()
+
+    @lazy
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        with no_fork:
+            return self._content.tensors
+
+    def __repr__(self) -> str:
+        return f"<AttachmentInfo {self.digest}>"
 
 
 class Version:
@@ -66,9 +73,7 @@ class Version:
 
     @lazy
     def attachments(self) -> Mapping[str, AttachmentInfo]:
-        with no_fork:
-            contents = self._node.attachments.items()
-            return MappingProxyType({name: AttachmentInfo(each.digest.hex(), each.tensors) for name, each in contents})
+        return MappingProxyType({name: AttachmentInfo(each) for name, each in self._node.attachments.items()})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Version) and self._node.link == other._node.link
@@ -86,5 +91,5 @@ class Version:
 def loaded_version(node: Node) -> Version:
     """A version that has read all it describes, and so outlives its store."""
     version = Version(node)
-    _ = version.tensors, version.attachments
+    _ = version.tensors, [attachment.tensors for attachment in version.attachments.values()]
     return version

@@ -59,6 +59,8 @@ class Source:
     form: Form
     load: Callable[[], Sequence[Array]]
     """Gives the stored arrays. A copy from a device happens only now, so one tensor at a time."""
+    copy: "Callable[[], Source] | None" = None
+    """Begins a copy that later changes cannot touch, where a device can do that without waiting."""
 
 
 def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:

@@ -18,7 +18,7 @@ Builder = Callable[[Form, Sequence[Array]], Any]
 
 def source(leaf: Any) -> Source | None:
     """The tensor that `leaf` is, or None if it is no array."""
-    found = _source(leaf)
+    found = leaf if isinstance(leaf, Source) else _source(leaf)
     if found and len(found.form.shape) > MAX_DIMENSIONS:
         raise InvalidInputError(f"it has more than {MAX_DIMENSIONS} dimensions")
     return found

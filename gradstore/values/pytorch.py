@@ -1,7 +1,7 @@
 """PyTorch tensors to stored arrays and back. Imported only once the user has imported or asked for torch."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -27,8 +27,10 @@ def source(tensor: torch.Tensor) -> Source:
         kind = type(tensor).__name__
         raise InvalidInputError(f"a {kind} wraps other tensors; put those (for a DTensor, .to_local())")
     tensor, dtype, shape = tensor.detach(), DTYPES[name], tuple(tensor.shape)
-    if tensor.is_cuda:  # another thread makes the copy, and so not on this thread's stream
-        torch.cuda.current_stream(tensor.device).synchronize()
+    if tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_quantized:
+        return _cuda_source(tensor.resolve_conj().resolve_neg(), Form("dense", dtype, shape))
+    if tensor.is_cuda:
+        tensor = tensor.cpu()
     if tensor.is_quantized:
         per_tensor = tensor.qscheme() == torch.per_tensor_affine
         if not per_tensor and tensor.qscheme() != torch.per_channel_affine:
@@ -45,6 +47,26 @@ def source(tensor: torch.Tensor) -> Source:
     if ((indices < 0) | (indices >= np.array(shape[: len(indices)]).reshape(-1, 1))).any():
         raise InvalidInputError(f"it has an index outside its shape, {shape}")
     return Source(form, lambda: [_bits(coo._values()), indices])
+
+
+def _cuda_source(tensor: torch.Tensor, form: Form) -> Source:
+    """Another thread loads it, and that one does not wait for this thread's stream by itself."""
+    stream = torch.cuda.current_stream(tensor.device)
+
+    def once_done(tensor: torch.Tensor) -> Callable[[], list[Array]]:
+        done = stream.record_event()
+
+        def load() -> list[Array]:
+            done.synchronize()
+            return [_bits(tensor)]
+
+        return load
+
+    def copy() -> Source:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return Source(form, once_done(pinned.copy_(tensor, non_blocking=True)))
+
+    return Source(form, once_done(tensor), copy)
 
 
 def to_torch(form: Form, arrays: Sequence[Array]) -> torch.Tensor:

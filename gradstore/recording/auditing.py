@@ -1,0 +1,173 @@
+"""Replay a whole run, and name the first step that does not follow from the one before."""
+
+import random
+from collections.abc import Callable, Collection, Container
+from dataclasses import dataclass
+from typing import Any
+
+from gradstore.errors import GradStoreError, InvalidInputError, NoPayloadError
+from gradstore.history.revisions import Revision, label
+from gradstore.history.version import Version
+from gradstore.history.walk import Progress
+from gradstore.recording import run
+from gradstore.recording.following import Follower
+from gradstore.recording.marks import differences
+from gradstore.recording.run import Rules, State
+from gradstore.store import Store
+
+ROUNDING = 1e-4  # of float32; it only chooses the words of a failure
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    """`step`, `tensor` and `kind` describe the first failure, and are None without one."""
+
+    message: str
+    step: int | None = None
+    tensor: str | None = None
+    kind: str | None = None
+    """One of "update", "snapshot", "gradient", "edit", "environment" and "damage"."""
+    replayed: int = 0
+    recomputed: int = 0
+    exact: bool = True
+    """False if the tolerance was needed."""
+    edited: tuple[int, ...] = ()
+    """The steps before which weights were changed outside the optimizer."""
+
+    @property
+    def ok(self) -> bool:
+        return self.kind is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checks:
+    """The keywords of every `audit`; docs/recording.md explains them."""
+
+    tolerance: float = 0.0
+    allow_edits: bool = False
+    sample: int | Collection[int] | None = None
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < float("inf"):
+            raise InvalidInputError(f"tolerance must be a number from 0 up, not {self.tolerance!r}")
+
+
+class _Failure(Exception):  # noqa: N818
+    """Its arguments are the step, the tensor, the kind and the cause."""
+
+
+Recompute = Callable[[State, int], dict[str, Any]]
+
+
+def audit_run(
+    store: Store, revision: Revision, rules: Rules, recompute: Recompute | None, checks: Checks
+) -> AuditReport:
+    if problems := store.verify(revision, deep=True).problems:
+        return AuditReport(str(problems[0]), problems[0].step, problems[0].tensor, "damage")
+    last = first = run.recorded(store, revision)
+    for version in store.log(last):
+        first = version if run.SNAPSHOT in version.attachments else first
+    if run.SNAPSHOT not in first.attachments:
+        raise NoPayloadError(f"no snapshot comes before {label(revision)}")
+    auditor = _Auditor(Follower(store, first, rules), rules, recompute, checks)
+    step = tensor = kind = None
+    try:
+        auditor.follow(last, _sampled(range(first.step + 1, last.step + 1), checks.sample, recompute is not None))
+        how = "bit for bit" if auditor.exact else f"within {checks.tolerance:g}"
+        message = f"steps {first.step} to {last.step} follow from each other {how}"
+    except _Failure as failure:
+        step, tensor, kind, cause = failure.args
+        message = f"step {step} does not follow: {cause}"
+    except NoPayloadError as error:
+        raise NoPayloadError(f"{label(revision)} cannot be audited: {str(error).partition(';')[0]}") from None
+    return AuditReport(
+        message, step, tensor, kind, auditor.replayed, auditor.recomputed, auditor.exact, tuple(auditor.edited)
+    )
+
+
+def _sampled(steps: range, sample: int | Collection[int] | None, can_recompute: bool) -> Container[int]:
+    if sample is None:
+        return steps if can_recompute else ()
+    if not can_recompute:
+        raise InvalidInputError("sample= chooses the steps for recompute=, which is missing")
+    if isinstance(sample, int) and sample > 0:  # unseeded, so that a forger cannot know which
+        return set(random.SystemRandom().sample(steps, min(sample, len(steps))))
+    if not isinstance(sample, Collection) or not sample or any(step not in steps for step in sample):
+        raise InvalidInputError(f"sample must be a count, or steps from {steps.start} to {steps.stop - 1}")
+    return set(sample)
+
+
+class _Auditor:
+    def __init__(self, follower: Follower, rules: Rules, recompute: Recompute | None, checks: Checks) -> None:
+        self._follower, self._rules, self._recompute, self._checks = follower, rules, recompute, checks
+        self.replayed = self.recomputed = 0
+        self.exact = True
+        self.edited: list[int] = []
+
+    def follow(self, last: Version, sampled: Container[int]) -> None:
+        follower, total = self._follower, last.step - self._follower.version.step
+        self._check_snapshot_marks()
+        for version, gradients in follower.steps_to(last):
+            if edited := follower.apply_edits(version):
+                self.edited.append(version.step)
+                if not self._checks.allow_edits:
+                    cause = f"{edited[0]!r} was changed outside the optimizer before it"
+                    raise _Failure(version.step, edited[0], "edit", cause)
+            if self._recompute and version.step in sampled:
+                with self._rules.applying(follower.environment):
+                    found = differences(self._recompute(follower.state, version.step), gradients)
+                self._judge(version.step, found, "gradient", "the gradient of {!r} is not what the data gives")
+                self.recomputed += 1
+            self._update(version, gradients)
+            if run.SNAPSHOT in version.attachments:
+                self._check_snapshot(version)
+            self.replayed += 1
+            if self._checks.progress:
+                self._checks.progress(self.replayed, total)
+
+    def _update(self, version: Version, gradients: dict[str, Any]) -> None:
+        try:
+            self._follower.update(version, gradients)
+        except GradStoreError:
+            raise
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise _Failure(version.step, None, "update", f"its update fails ({error!r})") from error
+        self._judge(
+            version.step, self._follower.deviations(), "update", "the update gives another {!r} than was recorded"
+        )
+
+    def _check_snapshot(self, version: Version) -> None:
+        follower, snapshot = self._follower, run.whole_state(self._follower.read(run.SNAPSHOT))
+        for part in snapshot:
+            cause = (
+                "the snapshot's " + ("optimizer state " if part == "optimizer" else "") + "{!r} is not the replayed one"
+            )
+            self._judge(version.step, differences(follower.state[part], snapshot[part]), "snapshot", cause)
+        follower.state = snapshot  # so that tolerated rounding does not pile up
+        self._check_snapshot_marks()
+
+    def _check_snapshot_marks(self) -> None:
+        if wrong := list(self._follower.deviations()):
+            cause = f"the snapshot's {wrong[0]!r} does not match its digest"
+            raise _Failure(self._follower.version.step, wrong[0], "snapshot", cause)
+
+    def _judge(self, step: int, distances: dict[str, float], kind: str, cause: str) -> None:
+        tolerance = self._checks.tolerance
+        beyond = [name for name, distance in distances.items() if not tolerance or distance > tolerance]
+        if not beyond:
+            self.exact &= not distances
+            return
+        changes, worst = run.machine_changes(self._follower.environment, self._rules), max(distances.values())
+        cause = cause.format(beyond[0])
+        if changes and not tolerance and worst <= ROUNDING:
+            kind, cause = "environment", f"{cause}, by so little that a tolerance of {ROUNDING} would cover it"
+        elif changes:
+            cause = f"{cause}, by {worst:.1g} in what was compared"
+        raise _Failure(step, beyond[0], kind, "; ".join([cause, *changes]))

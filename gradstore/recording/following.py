@@ -1,0 +1,83 @@
+"""Follow a run from a snapshot, one step at a time: the engine of both restore and audit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gradstore.errors import NoPayloadError, parsing
+from gradstore.history.version import Version
+from gradstore.recording import run
+from gradstore.recording.marks import Mark, take_marks
+from gradstore.recording.run import Rules
+from gradstore.store import Store
+
+
+class Follower:
+    """Holds the state at `version`."""
+
+    def __init__(self, store: Store, snapshot: Version, rules: Rules) -> None:
+        self._store, self._rules = store, rules
+        self.version = snapshot
+        self.environment = store.get(snapshot, attachment=run.ENVIRONMENT)
+        self.state = run.whole_state(self.read(run.SNAPSHOT))
+
+    def read(self, attachment: str, version: Version | None = None) -> Any:
+        """An attachment, in the framework's arrays; an empty dict where there is none."""
+        version = version or self.version
+        if attachment not in version.attachments:
+            return {}
+        return self._store.get(version, attachment=attachment, framework=self._rules.framework)
+
+    def steps_to(self, last: Version) -> Iterator[tuple[Version, dict[str, Any]]]:
+        """Each later version and its gradients. Raises NoPayloadError at the first that cannot be replayed."""
+        for version, gradients in self._store.replay(last, self.version.step + 1, framework=self._rules.framework):
+            if version.step != self.version.step + 1 or run.SETTINGS not in version.attachments:
+                raise NoPayloadError(f"step {self.version.step + 1} was not recorded")
+            if not self._store.get(version, attachment=run.SETTINGS, names="whole")["whole"]:
+                raise NoPayloadError(f"step {version.step} holds only some of its gradients")
+            yield version, gradients
+
+    def apply_edits(self, version: Version) -> list[str]:
+        """Take over the weights that were changed from outside before this step, and name those that existed."""
+        edits = self.read(run.EDITS, version)
+        changed = [name for name in edits if name in self.state["weights"]]
+        self.state["weights"] |= edits
+        if run.ENVIRONMENT in version.attachments:
+            self.environment = self._store.get(version, attachment=run.ENVIRONMENT)
+        return changed
+
+    def update(self, version: Version, gradients: dict[str, Any]) -> None:
+        stored = self.read(run.SETTINGS, version)
+        with parsing("the settings of step", version.step):
+            settings = stored["given"] | {"closure": stored["closure"]} if stored["closure"] else stored["given"]
+        self.state["buffers"] |= self.read(run.BUFFERS, version)
+        with self._rules.applying(self.environment):
+            self.state = run.whole_state(self._rules.update_in(self.environment)(self.state, gradients, settings))
+        self.version = version
+        for part, marks in self._marks().items():  # what is no longer marked has been removed
+            self.state[part] = {name: each for name, each in self.state[part].items() if name in marks}
+
+    def deviations(self) -> dict[str, float]:
+        """The weights and buffers that are not as recorded, and how far their samples are."""
+        return deviations(self.state, self._marks())
+
+    def _marks(self) -> dict[str, dict[str, Mark]]:
+        return read_marks(self._store, self.version)
+
+
+def read_marks(store: Store, version: Version) -> dict[str, dict[str, Mark]]:
+    stored = store.get(version, attachment=run.MARKS)
+    with parsing("the marks of step", version.step):
+        return {
+            part: {name: Mark.from_bytes(mark) for name, mark in stored[part].items()}
+            for part in ("weights", "buffers")
+        }
+
+
+def deviations(state: run.State, recorded: dict[str, dict[str, Mark]]) -> dict[str, float]:
+    found = {}
+    for part, marks in recorded.items():
+        actual = take_marks({name: state[part][name] for name in marks if name in state[part]})
+        for name, mark in marks.items():
+            if name not in actual or actual[name].digest != mark.digest:
+                found[name] = actual[name].distance(mark) if name in actual else float("inf")
+    return found

@@ -1,0 +1,253 @@
+"""Turn the updates of a training loop into versions."""
+
+import atexit
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from gradstore.codecs.registry import CodecLike, codec_chooser
+from gradstore.errors import InvalidInputError
+from gradstore.history.meta import decode_meta, encode_meta
+from gradstore.history.refs import check_name
+from gradstore.recording import extras, run
+from gradstore.recording.capture import Captured, capture
+from gradstore.recording.following import read_marks
+from gradstore.recording.marks import Mark, take_marks
+from gradstore.recording.resuming import resume_point
+from gradstore.recording.run import Rules, State
+from gradstore.recording.writer import Queue, Step, Writer
+from gradstore.store import Store
+from gradstore.values.names import patterns_of, select
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of every `record`; docs/recording.md explains them."""
+
+    codec: CodecLike = "lossless"
+    snapshot_every: int = 1000
+    every: int = 1
+    names: str | Iterable[str] | None = None
+    window: int = 0
+    start_step: int | None = None
+    rewind: bool = False
+    extra: extras.Extra = None
+    queue_bytes: int = 1 << 30
+
+    def __post_init__(self) -> None:
+        codec_chooser(self.codec)
+        for name, least in (("snapshot_every", 1), ("every", 1), ("window", 0), ("start_step", 0), ("queue_bytes", 0)):
+            value = getattr(self, name)
+            if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
+                raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
+        if self.window and self.codec == "fingerprint":
+            raise InvalidInputError("with window=, the run keeps fingerprints anyway, and codec= is for the window")
+
+
+class Recorder:
+    """Records a run until it is closed. An adapter calls `_begin` before each update and `_end` after it.
+
+    A step is handed to the writer only when the next begins, since logs and schedulers come after the update.
+    """
+
+    def __init__(self, store: Store, ref: str, state: State, rules: Rules, options: Options) -> None:
+        check_name(ref)
+        self._options, self._rules, self._extras = options, rules, extras.named_extras(options.extra)
+        self._chosen = (
+            None if options.names is None else select(patterns_of(options.names), state["weights"], "the model")
+        )
+        is_partial = self._chosen is not None or options.every > 1 or options.window or options.codec == "fingerprint"
+        self._side_codec = "fingerprint" if is_partial else "lossless"  # for what only a replay would need
+        self._queue, self._writer = Queue(options.queue_bytes), Writer(store, ref, options.codec, options.window)
+        self._current: Step | None = None  # between `_begin` and `_end`
+        self._latest: Step | None = None  # ended, but not yet handed over
+        self._early: dict[str, Captured] = {}
+        self._next_meta: dict[str, Any] = {}
+        self._logged_ahead: set[str] = set()
+        self._marks: dict[str, dict[str, Mark]] = {}
+        self._last_environment: dict[str, Any] | None = None
+        self._process: int | None = os.getpid()
+        self.step = operator.index(options.start_step or 0)
+        """The number of updates so far."""
+        self._start(store, ref, state)
+        atexit.register(self.close)
+
+    def _start(self, store: Store, ref: str, state: State) -> None:
+        if ref in store.refs:
+            head = resume_point(store, ref, state, self._rules, self._options.start_step, self._options.rewind)
+            snapshot = run.latest_with(store, head, run.SNAPSHOT)
+            self.step, self._writer.head, self._writer.snapshot = head.step, head.cid, snapshot and snapshot.cid
+            self._marks = read_marks(store, head)
+        else:
+            self._latest = Step(self.step)
+            self._describe(self._latest, state, snapshot=True)
+            self.flush()
+
+    def log(self, step: int | None = None, **values: Any) -> None:
+        """Add to a step's meta: the coming step's once its backward pass has run, and otherwise the last one's."""
+        self._check_open()
+        if step not in (None, self.step, self.step + 1) or (step == self.step and not self._can_log_latest()):
+            raise InvalidInputError(f"step {step} takes no logs now: the last step is {self.step}")
+        for key, value in decode_meta(encode_meta(values)).items():
+            # A key that the last step got ahead of its update is one that this loop logs ahead of updates.
+            ahead = self._is_update_near() or key in self._logged_ahead or not self._can_log_latest()
+            if ahead if step is None else step > self.step:
+                self._next_meta[key] = value
+            elif self._latest:
+                self._latest.meta[key] = value
+
+    def end_step(self) -> None:
+        """Say that the loop's iteration ends here, so that the next starts from the extras and generators of now."""
+        self._check_open()
+        self._early = {}
+        self._hand_over(with_resume=self._is_snapshot())
+
+    def flush(self) -> None:
+        """End the step, and wait until all steps so far are on disk."""
+        self.end_step()
+        self._queue.flush()
+
+    def dump(self) -> str:
+        """Store the gradients that `window=` holds, and return the ref that they are under."""
+        self.flush()
+        return self._writer.dump()
+
+    def close(self) -> None:
+        """Detach and flush; harmless to repeat."""
+        self._close(cleanly=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _traceback: object) -> None:
+        try:
+            self._close(cleanly=error is None)
+        except Exception as failure:
+            if error is None:
+                raise
+            if failure is not error:
+                error.add_note(f"gradstore could not write the last steps either: {failure}")
+
+    def _close(self, cleanly: bool) -> None:
+        if self._process != os.getpid():  # closed, or inherited by a forked worker
+            return
+        self._process = None
+        atexit.unregister(self.close)
+        self._detach()
+        # An exception may have come between the update and the scheduler, unless the next backward pass has run.
+        self._hand_over(with_resume=cleanly or (self._is_snapshot() and self._is_update_near()))
+        self._queue.flush()
+
+    def _begin(self, state: State, gradients: Mapping[str, Any], settings: Any) -> None:
+        self._check_open()
+        self._queue.check()
+        number, options = self.step + 1, self._options
+        if not gradients:
+            warnings.warn(
+                f"no parameter has a gradient at step {number}; did zero_grad() come before step()?", stacklevel=5
+            )
+        is_recorded = number % options.every == 0 or number % options.snapshot_every == 0
+        edits = self._edits(state) if self._marks and (is_recorded or self._is_snapshot()) else {}
+        self._hand_over(with_resume=self._is_snapshot(), edits=edits)
+        self._current = None
+        if is_recorded:
+            copied = capture(self._only_chosen(gradients), "the gradients")
+            self._current = Step(number, copied.value, nbytes=copied.nbytes)
+            self._settings = capture(settings, "the settings").value
+            if edits := self._only_chosen(edits):
+                self._current.attach(run.EDITS, capture(edits, "the weights"), codec=self._side_codec, chained=True)
+
+    def _end(self, state: State, skipped: bool = False, closure: list[Any] | None = None) -> None:
+        """`closure` is what further calls of a closure gave, already captured."""
+        self.step += 1
+        step, meta = self._current, self._next_meta
+        self._current, self._latest, self._next_meta, self._logged_ahead = None, step, {}, set(meta)
+        if not step:
+            self._marks = {}
+            return
+        step.meta = meta | ({"skipped": True} if skipped else {})
+        settings = {"given": self._settings, "whole": self._chosen is None, "closure": closure or []}
+        codec = {"closure/*/gradients/*": self._side_codec}
+        step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
+        self._describe(step, state, snapshot=self.step % self._options.snapshot_every == 0)
+
+    def _describe(self, step: Step, state: State, snapshot: bool) -> None:
+        """Attach what there is to say of the state after the step."""
+        before, buffers = self._marks.get("buffers", {}), state["buffers"]
+        weights = state["weights"] if snapshot else self._only_chosen(state["weights"])
+        self._marks = {"weights": take_marks(weights), "buffers": take_marks(buffers)}
+        kept = self._marks | {"weights": self._only_chosen(self._marks["weights"])}
+        marks = {part: {name: mark.to_bytes() for name, mark in kept[part].items()} for part in kept}
+        step.attach(run.MARKS, Captured(marks, 0), chained=True)
+        changed = {name: buffers[name] for name, mark in self._marks["buffers"].items() if before.get(name) != mark}
+        if changed and self._side_codec == "lossless":
+            step.attach(run.BUFFERS, capture(changed, "the buffers"))
+        environment = {"framework": self._rules.framework, "machine": self._rules.machine(), **self._environment()}
+        if snapshot or environment != self._last_environment:
+            step.attach(run.ENVIRONMENT, capture(environment, "the environment"))
+        self._last_environment, self._early = environment, {}
+        if snapshot:
+            step.attach(run.SNAPSHOT, capture(state, "the state"))
+            self._early = self._capture_extras(late=False)
+
+    def _edits(self, state: State) -> dict[str, Any]:
+        """The weights that are not as the last update left them."""
+        known = self._marks["weights"]
+        weights = {name: each for name, each in state["weights"].items() if self._chosen is None or name in known}
+        return {name: weights[name] for name, mark in take_marks(weights).items() if known.get(name) != mark}
+
+    def _hand_over(self, with_resume: bool, edits: Mapping[str, Any] | None = None) -> None:
+        step, self._latest = self._latest, None
+        if step and with_resume:
+            parts = (self._early or self._capture_extras(late=False)) | self._capture_extras(late=True)
+            parts["settings"] = capture(self._next_settings(), "the settings")
+            parts["edits"] = capture(self._edits_now() if edits is None else edits, "the weights")
+            resume = {name: part.value for name, part in parts.items()}
+            step.attach(run.RESUME, Captured(resume, sum(part.nbytes for part in parts.values())))
+        self._early = {}
+        if step:
+            self._queue.add(step.nbytes, partial(self._writer.write, step))
+
+    def _capture_extras(self, late: bool) -> dict[str, Captured]:
+        chosen = {name: each for name, each in self._extras.items() if extras.follows_update(each) == late}
+        states = {f"extra:{name}": capture(each.state_dict(), f"the extra {name!r}") for name, each in chosen.items()}
+        return states if late else states | {"random": capture(self._random_state(), "the generators' state")}
+
+    def _only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
+
+    def _is_snapshot(self) -> bool:
+        return self._latest is not None and run.SNAPSHOT in self._latest.attachments
+
+    def _can_log_latest(self) -> bool:
+        """Logs for a step that `every=` leaves out are taken, and dropped."""
+        return self._latest is not None or not self._marks
+
+    def _check_open(self) -> None:
+        if self._process is None:
+            raise InvalidInputError("the recorder is closed")
+
+    # What an adapter may know better:
+
+    def _environment(self) -> dict[str, Any]:
+        return {}
+
+    def _random_state(self) -> dict[str, Any]:
+        return extras.random_state()
+
+    def _next_settings(self) -> Any:
+        return None
+
+    def _edits_now(self) -> dict[str, Any]:
+        return {}
+
+    def _is_update_near(self) -> bool:
+        """Whether the coming step's gradients have been computed."""
+        return False
+
+    def _detach(self) -> None:
+        pass

@@ -1,0 +1,78 @@
+"""How a run lies in a store, and what it takes to follow one. docs/format.md describes the attachments."""
+
+import platform
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gradstore.errors import InvalidInputError
+from gradstore.history.revisions import Revision, label
+from gradstore.history.version import Version
+from gradstore.store import Store
+from gradstore.values.frameworks import Framework
+
+SETTINGS, MARKS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
+SNAPSHOT, RESUME, ENVIRONMENT = "snapshot", "resume", "environment"
+
+State = dict[str, Any]
+Update = Callable[[State, dict[str, Any], Any], State]
+
+
+class Rules:
+    """What a framework adds. These are the rules of a plain NumPy loop."""
+
+    framework: Framework = "numpy"
+
+    def __init__(self, update: Update | None) -> None:
+        self._update = update
+
+    def machine(self) -> dict[str, Any]:
+        """All here that could change how an update rounds, and that replay cannot set."""
+        return {"numpy": np.__version__, "processor": platform.machine(), "system": platform.system()}
+
+    def update_in(self, environment: Mapping[str, Any]) -> Update:
+        """The update, for steps that were recorded in `environment`."""
+        if not self._update:
+            raise InvalidInputError(
+                f"following this {environment['framework']} run takes its own update function; pass that in Python"
+            )
+        return self._update
+
+    def applying(self, environment: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Set what can be set of `environment`, for the length of a `with` block."""
+        return nullcontext()
+
+
+def whole_state(state: Mapping[str, Any]) -> State:
+    """`state` with all three keys."""
+    if not isinstance(state, Mapping) or "weights" not in state or set(state) - {"weights", "buffers", "optimizer"}:
+        raise InvalidInputError('a state is a dict of "weights" and, if there are any, "buffers" and "optimizer"')
+    whole = {"weights": state["weights"], "buffers": state.get("buffers", {}), "optimizer": state.get("optimizer")}
+    for part in ("weights", "buffers"):
+        if not isinstance(whole[part], Mapping) or not all(isinstance(name, str) for name in whole[part]):
+            raise InvalidInputError(f"a state's {part} must be a dict from names to arrays")
+    return whole
+
+
+def recorded(store: Store, revision: Revision) -> Version:
+    version = next(store.log(revision))
+    if MARKS not in version.attachments:
+        raise InvalidInputError(f"{label(revision)} was not written by `record`, so it holds no training state")
+    return version
+
+
+def latest_with(store: Store, version: Version, attachment: str) -> Version | None:
+    return next((each for each in store.log(version) if attachment in each.attachments), None)
+
+
+def environment_at(store: Store, version: Version) -> dict[str, Any]:
+    """Every snapshot has one, and so has each step at which it changed."""
+    holder = latest_with(store, version, ENVIRONMENT) or version
+    return dict(store.get(holder, attachment=ENVIRONMENT))
+
+
+def machine_changes(environment: Mapping[str, Any], rules: Rules) -> list[str]:
+    then, now = environment["machine"], rules.machine()
+    return [f"{key} was {then.get(key)} and is {now.get(key)}" for key in now if then.get(key) != now.get(key)]

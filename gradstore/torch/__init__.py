@@ -1,0 +1,9 @@
+"""Record a PyTorch run with one line; restore and audit any step, bit for bit.
+
+`gradstore.torch.transformers` and `gradstore.torch.lightning` hold callbacks for those trainers.
+"""
+
+from gradstore.torch.recorder import TorchRecorder, record
+from gradstore.torch.restoring import audit, restore, weights_at
+
+__all__ = ["TorchRecorder", "audit", "record", "restore", "weights_at"]

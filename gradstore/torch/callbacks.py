@@ -1,0 +1,41 @@
+"""What the callbacks for trainers share."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradstore.recording.plain import keywords
+from gradstore.recording.recorder import Options
+from gradstore.store import Store
+from gradstore.torch.recorder import TorchRecorder, record
+
+
+class Recording:
+    """Records from `start` to `stop`. A trainer that resumes from a checkpoint takes the ref back to that step."""
+
+    def __init__(self, store: Store | str | os.PathLike[str], ref: str, **options: Any) -> None:
+        keywords(Options, options)
+        self._store, self._ref, self._options = store, ref, options
+        self._open = ExitStack()
+        self.recorder: TorchRecorder | None = None
+        """While training, on the main process; for `log` and `dump`."""
+
+    def _start(self, model: nn.Module, optimizer: Optimizer, step: int, scaler: Any, extra: dict[str, Any]) -> None:
+        self.close()
+        options = {"start_step": step, "rewind": step > 0, "extra": extra} | self._options
+        with ExitStack() as opened:
+            store = self._store if isinstance(self._store, Store) else opened.enter_context(Store(self._store))
+            self.recorder = opened.enter_context(record(store, self._ref, model, optimizer, scaler=scaler, **options))
+            self._open = opened.pop_all()
+
+    def _catch_up(self, step: int) -> None:
+        while self.recorder and self.recorder.step < step:
+            self.recorder.skip()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Flush and detach. The trainer does this, unless it ends in an exception that it tells no callback of."""
+        self.recorder = None
+        self._open.__exit__(error and type(error), error, None)

@@ -1,0 +1,156 @@
+"""Attach a recorder to a model and its optimizer. The hooks sit on the optimizer, so the model stays picklable."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gradstore.recording.capture import capture
+from gradstore.recording.plain import keywords
+from gradstore.recording.recorder import Options, Recorder
+from gradstore.store import Store
+from gradstore.torch.live import Live, inner_optimizer, storable
+from gradstore.torch.rules import TorchRules, class_name, layout_of
+
+
+def record(
+    store: Store, ref: str, model: nn.Module, optimizer: Optimizer, *, scaler: Any = None, **options: Any
+) -> "TorchRecorder":
+    """Record every `optimizer.step()` under `ref` until the recorder is closed; use it in a `with` block.
+
+    Options: `codec`, `snapshot_every`, `extra`, `start_step`, `rewind`, `every`, `names`, `window` and
+    `queue_bytes`. With `scaler`, a step that this GradScaler skips gets a version too.
+    """
+    return TorchRecorder(store, ref, model, inner_optimizer(optimizer), scaler, keywords(Options, options))
+
+
+class TorchRecorder(Recorder):
+    """What `record` returns."""
+
+    def __init__(
+        self, store: Store, ref: str, model: nn.Module, optimizer: Optimizer, scaler: Any, options: Options
+    ) -> None:
+        self._model, self._optimizer, self._live = model, optimizer, Live(model, optimizer)
+        self._outermost: FrameType | None = None
+        self._calls: list[dict[str, Any]] = []
+        self._has_begun = self._saw_backward = self._overflowed = False
+        super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options)
+
+        self._hooks = hooks = ExitStack()
+        hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        after = hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # other hooks may edit the weights
+        for weight in self._live.weights.values():
+            if weight.requires_grad and weight.is_leaf:
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(self._note_backward))
+        if scaler is not None:
+            self._watch(scaler)
+
+    def skip(self) -> None:
+        """Count a step at which the trainer left the optimizer out."""
+        self._begin_now(called=False)
+        self._end_now(skipped=True)
+
+    def _watch(self, scaler: Any) -> None:
+        original, own = scaler.step, vars(scaler).get("step")
+
+        def step(optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
+            before, result = self.step, original(optimizer, *arguments, **options)
+            if self.step == before and inner_optimizer(optimizer) is self._optimizer:
+                self.skip()
+            return result
+
+        scaler.step = step
+        self._hooks.callback(lambda: setattr(scaler, "step", own) if own else delattr(scaler, "step"))
+
+    def _note_backward(self, _weight: torch.Tensor) -> None:
+        self._saw_backward = True
+
+    def _before_step(self, _optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        # A subclass's `super().step()` fires the hooks again. A count would go wrong after an exception.
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self._outermost:
+            frame = frame.f_back
+        if frame:
+            return None
+        self._outermost, self._calls, self._has_begun = sys._getframe(1), [], False
+        if callable(closure := options.get("closure")):
+            return arguments, options | {"closure": self._watching(closure)}
+        if len(arguments) > 1 and callable(arguments[1]):
+            return (arguments[0], self._watching(arguments[1]), *arguments[2:]), options
+        self._begin_now(called=True)
+        return None
+
+    def _watching(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """The gradients exist only once the closure has run, and LBFGS runs it many times."""
+
+        def watched() -> Any:
+            loss = closure()
+            call = {"loss": loss if isinstance(loss, torch.Tensor | float) else None}
+            if not self._has_begun:
+                self._begin_now(called=True)
+            elif self._current:
+                call["gradients"] = self._only_chosen(self._live.gradients())  # type: ignore[assignment]
+            if self._current:
+                self._calls.append(capture(call, "what the closure gave").value)
+            return loss
+
+        return watched
+
+    def _after_step(self, _optimizer: Optimizer, _arguments: object, _options: object) -> None:
+        if sys._getframe(1) is self._outermost:
+            self._outermost = None
+            if not self._has_begun:  # it never called its closure
+                self._begin_now(called=False)
+            self._end_now(self._overflowed)
+
+    def _begin_now(self, called: bool) -> None:
+        self._live = live = Live(self._model, self._optimizer)
+        settings = {"called": called, "groups": live.groups()}
+        # A fused optimizer gets these from GradScaler, and unscales or skips by itself.
+        settings |= {
+            key: value
+            for key in ("grad_scale", "found_inf")
+            if (value := getattr(self._optimizer, key, None)) is not None
+        }
+        self._overflowed = bool(settings.get("found_inf", False))
+        self._begin(live.state(), live.gradients(), settings)
+        self._has_begun = True
+
+    def _end_now(self, skipped: bool) -> None:
+        calls, self._calls, self._saw_backward = self._calls, [], False
+        self._end(self._live.state(), skipped, calls)
+
+    def _environment(self) -> dict[str, Any]:
+        layouts = {name: layout_of(weight) for name, weight in self._live.weights.items()}
+        defaults = storable(self._optimizer.defaults)
+        return {
+            "optimizer": class_name(self._optimizer),
+            "defaults": {
+                key: each.item() if isinstance(each, torch.Tensor) else each for key, each in defaults.items()
+            },
+            "threads": torch.get_num_threads(),
+            "layouts": {name: layout for name, layout in layouts.items() if layout != ("cpu", None)},
+            "aliases": self._live.aliases(),
+        }
+
+    def _random_state(self) -> dict[str, Any]:
+        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return super()._random_state() | {"torch": torch.get_rng_state(), "cuda": cuda}
+
+    def _next_settings(self) -> Any:
+        return {"groups": Live(self._model, self._optimizer).groups()}
+
+    def _edits_now(self) -> dict[str, Any]:
+        return self._edits(Live(self._model, self._optimizer).state())
+
+    def _is_update_near(self) -> bool:
+        return self._saw_backward
+
+    def _detach(self) -> None:
+        self._hooks.close()

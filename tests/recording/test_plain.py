@@ -1,0 +1,56 @@
+"""The framework-free core, driven by a NumPy loop."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import gradstore
+from gradstore import recording
+from tests.helpers import assert_same, python
+
+
+def momentum(state, gradients, settings):
+    state["optimizer"] = 0.9 * state["optimizer"] + gradients["w"]
+    state["weights"]["w"] -= settings["rate"] * state["optimizer"]
+    gradients["w"][:] = 0  # the recorder must have copied it
+    return state
+
+
+def gradient_at(state, step):
+    x = np.random.default_rng(step).normal(size=(8, 5))
+    return {"w": x.T @ (x @ state["weights"]["w"] - 1)}
+
+
+@pytest.fixture
+def states(store):
+    state = {"weights": {"w": np.zeros((5, 2))}, "buffers": {"seen": 0}, "optimizer": np.zeros((5, 2))}
+    states = [copy.deepcopy(state)]
+    with recording.record(store, "run", state, momentum, snapshot_every=40) as recorder:
+        for step in range(1, 101):
+            state["buffers"]["seen"] += 8
+            state = recorder.update(state, gradient_at(state, step), {"rate": 0.01 / step})
+            recorder.log(n=step)
+            states.append(copy.deepcopy(state))
+    return states
+
+
+def test_every_step_restores_and_the_audit_recomputes(store, states):
+    for step in (0, 1, 39, 40, 41, 100):
+        restored = recording.restore(store, f"run@{step}", momentum)
+        assert_same(restored.state, states[step])
+        assert (restored.replayed, store.info(f"run@{step}").meta.get("n", 0)) == (step % 40, step)
+    assert recording.audit(store, "run", momentum, recompute=gradient_at).recomputed == 100
+
+
+def test_another_update_is_noticed_and_a_snapshot_needs_none(store, states):
+    assert recording.audit(store, "run", lambda state, *_: state).step == 1
+    assert_same(recording.restore(store, "run@80").state, states[80])
+    with pytest.raises(gradstore.InvalidInputError, match="its own update function"):
+        recording.restore(store, "run@81")
+    with pytest.raises(gradstore.InvalidInputError, match='a dict of "weights"'):
+        recording.record(store, "other", {"w": np.ones(2)}, momentum)
+
+
+def test_the_core_imports_no_framework():
+    assert not {"torch", "jax"} & set(python("import sys, gradstore.recording; print(*sys.modules)").split())
