@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import scale, size, speed, startup
+from benchmarks import recording, scale, size, speed, startup
 from benchmarks.harness import print_bars
 
-SECTIONS = {"size": size, "speed": speed, "scale": scale, "startup": startup}
+SECTIONS = {"size": size, "speed": speed, "scale": scale, "startup": startup, "recording": recording}
 
 
 def main() -> None:

@@ -40,7 +40,9 @@ class Store:
         threads: int | None = None,
     ) -> None:
         _check_options(path, mode, cache_bytes, threads)
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
+        if str(self.path).encode(errors="ignore").decode() != str(self.path):
+            raise InvalidInputError(f"LMDB needs a path in valid UTF-8, which {str(self.path)!r} is not")
         self.mode = mode
         self._database = Database(self.path, writable=mode == "a")
         self._context = Context(self._database, Cache(cache_bytes), threads or default_threads())
@@ -60,7 +62,7 @@ class Store:
 
         `ref` alone appends to that ref. With `parent` too, the ref must be at a parent or not exist yet.
         """
-        with no_fork:
+        with no_fork():
             return write.put(self._context, value, parent, ref, step, codec, meta, attachments).cid()
 
     def get(
@@ -76,7 +78,7 @@ class Store:
 
         `names` picks tensors by name or `fnmatch` pattern. `like` lends its container types, such as NamedTuples.
         """
-        with no_fork:
+        with no_fork():
             request = read.Request(names, attachment, framework, like)
             return read.get(self._context, resolve(self._database, revision), label(revision), request)
 
@@ -103,7 +105,7 @@ class Store:
 
         With `attachment`, it yields just the versions that have one of that name.
         """
-        with no_fork:
+        with no_fork():
             request = read.Request(names, attachment, framework, like)
             return read.replay(self._context, resolve(self._database, revision), label(revision), request, start, stop)
 
@@ -135,7 +137,7 @@ class Store:
     def close(self) -> None:
         """Let go of the files and the cache; harmless to repeat."""
         self._database.close()
-        with no_fork:
+        with no_fork():
             self._context.cache.clear()
 
     def __enter__(self) -> "Store":

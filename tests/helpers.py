@@ -49,6 +49,11 @@ def gradient(rng, shape=(96, 160), dtype=np.float32):
     return (0.01 * scale * rng.normal(size=shape)).astype(dtype)
 
 
+def clipped(rng, shape, precision=ml_dtypes.bfloat16):
+    """A float32 gradient that was computed under autocast, and then scaled."""
+    return gradient(rng, shape, precision).astype(np.float32) * np.float32(0.7312)
+
+
 def trajectory(rng, steps, shape=(96, 160), dtype=np.float32, rate=None):
     """Weights under momentum."""
     rate = rate or (1e-3 if np.dtype(dtype).itemsize > 2 else 2e-2)
@@ -87,6 +92,7 @@ def showcase(rng, dtype, shape=(96, 160)):
             "relu": gradient(rng, shape, dtype) * (rng.random(shape) < 0.6).astype(dtype),
             "dead units": np.where(rows & columns, gradient(rng, shape, dtype), dtype.type(0)),
             "autocast": gradient(rng, shape, ml_dtypes.bfloat16).astype(dtype),
+            "clipped": np.where(rng.random(shape) < 0.01, gradient(rng, shape), clipped(rng, shape)).astype(dtype),
             "mixed": mixed.astype(dtype),
             "codebook": rng.choice(rng.normal(size=9), shape).astype(dtype),
             "zeros": np.zeros(shape, dtype),

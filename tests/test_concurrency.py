@@ -167,3 +167,53 @@ def test_a_put_works_while_the_interpreter_exits(store):
     put = "gradstore.open(sys.argv[1]).put, numpy.arange(2**20), ref='last', codec='raw'"
     python(f"import atexit, sys, numpy, gradstore; atexit.register({put})", store.path)
     assert_same(store.get("last"), np.arange(2**20))
+
+
+def test_a_worker_can_return_the_cid_that_it_was_given(store):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        cid = pool.apply(store.put, [7])
+    assert (cid, str(cid)) == (store.heads[0], str(store.heads[0]))
+
+
+def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypatch):
+    from gradstore.tensorlogic import write
+
+    encode, encodings = write._write_value, []
+
+    def overtaken(context, batch, draft, before):
+        if draft.flat.tensors:
+            encodings.append(store.put(len(encodings), ref="run"))
+            assert len(encodings) < 9
+        return encode(context, batch, draft, before)
+
+    monkeypatch.setattr(write, "_write_value", overtaken)
+    cid = store.put(weights(0, 0), ref="run")
+    assert store.info("run").parents == (encodings[-1],)
+    assert_same(store.get(cid), weights(0, 0))
+    assert store.verify(deep=True).ok
+
+
+INTERRUPTED = """
+import random, signal, sys, threading, gradstore
+store = gradstore.open(sys.argv[1])
+store.get("run")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 1e-3))
+        for _ in range(50):
+            store.get("run~2")
+    except KeyboardInterrupt:
+        pass
+signal.setitimer(signal.ITIMER_REAL, 0)
+closer = threading.Thread(target=store.close, daemon=True)
+closer.start()
+closer.join(60)
+print(closer.is_alive())
+"""
+
+
+def test_ctrl_c_is_never_taken_for_damage_and_leaves_no_lock_held(store):
+    for n in range(3):
+        store.put({str(key): np.arange(n + key) for key in range(9)}, ref="run")
+    assert python(INTERRUPTED, store.path) == "False"

@@ -9,7 +9,7 @@ import gradstore
 from tests.helpers import TUNED, assert_same, gradient, showcase, trajectory
 from tests.reference import reader
 
-SAME, BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES = range(7)
+SAME, BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(8)
 ONE_BASE, TWO_BASES, PRUNED = 8, 16, 32
 
 
@@ -27,7 +27,7 @@ def test_the_reference_reader_decodes_every_mode(tmp_path, rng, dtype):
     assert_same([reference.value(node["value"]) for node in reference.history("run")], steps)
     wanted = {"raw", SAME, BYTES, PLANES, SCALED, SCALED | PRUNED, SPARSE | ONE_BASE}
     wanted |= {PREDICTED | ONE_BASE, PREDICTED | TWO_BASES, PREDICTED | TWO_BASES | PRUNED}
-    assert reference.headers >= wanted | ({HALVES} if dtype == np.float32 else set())
+    assert reference.headers >= wanted | ({HALVES, DICTIONARY} if dtype == np.float32 else set())
 
 
 @pytest.mark.parametrize("codec", ["raw", "lossless"])

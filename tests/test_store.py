@@ -159,7 +159,13 @@ def test_replay_takes_a_range_of_steps_and_checks_its_arguments_at_once(store):
     )
     assert steps(start=31) == steps(stop=0) == []
     assert_same([value for _, value in store.replay("run", stop=11, names="a")], [{}, {"a": ONE * 10}])
-    for options in ({"start": -1}, {"stop": "run"}, {"names": "c"}, {"attachment": "c"}, {"framework": "mxnet"}):
+    for options in (
+        {"start": -1},
+        {"stop": "run"},
+        {"names": "c"},
+        {"attachment": "c", "start": 1},
+        {"framework": "mxnet"},
+    ):
         with pytest.raises(gradstore.GradStoreError):
             store.replay("run", **options)
 

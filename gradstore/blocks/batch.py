@@ -24,7 +24,7 @@ def node_block(node: Any) -> tuple[Link, bytes]:
 
 
 class Batch:
-    """Use it in a `with` block. Blocks reach the disk as they come, but nothing leads to them until `commit`."""
+    """Use it in a `with` block, inside `no_fork`. Blocks reach the disk early; nothing leads to them until `commit`."""
 
     def __init__(self, database: Database) -> None:
         if not database.writable:
@@ -38,17 +38,13 @@ class Batch:
         self._error: BaseException | None = None
 
     def __enter__(self) -> "Batch":
-        no_fork.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            with self._changed:
-                self._queue.clear()
-                self._queued_bytes = 0
-            self._stop_writer()
-        finally:
-            no_fork.__exit__()
+        with self._changed:
+            self._queue.clear()
+            self._queued_bytes = 0
+        self._stop_writer()
 
     def add(self, link: Link, data: bytes) -> Link:
         with self._changed:

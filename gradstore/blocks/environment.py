@@ -52,11 +52,11 @@ class Environment:
 
         Until a `durable` write has followed it, a power cut may undo a write, though only whole.
         """
-        with no_fork:
+        with no_fork():
             while True:
                 map_bytes = self._map_bytes
                 try:
-                    with self._in_use:
+                    with self._in_use():
                         with self._open().begin(write=write, buffers=True) as txn:
                             result = work(txn)
                         if durable:
@@ -74,13 +74,10 @@ class Environment:
 
     def close(self) -> None:
         """Let go of the files until the next transaction."""
-        self._in_use.seize()
-        try:
-            if self._lmdb is not None:
-                self._lmdb.close()
-                self._lmdb = None
-        finally:
-            self._in_use.release()
+        with self._in_use.seize():
+            environment, self._lmdb = self._lmdb, None
+            if environment is not None:
+                environment.close()
 
     def _open(self) -> lmdb.Environment:
         if self._lmdb is None:
@@ -176,7 +173,7 @@ def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> Environment:
     """The environment of the store in `folder`. With `initial`, a missing store is created to hold that."""
     if abandoned:
         detach()
-    with no_fork, _registry_lock:
+    with no_fork(), _registry_lock:
         try:
             identity = identify(folder, initial)
         except (lmdb.Error, OSError) as error:
@@ -190,7 +187,7 @@ def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> Environment:
 def detach(*environments: Environment) -> None:
     """Give environments back, along with any that were abandoned. The last handle closes one."""
     abandoned.extend(environments)
-    with no_fork, _registry_lock:
+    with no_fork(), _registry_lock:
         while abandoned:
             environment = abandoned.popleft()
             environment.handles -= 1

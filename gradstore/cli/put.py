@@ -7,6 +7,7 @@ import gradstore
 from gradstore import files
 from gradstore.cli.common import open_store, progress_bar
 from gradstore.cli.output import say
+from gradstore.history.node import MAX_STEP
 from gradstore.history.refs import check_name
 
 
@@ -14,7 +15,7 @@ from gradstore.history.refs import check_name
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("-r", "--ref", metavar="NAME", help="Append to this ref, or create it.")
 @click.option("-p", "--parent", "parents", metavar="REV", multiple=True, help="A parent of the first file's version.")
-@click.option("--step", type=click.IntRange(0), help="The first file's step.")
+@click.option("--step", type=click.IntRange(0, MAX_STEP), help="The first file's step.")
 @click.option("-c", "--codec", default="lossless", show_default=True, help="lossless, raw or fingerprint.")
 @click.option("-m", "--meta", "pairs", metavar="KEY=VALUE", multiple=True, help="VALUE is JSON, or else text.")
 def command(
@@ -61,5 +62,5 @@ def _meta_pair(pair: str) -> tuple[str, Any]:
         raise click.BadParameter(f"{pair!r} is not KEY=VALUE", param_hint="--meta")
     try:
         return key, json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return key, text

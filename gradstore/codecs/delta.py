@@ -28,7 +28,7 @@ def encode_delta(base: Any, target: Any) -> bytes:
 
     Both are dense NumPy, PyTorch or JAX arrays, of one dtype and shape.
     """
-    with no_fork:
+    with no_fork():
         (spec, before), (target_spec, after) = _matrix(base, "base"), _matrix(target, "target")
         if spec != target_spec:
             raise InvalidInputError(f"the base is {spec} but the target is {target_spec}; they must agree")
@@ -55,7 +55,7 @@ def decode_delta(base: Any, data: bytes) -> Array:
     reader = Reader(body[len(_MAGIC) :])
     if reader.take(1) != _FORMAT:
         raise FormatVersionError("a newer release made this delta; upgrade gradstore")
-    with no_fork:
+    with no_fork():
         spec, before = _matrix(base, "base")
         if reader.take(_CHECK_BYTES) != words.digest(before, spec)[:_CHECK_BYTES]:
             raise InvalidInputError("this is not the base that the delta was made against")

@@ -26,6 +26,8 @@ SAFETENSORS_DTYPES = {
 
 def kind_of(path: FilePath) -> str:
     """One of "safetensors", "npy", "npz" and "pt", told by the file's content and not its name."""
+    if Path(path).is_fifo():
+        raise InvalidInputError(f"{path} is a pipe; save it to a file first")
     try:
         with open(path, "rb") as file:
             start = file.read(32)

@@ -79,7 +79,7 @@ class Content:
     def schema(self) -> Schema:
         tokens = self._list("schema")
         key = tuple(tokens.links())
-        with no_fork:
+        with no_fork():
             if not (schema := self._database.parsed.get(key)):
                 schema = Schema(tokens.items())
                 if key:

@@ -37,6 +37,8 @@ def _encode(value: Any, path: Path) -> Any:
     if isinstance(value, list | tuple):
         items = [_encode(item, (*path, index)) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
+    if getattr(value, "is_meta", False):
+        raise InvalidInputError(f"cannot store {plain_name(path)!r} in meta: it holds no data")
     is_number = hasattr(value, "item") and all(size == 1 for size in getattr(value, "shape", [0]))
     if scalar := scalars.as_scalar(value.item() if is_number else value):
         return scalars.encode(scalar[0])

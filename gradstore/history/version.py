@@ -22,7 +22,7 @@ class AttachmentInfo:
 
     @lazy
     def tensors(self) -> Mapping[str, TensorInfo]:
-        with no_fork:
+        with no_fork():
             return self._content.tensors
 
     def __repr__(self) -> str:
@@ -68,7 +68,7 @@ class Version:
 
     @lazy
     def tensors(self) -> Mapping[str, TensorInfo]:
-        with no_fork:
+        with no_fork():
             return self._node.value.tensors
 
     @lazy

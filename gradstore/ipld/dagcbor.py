@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import cbor2
@@ -40,6 +40,8 @@ def decode_own(data: bytes) -> Any:
             data, semantic_decoders=_DECODERS, max_depth=MAX_DEPTH, allow_indefinite=False, allow_duplicate_keys=False
         )
     except cbor2.CBORError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt | SystemExit | MemoryError):  # cbor2 wraps even these
+            raise error.__cause__ from None
         raise CorruptError(f"not DAG-CBOR: {error.__cause__ or error}") from error
 
 
@@ -71,7 +73,7 @@ def _outside_data_model(node: Any) -> str | None:
 
 
 def _encode_float(encoder: cbor2.CBOREncoder, value: float) -> None:
-    encoder.write(struct.pack(">Bd", 0xFB, value))
+    encoder.write(struct.pack(">Bd", 0xFB, value or 0.0))  # there is no negative zero
 
 
 def _encode_link(encoder: cbor2.CBOREncoder, link: Link) -> None:
@@ -88,18 +90,12 @@ def _refuse_tag(_value: object, _immutable: bool) -> None:
     raise ValueError(f"a tag other than {_LINK_TAG}")
 
 
-class _Decoders(Mapping[int, Callable[..., Any]]):
+class _Decoders(dict[int, Callable[..., Any]]):
     """Answers for every tag, so that cbor2 never builds its dates, regular expressions or shared values."""
 
-    def __getitem__(self, tag: int) -> Callable[..., Any]:
-        return _decode_link if tag == _LINK_TAG else _refuse_tag
-
-    def __iter__(self) -> Iterator[int]:
-        return iter([_LINK_TAG])
-
-    def __len__(self) -> int:
-        return 1
+    def __missing__(self, tag: int) -> Callable[..., Any]:
+        return _refuse_tag
 
 
 _ENCODERS: dict[type, Callable[[cbor2.CBOREncoder, Any], None]] = {float: _encode_float, Link: _encode_link}
-_DECODERS = _Decoders()
+_DECODERS = _Decoders({_LINK_TAG: _decode_link})

@@ -1,6 +1,7 @@
 """Links: CIDs as their bytes. A `multiformats.CID` costs 100 µs to make, so only the API uses those."""
 
 import base64
+import copyreg
 import hashlib
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ MAX_BLOCK_BYTES = 1 << 20
 _RAW = b"\x01\x55\x12\x20"
 _NODE = b"\x01\x71\x12\x20"
 _MODEL = CID("base32", 1, "dag-cbor", _NODE[2:] + bytes(32))
+
+# A CID holds its hash function, which does not pickle; yet workers must be able to return what `put` gave them.
+copyreg.pickle(CID, lambda cid: (CID.decode, (str(cid),)))
 
 
 class Link(NamedTuple):

@@ -21,7 +21,7 @@ class Captured(NamedTuple):
 
 def capture(value: Any, what: str) -> Captured:
     """Whatever cannot be stored is refused now, in the training thread."""
-    with no_fork:
+    with no_fork():
         flat = flatten(value, what)
         schema = Schema(flat.tokens)
         nbytes = sum(spec.nbytes for spec in schema.arrays)

@@ -52,7 +52,7 @@ def take_marks(leaves: Mapping[str, Any]) -> dict[str, Mark]:
         return workers.Job(0, lambda: Mark(value_digest(leaf)))
 
     marks: list[Mark] = []
-    with no_fork:
+    with no_fork():
         workers.run([job(leaf) for leaf in leaves.values()], default_threads(), marks.append)
     return dict(zip(leaves, marks, strict=True))
 
@@ -76,7 +76,7 @@ def value_digest(value: Any) -> bytes:
 
 def differences(ours: Any, theirs: Any) -> dict[str, float]:
     """For each leaf in which two values differ, how far apart they are."""
-    with no_fork:
+    with no_fork():
         a, b = _leaves(ours), _leaves(theirs)
         found = dict.fromkeys((name for name in a | b if name not in a or name not in b), np.inf)
         for name in (name for name in a if name in b and value_digest(a[name]) != value_digest(b[name])):

@@ -52,7 +52,11 @@ class _Arena:
         self.mapping = mapping
         self.address = _address_of(mapping)
         self.at = -self.address % HUGE_PAGE_BYTES
-        self.keep = _spare.append if len(mapping) == ARENA_BYTES + HUGE_PAGE_BYTES else None
+        # Not `__del__`: weak references still resolve during that, and one could trim a mapping that is in use again.
+        self.recycle = weakref.finalize(self, _spare.append, mapping)
+        self.recycle.atexit = False
+        if len(mapping) != ARENA_BYTES + HUGE_PAGE_BYTES:
+            self.recycle.detach()
 
     @staticmethod
     def create(size: int) -> "_Arena | None":
@@ -68,10 +72,6 @@ class _Arena:
     @property
     def room(self) -> int:
         return len(self.mapping) - self.at
-
-    def __del__(self) -> None:
-        if self.keep:
-            self.keep(self.mapping)
 
 
 class _Lease:
@@ -93,7 +93,7 @@ def _release_freed() -> None:
         while True:
             reference, offset, span = _freed.popleft()
             if arena := reference():
-                arena.keep = None
+                arena.recycle.detach()
                 with suppress(OSError):
                     arena.mapping.madvise(mmap.MADV_NOHUGEPAGE)  # or the kernel would fill the hole again
                     arena.mapping.madvise(mmap.MADV_DONTNEED, offset, span)

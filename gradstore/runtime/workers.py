@@ -29,7 +29,7 @@ def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None
 
     The first error stops the stream, and is raised once no job is running any more.
     """
-    with no_fork:
+    with no_fork():
         stream = iter(jobs)
         for job in stream:  # threads wait for the first large job, so a small put or get never wakes them
             if job.size >= LARGE_BYTES and threads > 1:

@@ -57,7 +57,11 @@ def replay(
     frameworks.builder(request.framework)
     nodes = takewhile(lambda node: node.step >= (start or 0), line(head if stop is None else newest_before(head, stop)))
     links = [node.link for node in nodes if request.attachment is None or request.attachment in node.attachments]
-    if not links and start is None and stop is None:
+    if (
+        not links
+        and request.attachment is not None
+        and not any(request.attachment in n.attachments for n in line(head))
+    ):
         head.content(request.attachment, where)
     patterns = None if request.names is None else patterns_of(request.names)
     if links and patterns is not None:
@@ -80,7 +84,7 @@ def _replay(
 
     upcoming = None
     for link, following in zip(links, [*links[1:], None], strict=False):
-        with no_fork:
+        with no_fork():
             node, plan = upcoming or prepare(link)
             upcoming, needed = None, set()
             with suppress(GradStoreError):  # raised again in its turn, once this version has been given

@@ -65,11 +65,11 @@ class VerifyReport:
 def verify(context: Context, start: Link | None, deep: bool, progress: Progress | None) -> VerifyReport:
     """Check `start` and all its ancestors or, without it, all that the refs and heads lead to."""
     checker = _Checker(replace(context, cache=Cache(context.cache.limit)), deep)  # trust nothing decoded earlier
-    with no_fork:
+    with no_fork():
         context.database.parsed.clear()
     links = reachable(context.database, [start] if start else checker.roots(), checker.unreadable)
     for done, link in enumerate(links, 1):
-        with no_fork:
+        with no_fork():
             checker.check_version(Node(context.database, link))
         if progress:
             progress(done, len(links))

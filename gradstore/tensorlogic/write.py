@@ -27,6 +27,7 @@ from gradstore.values.schema import Schema
 from gradstore.values.tree import Flat, flatten
 
 MAX_ATTACHMENT_NAME = 255
+MAX_RECODINGS = 2  # then a put keeps the bases that it has, or a faster writer could starve it
 SMALL_BYTES = 8192
 SLIGHT_SHARE = 0.005
 
@@ -65,16 +66,21 @@ def put(
 ) -> Link:
     draft, attached = _Draft(flatten(value), codec_chooser(codec)), _attachment_drafts(context, attachments)
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
+    conflicts = 0
     while True:
         with Batch(context.database) as batch:
             place = find_place(context.database, parent, ref, step)
             value_field = _write_value(context, batch, draft, place.parents[0].value if place.parents else None)
             fields = {name: _write_attachment(context, batch, name, each, place) for name, each in attached.items()}
-            try:
-                return commit_version(batch, place, meta_field, value_field, fields)
-            except ConflictError:  # when appending, another writer came first: go on top of that one
-                if parent is not None:
-                    raise
+            while True:
+                try:
+                    return commit_version(batch, place, meta_field, value_field, fields)
+                except ConflictError:  # when appending, another writer came first: go on top of that one
+                    if parent is not None:
+                        raise
+                if (conflicts := conflicts + 1) <= MAX_RECODINGS:
+                    break
+                place = find_place(context.database, parent, ref, step)
 
 
 def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) -> dict[str, _Draft]:

@@ -1,5 +1,6 @@
 """A tensor's form: how it is laid out in stored arrays, and how those become a dense NumPy array."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,7 +73,14 @@ def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
         values, indices = parts
         check_indices(form, indices)
         dense = np.zeros(form.shape, values.dtype)
-        np.add.at(dense[None], (np.zeros(len(values), np.intp), *indices), values)
+        if not values.size:
+            return dense
+        rows = dense.reshape(math.prod(form.shape[: len(indices)]), *values.shape[1:])
+        places = np.ravel_multi_index((np.zeros(len(values), np.intp), *indices), (1, *form.shape[: len(indices)]))
+        is_first = np.zeros(len(values), bool)
+        is_first[np.unique(places, return_index=True)[1]] = True
+        rows[places[is_first]] = values[is_first]  # copied, not added to zero, so that every bit survives
+        np.add.at(rows, places[~is_first], values[~is_first])
         return dense
     integers, scales, zero_points = parts
     along = [size if axis in form.options else 1 for axis, size in enumerate(form.shape)]

@@ -21,6 +21,8 @@ def source(tensor: torch.Tensor) -> Source:
         raise InvalidInputError(f"its dtype, {tensor.dtype}, is unknown to this release")
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise InvalidInputError("it holds no data yet (it is on the meta device, or uninitialised)")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise InvalidInputError("it is being traced by torch.func, and holds no data; call put outside grad and vmap")
     if tensor.is_nested:
         raise InvalidInputError("it is a nested tensor; put the list that .unbind() gives")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -35,7 +35,8 @@ def test_other_peoples_files_are_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"mode": "w"}, {"threads": 0}, {"cache_bytes": -1}, {"path": None}, {"path": "s3://b/x"}]
+    "options",
+    [{"mode": "w"}, {"threads": 0}, {"cache_bytes": -1}, {"path": None}, {"path": "caf\udce9"}, {"path": "s3://b/x"}],
 )
 def test_bad_options_create_nothing(tmp_path, monkeypatch, options):
     monkeypatch.chdir(tmp_path)

@@ -113,6 +113,8 @@ def test_verify_exits_1_on_damage_and_get_3(run, steps):
         ("put 0.npz -p run", "no store"),
         ("put 0.npz -r a..b", "'a..b'"),
         ("put 0.npz --step -1", "step"),
+        ("put 0.npz --step 99999999999999999999", "step"),
+        ("-s ~nobody-at-all/x refs", "no store"),
         ("put", "FILE"),
         ("get run", "--output"),
         ("get run -o x.txt", "x.txt"),

@@ -9,7 +9,18 @@ from hypothesis import strategies as st
 from gradstore import CorruptError
 from gradstore.codecs import Lossless, tiles
 from gradstore.values.dtypes import from_numpy
-from tests.helpers import TUNED, assert_same, gradient, nudged, python, random_bits, showcase, trajectory, words
+from tests.helpers import (
+    TUNED,
+    assert_same,
+    clipped,
+    gradient,
+    nudged,
+    python,
+    random_bits,
+    showcase,
+    trajectory,
+    words,
+)
 from tests.reference import chunks
 
 
@@ -46,10 +57,11 @@ def histories(draw):
         rng.random((shape[0], 1)) >= draw(st.sampled_from([0, 0.5])),
         np.exp2(spread * rng.normal(size=shape[1])),
     )
-    arrays = []
+    arrays, clip = [], draw(st.sampled_from([1, 1, 0.7312]))
     for exact in trajectory(rng, 3, shape, np.float64, rate):
         with np.errstate(all="ignore"):
             array = (exact * scale * factor * (rng.random(shape) >= zeros)).astype(dtype)
+            array = array if clip == 1 else array.astype(ml_dtypes.bfloat16).astype(dtype) * dtype.type(clip)
         bits = np.where(rng.random(shape) < junk, words(random_bits(rng, shape, dtype)), words(array))
         arrays.insert(0, (bits * live_rows >> dead << dead).view(dtype))
     return arrays[: draw(st.integers(1, 3))]
@@ -90,6 +102,20 @@ def test_sums_of_16_bit_gradients_do_not_pay_for_their_zero_bits(rng):
 def test_copied_rows_and_few_distinct_values_are_noticed(rng):
     assert bits_each(np.tile(rng.normal(size=64).astype(np.float32), (500, 1))) < 0.5
     assert bits_each(rng.choice(rng.normal(size=4).astype(np.float32), (256, 256))) < 5
+
+
+@pytest.mark.parametrize("precision", TUNED[1:], ids=str)
+def test_clipping_an_autocast_gradient_does_not_revive_its_dead_bits(rng, precision):
+    array = clipped(rng, (512, 512), precision) * (rng.random((512, 1)) < 0.9)
+    assert bits_each(array) < bits_each((array / np.float32(0.7312)).astype(precision).astype(np.float32)) + 0.3
+
+
+@pytest.mark.parametrize("dtype", TUNED, ids=str)
+def test_wide_copied_rows_and_runs_are_noticed(rng, dtype):
+    rows = rng.normal(size=(64, 768)).astype(dtype)
+    assert bits_each(rows[np.zeros(300, int)]) < 0.3
+    assert bits_each(rows[rng.integers(64, size=300)]) < bits_each(rows) / 3
+    assert bits_each(rows[:, :16].repeat(49, axis=1)) < 1.5
 
 
 def test_each_ancestor_that_predicts_makes_it_smaller(rng):

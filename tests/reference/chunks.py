@@ -104,6 +104,16 @@ def halves(pieces, shape, word, dtype, bases):
     return high.astype(word) * 65536 + low
 
 
+def dictionary(pieces, shape, word, dtype, bases):
+    bits, count = pieces.varint(), pieces.varint()
+    mantissas, places = pieces.planes(2**bits, word), np.cumsum(pieces.numbers(count, word).astype(np.int64) + 1) - 1
+    exceptions = pieces.planes(count, word)
+    words = MODES[pieces.varint()](pieces, shape, word, dtype, []).astype(word).ravel()
+    words = np.where(words >> 23 & 255, words >> 23 << 23 | mantissas[words % 2**23 >> 23 - bits], words)
+    words[places] = exceptions
+    return words
+
+
 def with_specials(words, symbols, pieces, word):
     words[symbols == 0], words[symbols == 1] = 0, 1 << 8 * word.itemsize - 1
     words[symbols == 255] = pieces.words(int((symbols == 255).sum()), word)
@@ -173,4 +183,4 @@ def predicted(pieces, shape, word, dtype, bases):
     )
 
 
-MODES = {1: whole_bytes, 2: planes, 3: scaled, 4: sparse, 5: predicted, 6: halves}
+MODES = {1: whole_bytes, 2: planes, 3: scaled, 4: sparse, 5: predicted, 6: halves, 7: dictionary}

@@ -1,9 +1,11 @@
 import ctypes
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
+from gradstore.runtime import memory
 from gradstore.runtime.memory import Allocator
 
 SIZE = 1 << 20
@@ -34,3 +36,17 @@ def test_keeping_one_array_does_not_keep_its_neighbours_pages():
     Allocator(0)
     assert ctypes.string_at(address, SIZE) == bytes(SIZE)  # given back, so the kernel supplies zeros
     assert (kept == 7).all()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="arrays share mappings only on Linux")
+def test_an_arena_is_out_of_reach_of_trimming_before_it_is_used_again(monkeypatch):
+    class Spare(list):
+        def append(self, mapping):
+            reachable.append(watched())
+
+    reachable = []
+    monkeypatch.setattr(memory, "_spare", Spare())
+    buffers = fresh_buffers([SIZE] * 3)
+    watched = weakref.ref(buffers[0].base._arena)
+    del buffers
+    assert reachable == [None]

@@ -131,3 +131,17 @@ def test_state_dicts_go_in_as_they_are(store):
 def test_what_holds_no_plain_data_is_refused_by_name(store, make, cause):
     with pytest.raises(gradstore.InvalidInputError, match=f"'odd'.*{cause}"):
         store.put({"odd": make()})
+
+
+def test_a_sparse_entry_keeps_its_bits_when_made_dense(store):
+    values = torch.tensor([-0.0, 1e-40, 1, 2])
+    sparse = torch.sparse_coo_tensor([[0, 1, 3, 3]], values, (4,), check_invariants=True)
+    assert_same(store.get(store.put(sparse)), np.array([-0.0, 1e-40, 0, 3], "f4"))
+
+
+def test_traced_and_empty_tensors_are_refused_everywhere(store):
+    for transform in (torch.func.grad, torch.func.vmap):
+        with pytest.raises(gradstore.InvalidInputError, match=r"torch\.func"):
+            transform(store.put)(torch.ones(2))
+    with pytest.raises(gradstore.InvalidInputError, match="'loss' in meta"):
+        store.put(1, meta={"loss": torch.empty((), device="meta")})

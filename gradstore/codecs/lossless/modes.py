@@ -28,14 +28,14 @@ HOP_BYTES = 16384  # fetching one more base takes as long as decoding this much
 
 
 SAME = 0  # equal to the base, or without one all zero bits
-BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES = 1, 2, 3, 4, 5, 6
+BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(1, 8)
 
-_REACHES = {SAME: (0, 1), BYTES: (0,), PLANES: (0,), SCALED: (0,), SPARSE: (1,), PREDICTED: (1, 2), HALVES: (0,)}
+_REACHES = {SAME: (0, 1), SPARSE: (1,), PREDICTED: (1, 2)}
 _HALVES = ((16, DTYPES["bfloat16"]), (0, DTYPES["uint16"]))
 _HEADERS = {
     bytes([mode | reach << 3 | pruned << 5]): (mode, reach, pruned)
-    for mode, reaches in _REACHES.items()
-    for reach in reaches
+    for mode in range(8)
+    for reach in _REACHES.get(mode, (0,))
     for pruned in (False, True)
 }
 
@@ -113,13 +113,16 @@ def _against(tile: Array, dtype: DType, bases: Sequence[Array], moved: int, nonz
     return delta if is_sure or len(body) < 0.95 * len(_alone(tile, dtype).body) else None
 
 
-def _alone(tile: Array, dtype: DType) -> Coded:
+def _alone(tile: Array, dtype: DType, is_ranked: bool = False) -> Coded:
     """The smallest of the modes that could suit the tile. For most gradients there is only one."""
     bodies: defaultdict[int, Writer] = defaultdict(Writer)
     if dtype.mantissa and tile.size >= MIN_SCALED_WORDS:
         from gradstore.codecs.lossless import scaled, texture
 
-        repetitive, rounded = texture.texture(tile, dtype)
+        repetitive, rounded, rescaled = texture.texture(tile, dtype)
+        if rescaled and not is_ranked and (coded := _by_dictionary(tile, dtype)):
+            bodies[DICTIONARY] = coded
+            repetitive &= len(coded) < tile.size  # else the dictionary explains the repeats better than zstd would
         generic = scaled.encode(bodies[SCALED], tile, dtype) * 16 > tile.size or repetitive
         if rounded:
             for shift, half_type in _HALVES:
@@ -134,6 +137,18 @@ def _alone(tile: Array, dtype: DType) -> Coded:
     if generic:
         bodies[PLANES].planes(tile)
     return Coded(*min(bodies.items(), key=lambda item: len(item[1])))
+
+
+def _by_dictionary(tile: Array, dtype: DType) -> Writer | None:
+    from gradstore.codecs.lossless import dictionary
+
+    if not (found := dictionary.rank(tile)):
+        return None
+    body, inner = Writer(), _alone(found[1], dtype, is_ranked=True)
+    found[0].write(body)
+    body.varint(inner.mode)
+    body.extend(inner.body)
+    return body
 
 
 def _has_repeats(tile: Array) -> bool:
@@ -188,6 +203,14 @@ def _decode_body(reader: Reader, mode: int, dtype: DType, bases: Sequence[Array]
         for shift, half_type in _HALVES:
             decode(reader.take(reader.varint(half.nbytes)), half_type, (), half)
             out |= np.left_shift(half, shift, dtype=out.dtype)
+    elif mode == DICTIONARY and dtype.mantissa == 23:
+        from gradstore.codecs.lossless.dictionary import Dictionary
+
+        words, inner = Dictionary.read(reader, out.size), reader.varint(HALVES)
+        if inner in _REACHES:
+            raise CorruptError("a dictionary chunk holds a mode that needs a base")
+        _decode_body(reader, inner, dtype, (), out)
+        words.undo(out)
     elif mode == SPARSE:
         sparse.decode(reader, bases[0], out)
     elif mode == PLANES:

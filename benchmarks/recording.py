@@ -1,0 +1,74 @@
+"""What `record` adds to a step of the traces' small GPT, and what a restorable step takes on disk."""
+
+import io
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import gradstore
+from benchmarks.harness import Bar, folder_bytes, print_table
+
+STEPS = 200
+STRETCH, ROUNDS = 10, 8
+
+
+def train(optimizer, loss, steps: int) -> None:
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+def slowdowns(scratch: Path) -> list[Bar]:
+    """One model trains in stretches that take turns. Each is timed until its last step is on disk."""
+    from benchmarks.traces import small_gpt
+    from gradstore.torch import record
+
+    model, optimizer, loss = small_gpt()
+    seconds = {codec: [] for codec in ("unrecorded", "fingerprint", "lossless")}
+    with gradstore.open(scratch / "timed") as store:
+        for round_ in range(ROUNDS + 1):  # the first one compiles
+            for codec, times in seconds.items():
+                recorder = codec != "unrecorded" and record(store, f"{codec}-{round_}", model, optimizer, codec=codec)
+                start = perf_counter()
+                train(optimizer, loss, STRETCH)
+                if recorder:
+                    recorder.close()
+                times += [(perf_counter() - start) / STRETCH] * bool(round_)
+    print_table("A training step, in ms", list(seconds), [[f"{median(times) * 1e3:.0f}" for times in seconds.values()]])
+    return [
+        Bar(
+            f"Step time, {codec} / unrecorded",
+            median(a / b for a, b in zip(seconds[codec], seconds["unrecorded"], strict=True)),
+            at_most=most,
+        )
+        for codec, most in (("fingerprint", 1.08), ("lossless", 1.2))
+    ]
+
+
+def share_of_checkpoints(folder: Path, autocast: bool) -> float:
+    import torch
+
+    from benchmarks.traces import small_gpt
+    from gradstore.torch import record, restore
+
+    torch.manual_seed(0)
+    model, optimizer, loss = small_gpt(autocast)
+    with gradstore.open(folder) as store:
+        with record(store, "run", model, optimizer):
+            train(optimizer, loss, STEPS)
+        checkpoint = io.BytesIO()
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, checkpoint)
+        restore(store, "run", model, optimizer)  # raises unless all 200 steps replay exactly
+    return folder_bytes(folder) / STEPS / checkpoint.tell()
+
+
+def run(traces: Path, scratch: Path) -> list[Bar]:
+    return slowdowns(scratch) + [
+        Bar(
+            f"Bytes a restorable step / torch.save, {name}",
+            share_of_checkpoints(scratch / name, name == "autocast"),
+            at_most=most,
+        )
+        for name, most in (("float32", 0.30), ("autocast", 0.125))
+    ]

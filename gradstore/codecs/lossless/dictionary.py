@@ -1,0 +1,88 @@
+"""The dictionary mode, for float32 with few distinct mantissas: 16-bit gradients that were then clipped or scaled.
+
+Each mantissa is replaced by its rank, in the mantissa's top bits. That gives floats of much the same size with
+their low bits dead again, and takes no float arithmetic to undo.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradstore.codecs.streams import Reader, Writer
+from gradstore.codecs.tiles import frozen
+from gradstore.errors import CorruptError
+from gradstore.runtime.jit import kernel, shl, shr
+from gradstore.values.dtypes import Array
+
+MAX_BITS = 10
+SAMPLE = 1 << 15
+_MANTISSA, _EXPONENT = (1 << 23) - 1, 255 << 23
+_U32 = np.dtype("<u4")
+
+
+class Dictionary(NamedTuple):
+    mantissas: Array
+    """A power of two of them."""
+    places: Array
+    exceptions: Array
+    """The words at `places`, which their ranks do not give back."""
+
+    def write(self, body: Writer) -> None:
+        body.varint(len(self.mantissas).bit_length() - 1, len(self.places))
+        body.planes(self.mantissas)
+        body.numbers((np.diff(self.places, prepend=-1) - 1).astype(_U32))
+        body.planes(self.exceptions)
+
+    @staticmethod
+    def read(reader: Reader, size: int) -> "Dictionary":
+        bits, count = reader.varint(MAX_BITS), reader.varint(size)
+        mantissas = reader.planes(np.empty(1 << bits, _U32))
+        places = np.cumsum(reader.numbers(count, _U32), dtype=np.int64) + np.arange(count)
+        if count and places[-1] >= size:
+            raise CorruptError("a dictionary chunk points outside its tile")
+        return Dictionary(mantissas, places, reader.planes(np.empty(count, _U32)))
+
+    def undo(self, ranked: Array) -> None:
+        _look_up(ranked.reshape(-1), self.mantissas, 24 - len(self.mantissas).bit_length())
+        ranked.reshape(-1)[self.places] = self.exceptions
+
+
+def rank(tile: Array) -> tuple[Dictionary, Array] | None:
+    """The tile's dictionary, and the tile with ranks for mantissas; None if too many words would be exceptions."""
+    words = tile.reshape(-1)
+    sample = words[:: len(words) // SAMPLE | 1]
+    found, counts = np.unique(sample[sample & _EXPONENT != 0] & _MANTISSA, return_counts=True)
+    if not len(found):
+        return None
+    by_count = np.argsort(-counts, kind="stable")
+    covered = np.cumsum(counts[by_count]) / counts.sum()
+    missed = [1 - covered[min(1 << bits, len(covered)) - 1] for bits in range(MAX_BITS + 1)]
+    bits = min(range(MAX_BITS + 1), key=lambda bits: bits + 32 * missed[bits])
+    if missed[bits] > 0.4:
+        return None
+    mantissas = np.resize(np.sort(found[by_count[: 1 << bits]]), 1 << bits)
+    ranked, is_exception = np.empty_like(tile), np.empty(len(words), bool)
+    _rank(words, mantissas, 23 - bits, ranked.reshape(-1), is_exception)
+    places = np.flatnonzero(is_exception)
+    return Dictionary(mantissas, places, words[places]), frozen(ranked)
+
+
+@kernel
+def _rank(words: Array, mantissas: Array, shift: int, ranked: Array, is_exception: Array) -> None:
+    """The top 14 bits of a mantissa find its rank; of two that share them, one is an exception."""
+    ranks = np.zeros(1 << 14, np.uint16)
+    for number in range(len(mantissas) - 1, -1, -1):
+        ranks[shr(mantissas[number], 9)] = number
+    for i in range(len(words)):
+        mantissa, is_normal = np.uint32(words[i] & _MANTISSA), words[i] & _EXPONENT != 0
+        found = np.uint32(ranks[shr(mantissa, 9)] if is_normal else 0)
+        ranked[i] = words[i] - mantissa + shl(found, shift)
+        is_exception[i] = mantissa != (mantissas[found] if is_normal else 0)
+
+
+@kernel
+def _look_up(words: Array, mantissas: Array, shift: int) -> None:
+    for i in range(len(words)):
+        mantissa = np.uint32(words[i] & _MANTISSA)
+        if words[i] & _EXPONENT:
+            words[i] += mantissas[shr(mantissa, shift)] - mantissa
