@@ -23,6 +23,7 @@ class _Tree:
     """Turns pytrees of one structure into dicts by name, and back."""
 
     def __init__(self, template: Any) -> None:
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten_with_path(template)
         paths: list[Path] = [tuple(jax.tree_util.keystr((key,), simple=True) for key in path) for path, _ in leaves]
         self._names = unique_names(paths)

@@ -1,5 +1,6 @@
 """Copy a live value, so that training may go on while it is written."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from gradstore.codecs import tiles
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import Allocator
+from gradstore.runtime.pool import default_threads
+from gradstore.runtime.workers import Job, run
+from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Source
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
@@ -19,6 +23,11 @@ class Captured(NamedTuple):
     nbytes: int
 
 
+def hook_threads() -> int:
+    """Half of the cores: the framework's own threads go on spinning on the others after each of its operations."""
+    return max(default_threads() // 2, 1)
+
+
 def capture(value: Any, what: str) -> Captured:
     """Whatever cannot be stored is refused now, in the training thread."""
     with no_fork():
@@ -27,15 +36,23 @@ def capture(value: Any, what: str) -> Captured:
         nbytes = sum(spec.nbytes for spec in schema.arrays)
         allocator = Allocator(nbytes)
         leaves: dict[str, Any] = dict(zip(schema.scalars, flat.scalars, strict=True))
+        jobs = []
         for name, source in zip(schema.tensors, flat.tensors, strict=True):
-            leaves[name] = source.copy() if source.copy else _copy(source, allocator)
+            if source.copy:
+                leaves[name] = source.copy()
+                continue
+            specs = source.form.arrays
+            matrices = [allocator.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
+            jobs.append(Job(specs[0].nbytes, partial(_copy, source, matrices)))
+            leaves[name] = Source(source.form, partial(_arrays, matrices, specs))
+        run(jobs, hook_threads())
         return Captured(schema.build(leaves), nbytes)
 
 
-def _copy(source: Source, allocator: Allocator) -> Source:
-    arrays = []
-    for array, spec in zip(source.load(), source.form.arrays, strict=True):
-        matrix = allocator.empty(tiles.grid(spec).size, spec.dtype.word)
+def _copy(source: Source, matrices: list[Array]) -> None:
+    for array, spec, matrix in zip(source.load(), source.form.arrays, matrices, strict=True):
         np.copyto(matrix, tiles.as_matrix(array, spec))
-        arrays.append(from_words(matrix, spec))
-    return Source(source.form, lambda: arrays)
+
+
+def _arrays(matrices: list[Array], specs: tuple[Spec, ...]) -> list[Array]:
+    return list(map(from_words, matrices, specs))

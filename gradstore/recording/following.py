@@ -6,7 +6,7 @@ from typing import Any
 from gradstore.errors import NoPayloadError, parsing
 from gradstore.history.version import Version
 from gradstore.recording import run
-from gradstore.recording.marks import Mark, take_marks
+from gradstore.recording.marks import Mark, take_marks, unpack_marks
 from gradstore.recording.run import Rules
 from gradstore.store import Store
 
@@ -19,6 +19,7 @@ class Follower:
         self.version = snapshot
         self.environment = store.get(snapshot, attachment=run.ENVIRONMENT)
         self.state = run.whole_state(self.read(run.SNAPSHOT))
+        self._names_so_far = set(self.state["weights"])  # or a forger could drop a weight and bring in another as new
 
     def read(self, attachment: str, version: Version | None = None) -> Any:
         """An attachment, in the framework's arrays; an empty dict where there is none."""
@@ -39,7 +40,8 @@ class Follower:
     def apply_edits(self, version: Version) -> list[str]:
         """Take over the weights that were changed from outside before this step, and name those that existed."""
         edits = self.read(run.EDITS, version)
-        changed = [name for name in edits if name in self.state["weights"]]
+        changed = [name for name in edits if name in self._names_so_far]
+        self._names_so_far |= set(edits)
         self.state["weights"] |= edits
         if run.ENVIRONMENT in version.attachments:
             self.environment = self._store.get(version, attachment=run.ENVIRONMENT)
@@ -67,17 +69,14 @@ class Follower:
 def read_marks(store: Store, version: Version) -> dict[str, dict[str, Mark]]:
     stored = store.get(version, attachment=run.MARKS)
     with parsing("the marks of step", version.step):
-        return {
-            part: {name: Mark.from_bytes(mark) for name, mark in stored[part].items()}
-            for part in ("weights", "buffers")
-        }
+        return {part: unpack_marks(stored[part]) for part in ("weights", "buffers")}
 
 
 def deviations(state: run.State, recorded: dict[str, dict[str, Mark]]) -> dict[str, float]:
     found = {}
     for part, marks in recorded.items():
-        actual = take_marks({name: state[part][name] for name in marks if name in state[part]})
-        for name, mark in marks.items():
-            if name not in actual or actual[name].digest != mark.digest:
-                found[name] = actual[name].distance(mark) if name in actual else float("inf")
+        for name, mark in take_marks({name: each for name, each in state[part].items() if name in marks}).items():
+            if mark.digest != marks[name].digest:
+                found[name] = mark.distance(marks[name])
+        found |= {name: float("inf") for name in marks if name not in state[part]}
     return found

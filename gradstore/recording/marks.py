@@ -3,22 +3,26 @@
 A digest tells whether a tensor is the same. A few sampled values tell rounding from forgery when it is not.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from xxhash import xxh3_128_intdigest as _checksum_of
 
 from gradstore.codecs import tiles
 from gradstore.codecs.lossless.probes import positions
+from gradstore.ipld import dagcbor
+from gradstore.recording.capture import hook_threads
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.pool import default_threads
 from gradstore.values import frameworks, words
-from gradstore.values.dtypes import Array
+from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Source, to_numpy
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
+
+T = TypeVar("T")
 
 SAMPLES = 8
 
@@ -27,13 +31,8 @@ class Mark(NamedTuple):
     digest: bytes
     samples: bytes = b""
     """Little-endian float32."""
-
-    def to_bytes(self) -> bytes:
-        return self.digest + self.samples
-
-    @staticmethod
-    def from_bytes(data: bytes) -> "Mark":
-        return Mark(data[:32], data[32:])
+    checksum: int = 0
+    """Not stored. It is five times as fast as the digest, and good enough to notice a change by accident."""
 
     def distance(self, other: "Mark") -> float:
         """0 for equal content; otherwise how far apart the samples are, which may be 0 too."""
@@ -44,27 +43,53 @@ class Mark(NamedTuple):
         return relative_distance(np.frombuffer(self.samples, "<f4"), np.frombuffer(other.samples, "<f4"))
 
 
+def pack_marks(marks: Mapping[str, Mark]) -> bytes:
+    """One scalar, since a put spends more on each leaf than on hashing a small tensor."""
+    return dagcbor.encode({name: mark.digest + mark.samples for name, mark in marks.items()})
+
+
+def unpack_marks(data: bytes) -> dict[str, Mark]:
+    return {name: Mark(mark[:32], mark[32:]) for name, mark in dagcbor.decode(data).items()}
+
+
 def take_marks(leaves: Mapping[str, Any]) -> dict[str, Mark]:
-    def job(leaf: Any) -> workers.Job:
-        source = frameworks.source(leaf)
-        if source and source.form.layout == "dense":
-            return workers.Job(source.form.arrays[0].nbytes, partial(_mark, source))
-        return workers.Job(0, lambda: Mark(value_digest(leaf)))
+    return _for_each(leaves, _mark, lambda leaf: Mark(digest := value_digest(leaf), b"", _checksum_of(digest)))
 
-    marks: list[Mark] = []
+
+def changed_since(marks: Mapping[str, Mark], leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The leaves that `marks`, which `take_marks` gave, lack or no longer fit."""
+    checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)))
+    return {name: leaf for name, leaf in leaves.items() if name not in marks or marks[name].checksum != checksums[name]}
+
+
+def _for_each(leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], other: Callable[[Any], T]) -> dict[str, T]:
+    results: dict[str, T] = {}
+
+    def work(name: str, source: Source) -> None:
+        [array], [spec] = source.load(), source.form.arrays
+        results[name] = dense(np.ascontiguousarray(words.as_words(array, spec), spec.dtype.word).reshape(-1), spec)
+
     with no_fork():
-        workers.run([job(leaf) for leaf in leaves.values()], default_threads(), marks.append)
-    return dict(zip(leaves, marks, strict=True))
+        jobs = []
+        for name, leaf in leaves.items():  # in this thread, whose stream a GPU's tensors must wait for
+            if (source := frameworks.source(leaf)) and source.form.layout == "dense":
+                jobs.append(workers.Job(source.form.arrays[0].nbytes, partial(work, name, source)))
+            else:
+                results[name] = other(leaf)
+        workers.run(jobs, hook_threads())
+    return {name: results[name] for name in leaves}
 
 
-def _mark(source: Source) -> Mark:
-    [array], [spec] = source.load(), source.form.arrays
-    matrix, samples = tiles.as_matrix(array, spec), b""
+def _checksum(flat: Array, spec: Spec) -> int:
+    return _checksum_of(flat.data) ^ hash(spec)
+
+
+def _mark(flat: Array, spec: Spec) -> Mark:
+    samples = b""
     if spec.dtype.is_float and spec.dtype.itemsize == spec.dtype.word_size:
-        chosen = matrix.flat[positions(matrix.size, SAMPLES)].astype(spec.dtype.word).view(spec.dtype.numpy)
-        with np.errstate(all="ignore"):
-            samples = chosen.astype("<f4").tobytes()
-    return Mark(words.digest(matrix, spec), samples)
+        chosen = flat[positions(len(flat), SAMPLES)].view(spec.dtype.numpy)
+        samples = (chosen.clip(-3e38, 3e38) if chosen.itemsize > 4 else chosen).astype("<f4").tobytes()
+    return Mark(words.digest(flat, spec), samples, _checksum(flat, spec))
 
 
 def value_digest(value: Any) -> bytes:

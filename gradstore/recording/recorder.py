@@ -16,7 +16,7 @@ from gradstore.history.refs import check_name
 from gradstore.recording import extras, run
 from gradstore.recording.capture import Captured, capture
 from gradstore.recording.following import read_marks
-from gradstore.recording.marks import Mark, take_marks
+from gradstore.recording.marks import Mark, changed_since, pack_marks, take_marks
 from gradstore.recording.resuming import resume_point
 from gradstore.recording.run import Rules, State
 from gradstore.recording.writer import Queue, Step, Writer
@@ -64,7 +64,8 @@ class Recorder:
         self._side_codec = "fingerprint" if is_partial else "lossless"  # for what only a replay would need
         self._queue, self._writer = Queue(options.queue_bytes), Writer(store, ref, options.codec, options.window)
         self._current: Step | None = None  # between `_begin` and `_end`
-        self._latest: Step | None = None  # ended, but not yet handed over
+        self._latest: Step | None = None  # ended, but still open to logs
+        self._sealed: Step | None = None  # complete, but not yet sent
         self._early: dict[str, Captured] = {}
         self._next_meta: dict[str, Any] = {}
         self._logged_ahead: set[str] = set()
@@ -74,17 +75,26 @@ class Recorder:
         self.step = operator.index(options.start_step or 0)
         """The number of updates so far."""
         self._start(store, ref, state)
-        atexit.register(self.close)
+        atexit.register(self._close)
 
     def _start(self, store: Store, ref: str, state: State) -> None:
         if ref in store.refs:
             head = resume_point(store, ref, state, self._rules, self._options.start_step, self._options.rewind)
             snapshot = run.latest_with(store, head, run.SNAPSHOT)
-            self.step, self._writer.head, self._writer.snapshot = head.step, head.cid, snapshot and snapshot.cid
-            self._marks = read_marks(store, head)
+            self.step, self._writer.head, self._writer.snapshot = (
+                head.step,
+                head.cid,
+                snapshot.cid if snapshot else None,
+            )
+            weights, stored = take_marks(self._only_chosen(state["weights"])), read_marks(store, head)["weights"]
+            # Weights that were edited after the head's update are left out, so that the next step keeps them.
+            unedited = {
+                name: mark for name, mark in weights.items() if name in stored and stored[name].digest == mark.digest
+            }
+            self._marks = {"weights": unedited, "buffers": take_marks(state["buffers"])}
         else:
             self._latest = Step(self.step)
-            self._describe(self._latest, state, snapshot=True)
+            self._describe(self._latest, state, {}, snapshot=True)
             self.flush()
 
     def log(self, step: int | None = None, **values: Any) -> None:
@@ -104,7 +114,8 @@ class Recorder:
         """Say that the loop's iteration ends here, so that the next starts from the extras and generators of now."""
         self._check_open()
         self._early = {}
-        self._hand_over(with_resume=self._is_snapshot())
+        self._seal(with_resume=self._is_snapshot())
+        self._send()
 
     def flush(self) -> None:
         """End the step, and wait until all steps so far are on disk."""
@@ -132,14 +143,16 @@ class Recorder:
             if failure is not error:
                 error.add_note(f"gradstore could not write the last steps either: {failure}")
 
-    def _close(self, cleanly: bool) -> None:
+    def _close(self, cleanly: bool = False) -> None:
         if self._process != os.getpid():  # closed, or inherited by a forked worker
             return
         self._process = None
-        atexit.unregister(self.close)
+        atexit.unregister(self._close)
         self._detach()
-        # An exception may have come between the update and the scheduler, unless the next backward pass has run.
-        self._hand_over(with_resume=cleanly or (self._is_snapshot() and self._is_update_near()))
+        # An exception may have come between the update and the scheduler. Once the next backward pass has run
+        # it did not; but by then the generators have moved on, and only a snapshot's step has kept theirs.
+        self._seal(with_resume=self._is_snapshot() if self._is_update_near() else cleanly)
+        self._send()
         self._queue.flush()
 
     def _begin(self, state: State, gradients: Mapping[str, Any], settings: Any) -> None:
@@ -152,7 +165,7 @@ class Recorder:
             )
         is_recorded = number % options.every == 0 or number % options.snapshot_every == 0
         edits = self._edits(state) if self._marks and (is_recorded or self._is_snapshot()) else {}
-        self._hand_over(with_resume=self._is_snapshot(), edits=edits)
+        self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
             copied = capture(self._only_chosen(gradients), "the gradients")
@@ -166,22 +179,22 @@ class Recorder:
         self.step += 1
         step, meta = self._current, self._next_meta
         self._current, self._latest, self._next_meta, self._logged_ahead = None, step, {}, set(meta)
-        if not step:
-            self._marks = {}
-            return
-        step.meta = meta | ({"skipped": True} if skipped else {})
-        settings = {"given": self._settings, "whole": self._chosen is None, "closure": closure or []}
-        codec = {"closure/*/gradients/*": self._side_codec}
-        step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
-        self._describe(step, state, snapshot=self.step % self._options.snapshot_every == 0)
+        self._marks, marks_before = {}, self._marks
+        if step:
+            step.meta = meta | ({"skipped": True} if skipped else {})
+            settings = {"given": self._settings, "whole": self._chosen is None, "closure": closure or []}
+            codec = {"closure/*/gradients/*": self._side_codec}
+            step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
+            self._describe(step, state, marks_before.get("buffers", {}), self.step % self._options.snapshot_every == 0)
+        self._send()
 
-    def _describe(self, step: Step, state: State, snapshot: bool) -> None:
+    def _describe(self, step: Step, state: State, before: Mapping[str, Mark], snapshot: bool) -> None:
         """Attach what there is to say of the state after the step."""
-        before, buffers = self._marks.get("buffers", {}), state["buffers"]
+        buffers = state["buffers"]
         weights = state["weights"] if snapshot else self._only_chosen(state["weights"])
         self._marks = {"weights": take_marks(weights), "buffers": take_marks(buffers)}
         kept = self._marks | {"weights": self._only_chosen(self._marks["weights"])}
-        marks = {part: {name: mark.to_bytes() for name, mark in kept[part].items()} for part in kept}
+        marks = {part: pack_marks(kept[part]) for part in kept}
         step.attach(run.MARKS, Captured(marks, 0), chained=True)
         changed = {name: buffers[name] for name, mark in self._marks["buffers"].items() if before.get(name) != mark}
         if changed and self._side_codec == "lossless":
@@ -197,11 +210,17 @@ class Recorder:
     def _edits(self, state: State) -> dict[str, Any]:
         """The weights that are not as the last update left them."""
         known = self._marks["weights"]
-        weights = {name: each for name, each in state["weights"].items() if self._chosen is None or name in known}
-        return {name: weights[name] for name, mark in take_marks(weights).items() if known.get(name) != mark}
+        weights = {
+            name: each
+            for name, each in state["weights"].items()
+            if self._chosen is None or name in known or name in self._chosen
+        }
+        return changed_since(known, weights)
 
-    def _hand_over(self, with_resume: bool, edits: Mapping[str, Any] | None = None) -> None:
+    def _seal(self, with_resume: bool, edits: Mapping[str, Any] | None = None) -> None:
+        self._send()
         step, self._latest = self._latest, None
+        self._sealed = step  # first, so that it is written even if an extra fails
         if step and with_resume:
             parts = (self._early or self._capture_extras(late=False)) | self._capture_extras(late=True)
             parts["settings"] = capture(self._next_settings(), "the settings")
@@ -209,6 +228,10 @@ class Recorder:
             resume = {name: part.value for name, part in parts.items()}
             step.attach(run.RESUME, Captured(resume, sum(part.nbytes for part in parts.values())))
         self._early = {}
+
+    def _send(self) -> None:
+        """Not before the update is over: the writer would fight the hooks for the GIL."""
+        step, self._sealed = self._sealed, None
         if step:
             self._queue.add(step.nbytes, partial(self._writer.write, step))
 

@@ -38,4 +38,4 @@ class Recording:
     def close(self, error: BaseException | None = None) -> None:
         """Flush and detach. The trainer does this, unless it ends in an exception that it tells no callback of."""
         self.recorder = None
-        self._open.__exit__(error and type(error), error, None)
+        self._open.__exit__(type(error) if error else None, error, None)

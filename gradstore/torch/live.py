@@ -68,9 +68,10 @@ class Live:
         return {name: each.grad for name, each in self.weights.items() if each.grad is not None and id(each) in own}
 
     def groups(self) -> list[dict[str, Any]]:
-        """`param_groups`, with names for the parameters."""
+        """`param_groups`, with the names of the parameters in one string; see `members`."""
         return [
-            storable(group | {"params": [self._names[id(each)] for each in group["params"]]}) for group in self._groups
+            storable(group | {"params": "\0".join(self._names[id(each)] for each in group["params"])})
+            for group in self._groups
         ]
 
     def aliases(self) -> dict[str, str]:
@@ -103,10 +104,15 @@ class Live:
         self._groups.extend(dict(self.optimizer.defaults, params=[]) for _ in groups[len(self._groups) :])
         self.optimizer.state.clear()
         for group, recorded in zip(self._groups, groups, strict=True):
-            group["params"][:] = [self.weights[name] for name in recorded["params"]]
+            group["params"][:] = [self.weights[name] for name in members(recorded)]
             group.update({key: value for key, value in recorded.items() if key != "params"})
-            for name in set(recorded["params"]) & set(moments):
+            for name in set(members(recorded)) & set(moments):
                 self.optimizer.state[self.weights[name]] = placed_state(moments[name], self.weights[name], group)
+
+
+def members(group: Mapping[str, Any]) -> list[str]:
+    """The names of a recorded group's parameters."""
+    return list(filter(None, group["params"].split("\0")))
 
 
 def _describe(named: Mapping[str, Any], name: str) -> str:
@@ -121,7 +127,7 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in settings.items():
         value = _python_numbers(value)
         try:
-            if key != "params" and not isinstance(value, float | int | None):
+            if not isinstance(value, float | int | str | None):
                 flatten(value)
         except GradStoreError:
             continue

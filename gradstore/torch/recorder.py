@@ -44,7 +44,8 @@ class TorchRecorder(Recorder):
         self._hooks = hooks = ExitStack()
         hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
         after = hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
-        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # other hooks may edit the weights
+        # First among its kind, since the others may edit the weights.
+        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
         for weight in self._live.weights.values():
             if weight.requires_grad and weight.is_leaf:
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(self._note_backward))

@@ -15,7 +15,7 @@ from gradstore.recording.auditing import AuditReport, Checks, audit_run
 from gradstore.recording.plain import keywords
 from gradstore.recording.restoring import Restored, random_state_at, rebuild, resume_data
 from gradstore.store import Store
-from gradstore.torch.live import LOOSE, Live
+from gradstore.torch.live import LOOSE, Live, members
 from gradstore.torch.rules import OptimizerLike, TorchRules, class_name
 
 
@@ -111,7 +111,7 @@ def audit(
         with torch.enable_grad():
             given = recompute(model, step)
         groups = store.get(f"{label(revision)}@{step}", attachment=run.SETTINGS, names="given/*")["given"]["groups"]
-        trained = {name for group in groups for name in group["params"]}
+        trained = {name for group in groups for name in members(group)}
         found = given if isinstance(given, Mapping) else {name: each.grad for name, each in live.weights.items()}
         return {name: each for name, each in found.items() if each is not None and name in trained}
 

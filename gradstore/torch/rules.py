@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from gradstore.errors import InvalidInputError
 from gradstore.recording.run import Rules, State, Update
-from gradstore.torch.live import inner_optimizer, placed, placed_state
+from gradstore.torch.live import inner_optimizer, members, placed, placed_state
 
 OptimizerLike = Optimizer | Callable[..., Optimizer] | None
 
@@ -67,13 +67,13 @@ class TorchRules(Rules):
         if not settings["called"]:
             return state
         weights, moments = state["weights"], state["optimizer"]
-        names = [name for group in settings["groups"] for name in group["params"]]
+        names = [name for group in settings["groups"] for name in members(group)]
         for name in names:
             weights[name] = _laid_out(weights[name], *environment["layouts"].get(name, ("cpu", None)))
-        groups = [group | {"params": [weights[name] for name in group["params"]]} for group in settings["groups"]]
+        groups = [group | {"params": [weights[name] for name in members(group)]} for group in settings["groups"]]
         optimizer = self._optimizer(environment, groups)
         for group, named in zip(groups, settings["groups"], strict=True):
-            for name in set(named["params"]) & set(moments):
+            for name in set(members(named)) & set(moments):
                 optimizer.state[weights[name]] = placed_state(moments[name], weights[name], group)
         for key in ("grad_scale", "found_inf"):
             value = settings.get(key)
@@ -143,8 +143,10 @@ def _twin(model: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
 
 def layout_of(weight: torch.Tensor) -> tuple[str, tuple[int, ...] | None]:
     """Its device and, unless it is contiguous, its axes from the outermost to the innermost."""
-    order = sorted(range(weight.ndim), key=lambda axis: -weight.stride(axis))
-    return str(weight.device), None if weight.is_contiguous() else tuple(order)
+    order = (
+        None if weight.is_contiguous() else tuple(sorted(range(weight.ndim), key=lambda axis: -weight.stride()[axis]))
+    )
+    return weight.device.type, order
 
 
 def _laid_out(weight: torch.Tensor, device: str, order: tuple[int, ...] | None) -> torch.Tensor:

@@ -229,8 +229,10 @@ def test_an_exception_flushes_and_passes_through(store):
 
 
 def test_a_recorder_that_is_never_closed_flushes_at_exit(store):
-    code = "from tests.torch.test_record import *; import sys; m, o = make(); record(gradstore.open(sys.argv[1]), 'run', m, o)"
-    python(code + "; [plain_step(m, o) for _ in range(4)]", store.path)
+    start = "m, o = make(); record(gradstore.open(sys.argv[1]), 'run', m, o)"
+    python(
+        f"import sys; from tests.torch.test_record import *; {start}; [plain_step(m, o) for _ in 'four']", store.path
+    )
     assert store.info("run").step == 4
 
 
@@ -246,14 +248,14 @@ def test_a_failed_write_is_raised_in_the_training_thread(store):
 def test_training_waits_when_the_queue_is_full_and_no_sooner(store, monkeypatch):
     (model, optimizer), put, gate = make(), store.put, threading.Event()
     step_bytes = sum(each.nbytes for each in model.state_dict().values())
-    with record(store, "run", model, optimizer, queue_bytes=3 * step_bytes) as recorder:
+    with record(store, "run", model, optimizer, queue_bytes=3 * step_bytes):
         monkeypatch.setattr(store, "put", lambda *a, **k: gate.wait(60) and put(*a, **k))
         for _ in range(4):  # three in the queue, and the latest
             plain_step(model, optimizer)
         fifth = threading.Thread(target=plain_step, args=(model, optimizer))
         fifth.start()
         fifth.join(0.5)
-        assert recorder.step == 4
+        assert fifth.is_alive()
         gate.set()
         fifth.join()
     assert audit(store, "run").replayed == 5

@@ -33,10 +33,7 @@ CASES = [
 
 
 def build(kind, dtype, flags):
-    if kind is optim.SparseAdam:
-        model = nn.Embedding(30, 6, sparse=True, dtype=dtype)
-    else:
-        model = network(dtype)
+    model = nn.Embedding(30, 6, sparse=True, dtype=dtype) if kind is optim.SparseAdam else network(dtype)
     parameters = [each for each in model.parameters() if each.ndim == 2 or kind is not optim.Muon]
     return model, kind(parameters, **{"lr": 0.01} | OPTIONS.get(kind.__name__, {}) | flags)
 

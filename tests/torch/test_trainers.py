@@ -62,7 +62,8 @@ class Regression(lightning.LightningModule):
 def fit(store, folder, model, steps, checkpoint=None):
     trainer = lightning.Trainer(
         max_steps=steps, accumulate_grad_batches=2, gradient_clip_val=0.01, accelerator="cpu", default_root_dir=folder,
-        logger=False, enable_progress_bar=False, enable_model_summary=False, callbacks=[LightningCallback(store, "run")],
+        logger=False, enable_progress_bar=False, enable_model_summary=False,
+        callbacks=[LightningCallback(store, "run")],
     )  # fmt: skip
     trainer.fit(model, torch.utils.data.DataLoader(torch.randn(64, 8), 8), ckpt_path=checkpoint)
     return trainer
