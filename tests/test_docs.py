@@ -11,6 +11,10 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 PRINTS = {
     "branches.py": ["fast: step 19", "30 versions", "sound: True"],
     "delta_coder.py": ["exact: True"],
+    "jax_optax.py": ["Adam's count: 20", "steps 0 to 50 follow from each other bit for bit"],
+    "lightning_module.py": ["steps 0 to 30 follow from each other bit for bit"],
+    "numpy_loop.py": ["steps 0 to 100 follow from each other bit for bit"],
+    "trainer.py": ["steps 0 to 20 follow from each other bit for bit"],
     "pytorch_loop.py": ["first NaN at step 21, in ['0.weight']", "input feature: 7"],
 }
 
@@ -23,6 +27,7 @@ def test_a_pages_python_runs_and_its_assertions_hold(page, tmp_path, monkeypatch
     exec(compile(code, page, "exec"), {})
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda example: example.name)
 def test_an_example_prints_what_it_sets_out_to_show(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
