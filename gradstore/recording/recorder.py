@@ -51,7 +51,7 @@ class Options:
 class Recorder:
     """Records a run until it is closed. An adapter calls `_begin` before each update and `_end` after it.
 
-    A step is handed to the writer only when the next begins, since logs and schedulers come after the update.
+    A step is handed to the writer only after the next one, since logs and schedulers come after the update.
     """
 
     def __init__(self, store: Store, ref: str, state: State, rules: Rules, options: Options) -> None:
@@ -68,7 +68,7 @@ class Recorder:
         self._sealed: Step | None = None  # complete, but not yet sent
         self._early: dict[str, Captured] = {}
         self._next_meta: dict[str, Any] = {}
-        self._logged_ahead: set[str] = set()
+        self._logged_ahead: set[str] | None = None  # the keys that came ahead of every update so far
         self._marks: dict[str, dict[str, Mark]] = {}
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
@@ -81,11 +81,8 @@ class Recorder:
         if ref in store.refs:
             head = resume_point(store, ref, state, self._rules, self._options.start_step, self._options.rewind)
             snapshot = run.latest_with(store, head, run.SNAPSHOT)
-            self.step, self._writer.head, self._writer.snapshot = (
-                head.step,
-                head.cid,
-                snapshot.cid if snapshot else None,
-            )
+            self.step, self._writer.head = head.step, head.cid
+            self._writer.snapshot = snapshot.cid if snapshot else None
             weights, stored = take_marks(self._only_chosen(state["weights"])), read_marks(store, head)["weights"]
             # Weights that were edited after the head's update are left out, so that the next step keeps them.
             unedited = {
@@ -103,8 +100,7 @@ class Recorder:
         if step not in (None, self.step, self.step + 1) or (step == self.step and not self._can_log_latest()):
             raise InvalidInputError(f"step {step} takes no logs now: the last step is {self.step}")
         for key, value in decode_meta(encode_meta(values)).items():
-            # A key that the last step got ahead of its update is one that this loop logs ahead of updates.
-            ahead = self._is_update_near() or key in self._logged_ahead or not self._can_log_latest()
+            ahead = self._is_update_near() or key in (self._logged_ahead or ()) or not self._can_log_latest()
             if ahead if step is None else step > self.step:
                 self._next_meta[key] = value
             elif self._latest:
@@ -178,7 +174,8 @@ class Recorder:
         """`closure` is what further calls of a closure gave, already captured."""
         self.step += 1
         step, meta = self._current, self._next_meta
-        self._current, self._latest, self._next_meta, self._logged_ahead = None, step, {}, set(meta)
+        self._current, self._latest, self._next_meta = None, step, {}
+        self._logged_ahead = set(meta) if self._logged_ahead is None else self._logged_ahead & set(meta)
         self._marks, marks_before = {}, self._marks
         if step:
             step.meta = meta | ({"skipped": True} if skipped else {})

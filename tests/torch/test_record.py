@@ -167,6 +167,17 @@ def test_a_log_reaches_its_step_from_anywhere_in_the_loop(store, place):
     assert store.info("run@3").meta["accuracy"] == 0.5
 
 
+def test_one_log_after_a_flush_does_not_shift_the_later_ones(store):
+    model, optimizer = make()
+    with record(store, "run", model, optimizer) as recorder:
+        for step in range(1, 6):
+            plain_step(model, optimizer)
+            if step == 2:
+                recorder.flush()
+            recorder.log(n=step)
+    assert [version.meta.get("n") for version in store.log("run")] == [5, 4, 3, None, 1, None]
+
+
 @pytest.mark.parametrize("options", [{"codec": "fingerprint"}, {"every": 4}, {"names": "4.*"}, {"window": 3}], ids=str)
 def test_a_partial_run_restores_exactly_at_snapshots_and_between_them_only_on_request(store, options):
     states = train(store, 17, snapshot_every=10, **options)
