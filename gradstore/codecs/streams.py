@@ -14,6 +14,7 @@ _HUFFMAN = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17, chain_log=6, search_log=1
 )
 _MIN_CODED_BYTES = 24
+_GAP = np.dtype("<u4")
 
 
 class _Contexts(threading.local):
@@ -77,6 +78,10 @@ class Writer:
         self.stream(np.minimum(numbers, 255).astype(np.uint8))
         self.planes(numbers[numbers >= 255])
 
+    def places(self, places: Array) -> None:
+        """Rising places in a tile, as the numbers of words that lie between them."""
+        self.numbers((np.diff(places, prepend=-1) - 1).astype(_GAP))
+
 
 class Reader:
     """Takes a chunk apart. Every result has exactly the length asked for, so kernels may trust it."""
@@ -135,3 +140,9 @@ class Reader:
         numbers, large = small.astype(dtype), np.flatnonzero(small == 255)
         numbers[large] = self.planes(np.empty(len(large), dtype))
         return numbers
+
+    def places(self, count: int, size: int) -> Array:
+        places: Array = np.cumsum(self.numbers(count, _GAP), dtype=np.int64) + np.arange(count)
+        if count and places[-1] >= size:
+            raise CorruptError("a chunk points outside its tile")
+        return places

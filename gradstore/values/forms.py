@@ -88,8 +88,13 @@ def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
     return np.asarray(steps * scales.reshape(along).astype(np.float32))
 
 
-def check_indices(form: Form, indices: Array) -> None:
-    """Refuse sparse indices that point outside their tensor."""
+def points_outside(form: Form, indices: Array) -> bool:
+    """Whether any of a sparse tensor's indices lies outside its shape."""
     sizes = np.array(form.shape[: len(indices)]).reshape(-1, 1)
-    if ((indices < 0) | (indices >= sizes)).any():
+    return bool(((indices < 0) | (indices >= sizes)).any())
+
+
+def check_indices(form: Form, indices: Array) -> None:
+    """Refuse stored indices that point outside their tensor."""
+    if points_outside(form, indices):
         raise CorruptError(f"a sparse tensor of shape {form.shape} has an index outside that shape")

@@ -8,7 +8,7 @@ import torch
 
 from gradstore.errors import InvalidInputError
 from gradstore.values.dtypes import DTYPES, Array, Spec
-from gradstore.values.forms import Form, Source, check_indices
+from gradstore.values.forms import Form, Source, check_indices, points_outside
 from gradstore.values.words import from_words
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -46,7 +46,7 @@ def source(tensor: torch.Tensor) -> Source:
     coo = tensor if tensor.is_sparse else tensor.to_sparse_coo()
     form = Form("coo", dtype, shape, (coo.sparse_dim(), coo._nnz(), int(coo.is_coalesced())))
     indices = _bits(coo._indices())
-    if ((indices < 0) | (indices >= np.array(shape[: len(indices)]).reshape(-1, 1))).any():
+    if points_outside(form, indices):
         raise InvalidInputError(f"it has an index outside its shape, {shape}")
     return Source(form, lambda: [_bits(coo._values()), indices])
 

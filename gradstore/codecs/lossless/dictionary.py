@@ -10,7 +10,6 @@ import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import frozen
-from gradstore.errors import CorruptError
 from gradstore.runtime.jit import kernel, shl, shr
 from gradstore.values.dtypes import Array
 
@@ -30,16 +29,14 @@ class Dictionary(NamedTuple):
     def write(self, body: Writer) -> None:
         body.varint(len(self.mantissas).bit_length() - 1, len(self.places))
         body.planes(self.mantissas)
-        body.numbers((np.diff(self.places, prepend=-1) - 1).astype(_U32))
+        body.places(self.places)
         body.planes(self.exceptions)
 
     @staticmethod
     def read(reader: Reader, size: int) -> "Dictionary":
         bits, count = reader.varint(MAX_BITS), reader.varint(size)
         mantissas = reader.planes(np.empty(1 << bits, _U32))
-        places = np.cumsum(reader.numbers(count, _U32), dtype=np.int64) + np.arange(count)
-        if count and places[-1] >= size:
-            raise CorruptError("a dictionary chunk points outside its tile")
+        places = reader.places(count, size)
         return Dictionary(mantissas, places, reader.planes(np.empty(count, _U32)))
 
     def undo(self, ranked: Array) -> None:

@@ -3,10 +3,7 @@
 import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.errors import CorruptError
 from gradstore.values.dtypes import Array
-
-_GAP = np.dtype("<u4")
 
 
 def encode(body: Writer, tile: Array, base: Array) -> None:
@@ -15,15 +12,13 @@ def encode(body: Writer, tile: Array, base: Array) -> None:
     positions = np.flatnonzero(words != before)
     steps = words[positions] - before[positions]
     body.varint(len(positions))
-    body.numbers((np.diff(positions, prepend=-1) - 1).astype(_GAP))
+    body.places(positions)
     body.numbers(((steps << 1) ^ -(steps >> 8 * words.itemsize - 1)) - 1)
 
 
 def decode(reader: Reader, base: Array, out: Array) -> None:
     count = reader.varint(out.size)
-    positions = np.cumsum(reader.numbers(count, _GAP), dtype=np.int64) + np.arange(count)
-    if count and positions[-1] >= out.size:
-        raise CorruptError("a sparse chunk points outside its tile")
+    positions = reader.places(count, out.size)
     folded = reader.numbers(count, out.dtype) + 1
     out[...] = base
     out.reshape(-1)[positions] += (folded >> 1) ^ -(folded & 1)
