@@ -9,6 +9,8 @@ be coded against a *base*, an earlier tensor. All of it lies in *blocks* of at m
 """
 
 from gradstore import codecs, tensorlogic
+from gradstore.codecs.compressed import Compressed
+from gradstore.codecs.compressor import Compressor
 from gradstore.errors import (
     ConflictError,
     CorruptError,
@@ -32,6 +34,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Attachment",
     "AttachmentInfo",
+    "Compressed",
+    "Compressor",
     "ConflictError",
     "CorruptError",
     "FormatVersionError",

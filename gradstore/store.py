@@ -9,6 +9,7 @@ from typing import Any, Literal
 from multiformats import CID
 
 from gradstore.blocks.database import Database
+from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history import commit, refs
@@ -54,16 +55,18 @@ class Store:
         *,
         ref: str | None = None,
         step: int | None = None,
-        codec: CodecLike = "lossless",
+        codec: CodecLike | Compressor = "lossless",
+        feedback: Literal["ef21"] | None = None,
         meta: Mapping[Any, Any] | None = None,
         attachments: Mapping[str, Any] | None = None,
     ) -> CID:
         """Store an array, or a tree of arrays and scalars, as a new version. It is on disk when this returns.
 
         `ref` alone appends to that ref. With `parent` too, the ref must be at a parent or not exist yet.
+        With `feedback="ef21"`, a lossy codec codes the difference from what the first parent decodes to.
         """
         with no_fork():
-            return write.put(self._context, value, parent, ref, step, codec, meta, attachments).cid()
+            return write.put(self._context, value, parent, ref, step, codec, feedback, meta, attachments).cid()
 
     def get(
         self,

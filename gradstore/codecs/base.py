@@ -1,7 +1,9 @@
-"""What a codec is."""
+"""What a codec is, and the kind that codes an array exactly, tile by tile."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from gradstore.errors import NoPayloadError
 from gradstore.values.dtypes import Array, DType
@@ -12,6 +14,27 @@ FULL_COST = 8
 MAX_CHAIN_COST = 16 * FULL_COST
 """The most that an array and all its bases may cost together."""
 
+HOP_BYTES = 16384  # fetching one more base takes as long as decoding this much
+
+
+class Codec:
+    """A frozen dataclass whose fields are its options. `str` gives the text that `parse_codec` takes."""
+
+    id: ClassVar[str]
+    """Names the byte format, for ever. Decoding needs nothing else, and so none of the options."""
+
+    has_payload: ClassVar[bool] = True
+
+    def __str__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in options_of(type(self)))
+        shown = (f"{field.name}={value}" for field, value in values if value != field.metadata.get("silent"))
+        return f"{self.id}:{','.join(shown)}".removesuffix(":")
+
+
+def options_of(kind: type) -> tuple[dataclasses.Field[Any], ...]:
+    """One is left out of the codec's text while it is None, or the value that its metadata calls "silent"."""
+    return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+
 
 class Encoded(NamedTuple):
     """One tile's chunk, and what decoding it costs."""
@@ -20,17 +43,12 @@ class Encoded(NamedTuple):
     cost: int = FULL_COST
 
 
-class Codec:
+class TileCodec(Codec):
     """Turns tiles into chunks and back. A tile is a contiguous matrix of words; see `tiles`.
 
     `bases` are the same tile of earlier arrays, nearest first. The defaults describe a codec that stores
     nothing and uses no base.
     """
-
-    id: ClassVar[str]
-    """Names the byte format, for ever. Decoding needs nothing else."""
-
-    has_payload: ClassVar[bool] = True
 
     def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
         """`slight` says that the tile is too small a part of its value to be worth any time."""
@@ -52,5 +70,8 @@ class Codec:
         """Whether an array of `size` words is likely to gain from a base, judging by their probes."""
         return False
 
-    def __str__(self) -> str:
-        return self.id
+
+def sparse_cost(words: Array, moved: int) -> int:
+    """The cost of a delta that changes `moved` of the words."""
+    share = 3 * moved / words.size + HOP_BYTES / (HOP_BYTES + words.nbytes) + 1 / 16
+    return min(math.ceil(FULL_COST * share), FULL_COST)

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from blake3 import blake3
 
-from gradstore.codecs import tiles
+from gradstore.codecs import envelope, tiles
+from gradstore.codecs.envelope import CHECK_BYTES
 from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError
+from gradstore.errors import InvalidInputError
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.pool import default_threads
@@ -19,8 +19,6 @@ from gradstore.values import frameworks, words
 from gradstore.values.dtypes import Array, Spec
 
 _MAGIC = b"GSD"
-_FORMAT = b"\x01"
-_CHECK_BYTES = 8
 
 
 def encode_delta(base: Any, target: Any) -> bytes:
@@ -40,24 +38,15 @@ def encode_delta(base: Any, target: Any) -> bytes:
         workers.run(_jobs(spec, encode), default_threads(), chunks.append)
         lengths = Writer()
         lengths.varint(*map(len, chunks))
-        data = b"".join([_MAGIC, _FORMAT, words.digest(before, spec)[:_CHECK_BYTES], lengths.finish(), *chunks])
-    return data + blake3(data).digest(_CHECK_BYTES)
+        return envelope.seal(_MAGIC, words.digest(before, spec)[:CHECK_BYTES], lengths.finish(), *chunks)
 
 
 def decode_delta(base: Any, data: bytes) -> Array:
     """The target that `encode_delta(base, target)` made `data` from, as a fresh NumPy array."""
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise InvalidInputError(f"a delta is bytes, not {type(data).__name__}")
-    view = memoryview(bytes(data))
-    body, check = view[:-_CHECK_BYTES], view[-_CHECK_BYTES:]
-    if body[: len(_MAGIC)] != _MAGIC or blake3(body).digest(_CHECK_BYTES) != check:
-        raise CorruptError("the delta is cut or damaged, or did not come from encode_delta")
-    reader = Reader(body[len(_MAGIC) :])
-    if reader.take(1) != _FORMAT:
-        raise FormatVersionError("a newer release made this delta; upgrade gradstore")
+    reader = Reader(envelope.unseal(_MAGIC, data, "a delta", "encode_delta"))
     with no_fork():
         spec, before = _matrix(base, "base")
-        if reader.take(_CHECK_BYTES) != words.digest(before, spec)[:_CHECK_BYTES]:
+        if reader.take(CHECK_BYTES) != words.digest(before, spec)[:CHECK_BYTES]:
             raise InvalidInputError("this is not the base that the delta was made against")
         lengths = [reader.varint(tiles.TILE_BYTES) for _ in range(tiles.grid(spec).count)]
         chunks = [reader.take(length) for length in lengths]

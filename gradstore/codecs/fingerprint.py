@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from gradstore.codecs.base import Codec
+from gradstore.codecs.base import TileCodec
 
 
 @dataclass(frozen=True)
-class Fingerprint(Codec):
+class Fingerprint(TileCodec):
     """Keeps no payload: only the digest and the statistics that every tensor gets."""
 
     id = "fingerprint"

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradstore.codecs.base import Codec, Encoded
+from gradstore.codecs.base import Encoded, TileCodec
 from gradstore.errors import CorruptError
 from gradstore.values.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
-class Raw(Codec):
+class Raw(TileCodec):
     """Exact, and uncompressed."""
 
     id = "raw"

@@ -42,7 +42,9 @@ class Writer:
     def extend(self, other: "Writer") -> None:
         self._pieces += other._pieces
 
-    def put(self, data: bytes) -> None:
+    def sized(self, data: bytes) -> None:
+        """A length, then the bytes."""
+        self.varint(len(data))
         self._pieces.append(data)
 
     def varint(self, *numbers: int) -> None:
@@ -100,6 +102,9 @@ class Reader:
             raise CorruptError("a chunk is cut short")
         return self._data[self._at - length : self._at]
 
+    def sized(self, most: int) -> memoryview:
+        return self.take(self.varint(most))
+
     def varint(self, most: int) -> int:
         data, at, number, shift, byte = self._data, self._at, 0, 0, 0x80
         while byte > 0x7F:
@@ -116,7 +121,7 @@ class Reader:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
     def stream(self, count: int) -> Array:
-        data: bytes | memoryview = self.take(self.varint(count))
+        data: bytes | memoryview = self.sized(count)
         if len(data) < count:
             try:
                 if zstandard.frame_content_size(data) != count:

@@ -3,10 +3,8 @@
 import math
 from functools import lru_cache
 
-import numpy as np
-
 from gradstore.values.dtypes import Array, Spec
-from gradstore.values.words import as_words
+from gradstore.values.words import as_words, contiguous
 
 TILE_BYTES = 1 << 20
 TILE_COLUMNS = 4096  # a wider tile has too few rows to pay for its column scales
@@ -62,8 +60,7 @@ def as_matrix(array: Array, spec: Spec) -> Array:
 
 def cut(matrix: Array, spec: Spec, tile: int) -> Array:
     """One tile of a matrix: contiguous, little-endian and read-only."""
-    words = np.ascontiguousarray(grid(spec).place(matrix, tile), spec.dtype.word)
-    return frozen(words if words.flags.aligned else words.copy())
+    return frozen(contiguous(grid(spec).place(matrix, tile), spec))
 
 
 def frozen(array: Array) -> Array:

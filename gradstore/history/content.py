@@ -11,7 +11,7 @@ from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import Database
 from gradstore.errors import CorruptError, parsing, typed
 from gradstore.history.lists import StoredList, write_bytes, write_list
-from gradstore.history.payload import Entry
+from gradstore.history.payload import Entry, Loss
 from gradstore.history.summary import Summary, pack_summaries, unpack_summaries
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
@@ -40,11 +40,21 @@ class TensorInfo:
     zeros: int
     nonfinite: int
     codec: str
+    """As it was asked for, with its options."""
     delta: bool
     """Whether it is coded against a base."""
     raw_bytes: int
     stored_bytes: int
     """The length of its chunks, which other versions may share."""
+    stored_as: str
+    """The id of the codec that decodes it: the choice of `adaptive`, or `lossless` for a keyframe."""
+    decoded_digest: str
+    """Of what `get` returns. All of the above describes what was put."""
+    error: float = 0.0
+    """The measured L2 error, relative to `norm`."""
+    max_error: float = 0.0
+    """The largest error of one value."""
+    feedback: str | None = None
 
 
 def write_content(
@@ -125,6 +135,7 @@ class Content:
         digest = summary.digest
         if len(arrays) > 1:
             digest = blake3(dagcbor.encode([*form.to_fields(), *(self.summaries[at].digest for at in arrays)])).digest()
+        loss = entries[0].loss or Loss(digest, 0.0, 0.0, None)
         return TensorInfo(
             name,
             form.dtype.name,
@@ -132,8 +143,13 @@ class Content:
             form.layout,
             digest.hex(),
             *summary[1:],
-            codec=entries[0].codec,
+            codec=entries[0].label or entries[0].codec,
             delta=any(entry.base for entry in entries),
             raw_bytes=sum(spec.nbytes for spec in form.arrays),
             stored_bytes=sum(chunk.length for entry in entries for chunk in entry.read_chunks(self._database)),
+            stored_as=entries[0].codec,
+            decoded_digest=loss.digest.hex(),
+            error=loss.error,
+            max_error=loss.max_error,
+            feedback=loss.feedback,
         )

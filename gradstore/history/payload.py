@@ -1,5 +1,6 @@
 """Payload entries: where a stored array's chunks lie, and what they were coded against."""
 
+import struct
 from typing import Any, NamedTuple
 
 from gradstore.blocks.batch import Batch
@@ -13,9 +14,12 @@ OWN_BLOCK_BYTES = 1 << 16  # LMDB wastes half a page on each value, so smaller c
 PACK_BYTES = 1 << 18
 INLINE_CHUNKS_BYTES = 1 << 14
 
+_LOSS = struct.Struct("<32s2dB")
+_FEEDBACKS = (None, "ef21", "residual")
+
 
 class Chunk(NamedTuple):
-    """A tile's bytes: a slice of a raw block."""
+    """A tile's bytes, or a piece of a lossy payload: a slice of a raw block."""
 
     block: Link
     offset: int
@@ -30,34 +34,57 @@ class Chunk(NamedTuple):
         return block[self.offset : self.offset + self.length]
 
 
+class Loss(NamedTuple):
+    """What became of an array under a lossy codec."""
+
+    digest: bytes
+    """Of what it decodes to."""
+    error: float
+    max_error: float
+    feedback: str | None
+
+
 class Entry(NamedTuple):
-    """One array's payload. As a node of its own, without the probe, it is the base of a later array."""
+    """One array's payload."""
 
     codec: str
     chunks: Any = None
-    """A stored list with a chunk for each tile; None where the codec keeps no payload."""
+    """A stored list of chunks; None where the codec keeps no payload."""
     cost: int = 0
     """Of decoding this array and all its bases."""
     base: Link | None = None
     probe: bytes = b""
+    label: str = ""
+    """The codec as it was asked for, with its options, where that says more than its id."""
+    loss: Loss | None = None
 
-    def to_node(self, with_probe: bool = True) -> dict[str, Any]:
+    def as_base(self) -> dict[str, Any]:
+        """Just what decoding needs: the node that a later array links to."""
         node: dict[str, Any] = {"codec": self.codec}
         if self.chunks is not None:
             node |= {"chunks": self.chunks, "cost": self.cost}
         if self.base:
             node["base"] = self.base
-        if self.probe and with_probe:
+        return node
+
+    def to_node(self) -> dict[str, Any]:
+        node = self.as_base()
+        if self.probe:
             node["probe"] = self.probe
+        if self.label:
+            node["label"] = self.label
+        if self.loss:
+            node["loss"] = _LOSS.pack(*self.loss[:3], _FEEDBACKS.index(self.loss.feedback))
         return node
 
     @staticmethod
     def from_node(node: Any) -> "Entry":
         if type(node) is dict:  # checked without `parsing`, which would double the time for each tensor
             codec, cost, base, probe = node.get("codec"), node.get("cost", 0), node.get("base"), node.get("probe", b"")
-            is_typed = type(codec) is str and type(cost) is int and type(probe) is bytes
+            label, loss = node.get("label", ""), _loss(node["loss"]) if "loss" in node else None
+            is_typed = type(codec) is str and type(cost) is int and type(probe) is bytes and type(label) is str
             if is_typed and 0 <= cost <= MAX_CHAIN_COST and (base is None or type(base) is Link):
-                return Entry(node["codec"], node.get("chunks"), cost, base, probe)
+                return Entry(node["codec"], node.get("chunks"), cost, base, probe, label, loss)
         raise CorruptError("a payload entry is malformed")
 
     def read_chunks(self, database: Database) -> list[Chunk]:
@@ -68,9 +95,23 @@ class Entry(NamedTuple):
             chunks.append(Chunk._make(row))
         return chunks
 
+    def read_base(self, database: Database) -> "Entry":
+        assert self.base
+        base = Entry.from_node(database.node(self.base))
+        if base.cost >= self.cost or base.chunks is None:  # falling costs bound the chain's length
+            raise CorruptError(f"block {self.base} cannot be a base")
+        return base
+
     def links(self, database: Database) -> list[Link]:
         """The nodes that it leads to directly: its base, and the pages of its chunk list."""
         return ([self.base] if self.base else []) + StoredList(database, self.chunks or []).links()
+
+
+def _loss(data: object) -> Loss:
+    if type(data) is not bytes or len(data) != _LOSS.size or data[-1] >= len(_FEEDBACKS):
+        raise CorruptError("the loss in a payload entry is malformed")
+    digest, error, max_error, feedback = _LOSS.unpack(data)
+    return Loss(digest, error, max_error, _FEEDBACKS[feedback])
 
 
 def write_chunk_list(batch: Batch, chunks: list[Chunk]) -> Any:

@@ -1,4 +1,4 @@
-"""Encode one array of a value: reuse its predecessor, code it against that, or code it alone."""
+"""Encode one array exactly: reuse its predecessor, code it against that, or code it alone."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradstore.blocks.batch import Batch
 from gradstore.codecs import tiles
-from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Codec
+from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, TileCodec
 from gradstore.errors import CorruptError
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, own_link, write_chunk_list
 from gradstore.history.summary import Summary
@@ -21,7 +21,7 @@ from gradstore.values.dtypes import Array, Spec
 
 
 class Predecessor(NamedTuple):
-    """The array of the same name, dtype, shape and codec in the value before."""
+    """The array of the same name, dtype and shape in the value before."""
 
     entry: Entry
     summary: Summary
@@ -42,10 +42,11 @@ class ArrayEncoder:
     """Call `jobs`, give each job's result to `accept` in order, then call `finish`."""
 
     def __init__(
-        self, context: Context, decoder: Decoder, spec: Spec, codec: Codec, before: Predecessor | None
+        self, context: Context, decoder: Decoder, spec: Spec, codec: TileCodec, before: Predecessor | None
     ) -> None:
         self._context, self._decoder = context, decoder
-        self._spec, self._codec, self._before = spec, codec, before
+        self._spec, self._codec = spec, codec
+        self._before = before if before and before.entry.codec == codec.id and not before.entry.loss else None
         self._token = object()  # stands for the array in the cache until its chunks have their places
         self._probe = b""
         self._digest = b""
@@ -53,7 +54,7 @@ class ArrayEncoder:
         self._base: Operation | None = None
         self._measures: list[Measures] = []
         self._chunk_numbers: list[int] = []
-        self._cost = 0
+        self._cost = self.coded_bytes = 0
         self.measures: Measures | None = None
         """Set this where the array's own statistics are not the ones to store."""
 
@@ -106,6 +107,7 @@ class ArrayEncoder:
         if tile.data is not None:
             self._chunk_numbers.append(chunks.add(tile.data, tile.link))
             self._cost += tile.cost
+            self.coded_bytes += len(tile.data)
             self._uses_base |= tile.uses_base
 
     def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
@@ -118,7 +120,7 @@ class ArrayEncoder:
         chunks = [places[number] for number in self._chunk_numbers]
         cost, base = -(-self._cost // max(len(chunks), 1)), None
         if self._uses_base and self._base:
-            cost, base = cost + self._base.entry.cost, batch.add_node(self._base.entry.to_node(with_probe=False))
+            cost, base = cost + self._base.entry.cost, batch.add_node(self._base.entry.as_base())
         entry = Entry(self._codec.id, write_chunk_list(batch, chunks), cost, base, self._probe)
         for index, chunk in enumerate(chunks if self._keep else ()):
             if (tile := self._context.cache.pop((self._token, index))) is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Hashable
 
 from gradstore.blocks.database import Database
+from gradstore.codecs.base import TileCodec
 from gradstore.codecs.registry import stored_codec
 from gradstore.codecs.tiles import grid
 from gradstore.errors import CorruptError
@@ -24,11 +25,18 @@ class Operation:
         self.grid = grid(spec)
         self.entry = entry
         self.codec = stored_codec(entry.codec)
+        self.is_tiled = isinstance(self.codec, TileCodec)
+        """If not, it is lossy, and its chunks are the pieces of one payload."""
+
+    @property
+    def tile_codec(self) -> TileCodec:
+        assert isinstance(self.codec, TileCodec)
+        return self.codec
 
     @lazy
     def chunks(self) -> list[Chunk]:
         chunks, tiles = self.entry.read_chunks(self._database), self.grid.count
-        if len(chunks) != tiles:
+        if self.is_tiled and len(chunks) != tiles:
             raise CorruptError(f"an array of {self.spec} has {len(chunks)} chunks for its {tiles} tiles")
         return chunks
 
@@ -36,18 +44,27 @@ class Operation:
     def base(self) -> "Operation | None":
         if not self.entry.base:
             return None
-        entry = Entry.from_node(self._database.node(self.entry.base))
-        if entry.cost >= self.entry.cost or entry.chunks is None:  # falling costs bound the chain's length
-            raise CorruptError(f"block {self.entry.base} cannot be a base")
-        return Operation(self._database, self.spec, entry)
+        base = Operation(self._database, self.spec, self.entry.read_base(self._database))
+        if self.is_tiled and not base.is_tiled:
+            raise CorruptError(f"block {self.entry.base} is lossy, and cannot be the base of an exact array")
+        return base
 
     def key(self, tile: int) -> Hashable:
         return tile_key(self.spec, self.entry, tile, self.chunks[tile])
+
+    @property
+    def whole_key(self) -> Hashable:
+        return whole_key(self.spec, self.entry, self.chunks)
 
 
 def tile_key(spec: Spec, entry: Entry, tile: int, chunk: Chunk) -> Hashable:
     """All that a decoded tile depends on, so that a cached one is never taken for another."""
     return spec, entry.codec, entry.base, tile, chunk
+
+
+def whole_key(spec: Spec, entry: Entry, chunks: list[Chunk]) -> Hashable:
+    """The same for an array that is cached in one piece."""
+    return spec, entry.codec, entry.base, tuple(chunks)
 
 
 class Plan:

@@ -1,11 +1,17 @@
-"""Carry out a plan, tile by tile: each goes up its whole chain of bases while it is in the processor's cache."""
+"""Carry out a plan, tile by tile: each goes up its whole chain of bases while it is in the processor's cache.
+
+A lossy array is decoded in one piece instead.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gradstore.codecs import tiles
+from gradstore.codecs.base import TileCodec
+from gradstore.codecs.lossy.payload import Payload
 from gradstore.errors import CorruptError, NoPayloadError
 from gradstore.history.payload import OWN_BLOCK_BYTES, Chunk, Entry
 from gradstore.runtime.cache import Cache
@@ -14,6 +20,7 @@ from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, Plan
 from gradstore.values.dtypes import Array
+from gradstore.values.words import digest
 
 PACK_CACHE_BYTES = 48 << 20
 PAIRING_BYTES = 1 << 17
@@ -36,13 +43,22 @@ class Task:
             self.place[...] = out
 
     def decode_alone(self, chunk: memoryview) -> None:
-        self.operation.codec.decode(chunk, self.operation.spec.dtype, (), out := self.contiguous())
+        self.operation.tile_codec.decode(chunk, self.operation.spec.dtype, (), out := self.contiguous())
         self.settle(out)
+
+
+class WholeTask(NamedTuple):
+    """One lossy array to decode, and the list to add its words to."""
+
+    name: str
+    operation: Operation
+    keep: bool
+    result: list[Array]
 
 
 def _tasks(
     plan: Plan, keep: Callable[[str, Entry], bool], where: str, results: dict[str, list[Array]]
-) -> Iterator[Task]:
+) -> Iterator[Task | WholeTask]:
     """Each tile of the plan. An array is allocated, and put into `results`, when its turn comes."""
     arrays, specs = plan.arrays(), plan.content.schema.arrays
     allocator = Allocator(sum(specs[array].nbytes for _, array in arrays))
@@ -50,6 +66,9 @@ def _tasks(
         operation = plan.operation(array)
         if not operation.codec.has_payload:
             raise NoPayloadError(f"{where} holds only a fingerprint of {name!r}")
+        if not operation.is_tiled:
+            yield WholeTask(name, operation, keep(name, operation.entry), results[name])
+            continue
         count, kept = len(operation.chunks), keep(name, operation.entry)  # checks the size before it is allocated
         results[name].append(matrix := allocator.empty(operation.grid.size, operation.spec.dtype.word))
         for tile in range(count):
@@ -69,12 +88,13 @@ class Decoder:
         run(self._jobs(_tasks(plan, keep, where, results), where), self._context.threads)
         return results
 
-    def _jobs(self, tasks: Iterator[Task], where: str) -> Iterator[Job]:
+    def _jobs(self, tasks: Iterator[Task | WholeTask], where: str) -> Iterator[Job]:
         """Tiles that need just a block of their own go in pairs of like length, which are hashed together."""
         single: dict[int, Task] = {}
         for task in tasks:
-            length = task.chunk.length
-            if length < OWN_BLOCK_BYTES or self._needs_chain(task):
+            if isinstance(task, WholeTask):
+                yield Job(task.operation.spec.nbytes, partial(self._fill_or_explain, task, where))
+            elif (length := task.chunk.length) < OWN_BLOCK_BYTES or self._needs_chain(task):
                 yield Job(task.place.nbytes, partial(self._fill_or_explain, task, where))
             elif other := single.pop(length // PAIRING_BYTES, None):
                 yield Job(2 * task.place.nbytes, partial(self._fill_pair, (other, task), where))
@@ -90,9 +110,12 @@ class Decoder:
             for task in tasks:
                 self._fill_or_explain(task, where)
 
-    def _fill_or_explain(self, task: Task, where: str) -> None:
+    def _fill_or_explain(self, task: Task | WholeTask, where: str) -> None:
         try:
-            self.fill(task)
+            if isinstance(task, Task):
+                self.fill(task)
+            else:
+                task.result.append(self._checked(task.operation, task.keep))
         except CorruptError as error:
             raise CorruptError(f"cannot read {task.name!r} of {where}: {error}") from error
 
@@ -127,7 +150,8 @@ class Decoder:
             found = cache.get(operation.key(tile)) if cache.size else None
             source = self._chunk(operation.chunks[tile]) if found is None else found
             chain.append((operation, source))
-            count = max(count - 1, operation.codec.reach(source, tile_bytes) if isinstance(source, memoryview) else 0)
+            reach = operation.tile_codec.reach(source, tile_bytes) if isinstance(source, memoryview) else 0
+            count = max(count - 1, reach)
             operation = operation.base if count else None
 
         nearest: list[Array] = []
@@ -135,7 +159,7 @@ class Decoder:
             target = None if depth else out
             if isinstance(source, memoryview):
                 result = np.empty(shape, top.spec.dtype.word) if target is None else target
-                operation.codec.decode(source, top.spec.dtype, nearest, result)
+                operation.tile_codec.decode(source, top.spec.dtype, nearest, result)
                 if keep and depth < MAX_REACH:
                     cache.add(operation.key(tile), tiles.frozen(result.copy() if result is out else result), tile_bytes)
                 source = tiles.frozen(result)
@@ -143,6 +167,42 @@ class Decoder:
                 target[...] = source
             nearest = [source, *nearest][:MAX_REACH]
         return nearest
+
+    def _checked(self, operation: Operation, keep: bool) -> Array:
+        """A user's codec may have changed since it wrote, which no block's hash would show."""
+        words, loss = self.decode_whole(operation, keep), operation.entry.loss
+        if not loss or digest(words, operation.spec) != loss.digest:
+            raise CorruptError(f"the codec {operation.entry.codec} decodes it to other values than when it was put")
+        return words if words.flags.writeable else words.copy()
+
+    def decode_whole(self, top: Operation, keep: bool) -> Array:
+        """The flat words of an array of any codec; read-only if the cache holds them."""
+        cache = self._context.cache
+        chain: list[Operation] = []
+        operation: Operation | None = top
+        while operation and (words := cache.get(operation.whole_key)) is None:
+            if operation.is_tiled:
+                words = self._all_tiles(operation, keep and not chain)
+                break
+            chain.append(operation)
+            operation = operation.base
+        for operation in reversed(chain):
+            words = self.payload(operation).decode(words, in_place=words is not None and words.flags.writeable)
+        assert words is not None
+        if keep and chain:
+            cache.add(top.whole_key, words := tiles.frozen(words), words.nbytes)
+        return words
+
+    def payload(self, operation: Operation) -> Payload:
+        assert not isinstance(operation.codec, TileCodec)
+        return Payload.from_bytes(operation.codec, operation.spec, b"".join(map(self._chunk, operation.chunks)))
+
+    def _all_tiles(self, operation: Operation, keep: bool) -> Array:
+        count = len(operation.chunks)  # checks the declared size before it is allocated
+        matrix = np.empty(operation.grid.size, operation.spec.dtype.word)
+        for tile in range(count):
+            self.fill(Task("", operation, matrix, tile, keep))
+        return matrix.reshape(-1)
 
     def _chunk(self, chunk: Chunk) -> memoryview:
         block = self._packs.get(chunk.block)

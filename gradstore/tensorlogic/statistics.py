@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradstore.codecs import tiles
+from gradstore.runtime.floats import ieee_floats
 from gradstore.values.dtypes import Array, DType, Spec, from_numpy
 from gradstore.values.forms import Form, to_numpy
 
@@ -29,7 +30,7 @@ def measure(tile: Array, dtype: DType) -> Measures:
         squares, total, largest, zeros, nonfinite = float_sums(tile.reshape(-1), dtype.mantissa)
         finite = tile.size - nonfinite
         return Measures(math.sqrt(squares), total / max(finite, 1), largest, zeros, nonfinite, finite)
-    with np.errstate(all="ignore"):
+    with ieee_floats(), np.errstate(all="ignore"):
         return _measure_any(tile.reshape(-1).view(dtype.numpy), dtype)
 
 
@@ -44,8 +45,7 @@ def _measure_any(values: Array, dtype: DType) -> Measures:
         wide = wide[np.isfinite(wide)]
         magnitudes = np.abs(wide)
         largest = magnitudes.max(initial=0)
-    # Testing the bits keeps denormals apart from zeros in a process that flushes them.
-    zeros = len(wide) - np.count_nonzero(magnitudes.view(np.uint64) if magnitudes.itemsize == 8 else magnitudes)
+    zeros = len(wide) - np.count_nonzero(magnitudes)
     norm = mean = 0.0
     if largest > 0:  # scaled, so that squares neither overflow nor vanish
         norm = float(largest * np.sqrt(np.square(magnitudes / largest).sum()))
@@ -57,14 +57,19 @@ def combine(parts: Sequence[Measures]) -> Measures:
     if len(parts) == 1:
         return parts[0]
     finite = sum(part.finite for part in parts)
-    return Measures(
-        math.hypot(*(part.norm for part in parts)),
-        sum((part.mean * (part.finite / finite) for part in parts if part.finite), 0.0),
-        max((part.max_abs for part in parts), default=0.0),
-        sum(part.zeros for part in parts),
-        sum(part.nonfinite for part in parts),
-        finite,
-    )
+    with ieee_floats():
+        return Measures(
+            math.hypot(*(part.norm for part in parts)),
+            sum((part.mean * (part.finite / finite) for part in parts if part.finite), 0.0),
+            max((part.max_abs for part in parts), default=0.0),
+            sum(part.zeros for part in parts),
+            sum(part.nonfinite for part in parts),
+            finite,
+        )
+
+
+def measure_all(matrix: Array, spec: Spec) -> Measures:
+    return combine([measure(tiles.cut(matrix, spec, tile), spec.dtype) for tile in range(tiles.grid(spec).count)])
 
 
 def measure_composite(form: Form, matrices: Sequence[Array]) -> Measures:
@@ -80,6 +85,5 @@ def measure_composite(form: Form, matrices: Sequence[Array]) -> Measures:
     with np.errstate(all="ignore"):
         dense = to_numpy(form, arrays)
     spec = Spec(from_numpy(dense.dtype), dense.shape)
-    matrix, implied = tiles.as_matrix(dense, spec), size - dense.size
-    parts = [measure(tiles.cut(matrix, spec, tile), spec.dtype) for tile in range(tiles.grid(spec).count)]
-    return combine([*parts, Measures(0.0, 0.0, 0.0, implied, 0, implied)])
+    implied = size - dense.size
+    return combine([measure_all(tiles.as_matrix(dense, spec), spec), Measures(0.0, 0.0, 0.0, implied, 0, implied)])

@@ -1,19 +1,19 @@
 """Check a history: that every block is there and whole, and, deeply, that it decodes to what was put."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 from multiformats import CID
 
-from gradstore.errors import CorruptError, NotFoundError, parsing
+from gradstore.codecs.fingerprint import Fingerprint
+from gradstore.errors import CorruptError, FormatVersionError, NotFoundError, parsing
 from gradstore.history import refs
 from gradstore.history.content import Content
 from gradstore.history.meta import decode_meta
 from gradstore.history.node import Node, history_digest, skip_link
-from gradstore.history.payload import Chunk
+from gradstore.history.payload import Chunk, Entry
 from gradstore.history.walk import Progress, reachable
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
@@ -22,7 +22,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, Plan
-from gradstore.tensorlogic.reconstruct import Decoder, Task
+from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.values import words
 
 
@@ -111,11 +111,11 @@ class _Checker:
 
         def check(name: str, array: int) -> list[Problem]:
             try:
-                operation = plan.operation(array)
-                if operation.codec.has_payload:
-                    self._check_blocks(operation)
-                    if self._deep and _decoded_digest(decoder, operation) != content.summaries[array].digest:
-                        raise CorruptError("it decodes to other content than its digest names")
+                entry = content.entry(array)
+                if entry.chunks is not None or entry.codec != Fingerprint.id:
+                    self._check_blocks(entry)
+                    with suppress(*() if self._deep else [FormatVersionError]):  # blocks need no codec to be checked
+                        self._check_decoding(decoder, plan.operation(array), content.summaries[array].digest)
             except CorruptError as error:
                 return [Problem(str(error), node.link.cid(), node.step, attachment, name)]
             return []
@@ -123,18 +123,24 @@ class _Checker:
         jobs = (Job(schema.arrays[array].nbytes, partial(check, name, array)) for name, array in plan.arrays())
         run(jobs, self._context.threads, self.problems.extend)
 
-    def _check_blocks(self, top: Operation) -> None:
+    def _check_decoding(self, decoder: Decoder, operation: Operation, digest: bytes) -> None:
+        _ = operation.chunks, operation.base and operation.base.chunks
+        if self._deep:
+            decoded, loss = decoder.decode_whole(operation, keep=operation.entry.base is not None), operation.entry.loss
+            if words.digest(decoded, operation.spec) != (loss.digest if loss else digest):
+                raise CorruptError("it decodes to other content than its digest names")
+
+    def _check_blocks(self, entry: Entry) -> None:
         """Check the chunks of an array and of its bases, reading no block twice."""
         followed: list[Link] = []
         fault = None
-        operation: Operation | None = top
         try:
-            while operation:
-                for chunk in operation.chunks:
+            while True:
+                for chunk in entry.read_chunks(self._database):
                     self._check_chunk(chunk)
-                if not (base := operation.entry.base):
+                if not (base := entry.base):
                     break
-                operation = operation.base
+                entry = entry.read_base(self._database)
                 if base in self._bases:
                     fault = self._bases[base]
                     break
@@ -162,14 +168,6 @@ class _Checker:
         except CorruptError as error:
             place = (node.link.cid(), node.step, attachment) if node else ()
             self.problems.append(Problem(str(error), *place))
-
-
-def _decoded_digest(decoder: Decoder, operation: Operation) -> bytes:
-    count = len(operation.chunks)  # checks the declared size before it is allocated
-    matrix = np.empty(operation.grid.size, operation.spec.dtype.word)
-    for tile in range(count):
-        decoder.fill(Task("", operation, matrix, tile, keep=operation.entry.base is not None))
-    return words.digest(matrix, operation.spec)
 
 
 def _check_node(node: Node, deep: bool) -> None:

@@ -1,14 +1,18 @@
 """Put a version: check everything, encode its values while their blocks are written, then commit."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gradstore.blocks.batch import Batch
 from gradstore.codecs import tiles
-from gradstore.codecs.base import Codec
-from gradstore.codecs.registry import CodecLike, codec_chooser
+from gradstore.codecs.base import TileCodec
+from gradstore.codecs.coding import Coding
+from gradstore.codecs.compressor import Compressor, start_coding
+from gradstore.codecs.lossless import Lossless
+from gradstore.codecs.lossy.message import Feedback, can_lose, is_lossy
+from gradstore.codecs.registry import CodecLike
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError, LimitError
 from gradstore.history.commit import Parents, Place, commit_version, find_place
 from gradstore.history.content import Content, write_content
@@ -20,6 +24,7 @@ from gradstore.ipld.link import Link
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.encode import ArrayEncoder, Predecessor
+from gradstore.tensorlogic.encode_lossy import LossyEncoder
 from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.tensorlogic.statistics import measure_composite
 from gradstore.values.dtypes import Spec
@@ -37,7 +42,7 @@ class Attachment:
     """A value for `put(attachments=...)`, with options. A bare value gets the defaults."""
 
     value: Any
-    codec: CodecLike = "lossless"
+    codec: CodecLike | Compressor = "lossless"
     against: Revision | None = None
     """The version whose attachment of the same name it may be coded against; by default the first parent."""
     chained: bool = False
@@ -49,7 +54,7 @@ class _Draft:
     """A value that has passed every check."""
 
     flat: Flat
-    codec_for: Callable[[str], Codec]
+    coding: Coding
     against: Node | None = None
     chained: bool = False
 
@@ -60,27 +65,40 @@ def put(
     parent: Parents,
     ref: str | None,
     step: int | None,
-    codec: CodecLike,
+    codec: CodecLike | Compressor,
+    feedback: Feedback,
     meta: Mapping[Any, Any] | None,
     attachments: Mapping[str, Any] | None,
 ) -> Link:
-    draft, attached = _Draft(flatten(value), codec_chooser(codec)), _attachment_drafts(context, attachments)
+    draft, attached = _Draft(flatten(value), start_coding(codec, feedback)), _attachment_drafts(context, attachments)
+    _refuse_shared_compressor([codec, *(getattr(each, "codec", None) for each in (attachments or {}).values())])
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
     conflicts = 0
     while True:
         with Batch(context.database) as batch:
             place = find_place(context.database, parent, ref, step)
-            value_field = _write_value(context, batch, draft, place.parents[0].value if place.parents else None)
+            before = place.parents[0].value if place.parents else None
+            value_field = _write_value(context, batch, draft, before, place.step)
             fields = {name: _write_attachment(context, batch, name, each, place) for name, each in attached.items()}
             while True:
                 try:
-                    return commit_version(batch, place, meta_field, value_field, fields)
+                    link = commit_version(batch, place, meta_field, value_field, fields)
                 except ConflictError:  # when appending, another writer came first: go on top of that one
                     if parent is not None:
                         raise
+                else:
+                    for each in (draft, *attached.values()):
+                        each.coding.done(each.coding)
+                    return link
                 if (conflicts := conflicts + 1) <= MAX_RECODINGS:
                     break
                 place = find_place(context.database, parent, ref, step)
+
+
+def _refuse_shared_compressor(codecs: list[object]) -> None:
+    compressors = [codec for codec in codecs if isinstance(codec, Compressor)]
+    if len(set(compressors)) < len(compressors):
+        raise InvalidInputError("a Compressor follows one stream: give the value and each attachment their own")
 
 
 def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) -> dict[str, _Draft]:
@@ -100,39 +118,45 @@ def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) 
         given = attachments[name] if isinstance(attachments[name], Attachment) else Attachment(attachments[name])
         against = None if given.against is None else resolve(context.database, given.against)
         flat = flatten(given.value, f"the attachment {name!r}")
-        drafts[str.__str__(name)] = _Draft(flat, codec_chooser(given.codec), against, bool(given.chained))
+        drafts[str.__str__(name)] = _Draft(flat, start_coding(given.codec, None), against, bool(given.chained))
     return drafts
 
 
 def _write_attachment(context: Context, batch: Batch, name: str, draft: _Draft, place: Place) -> dict[str, Any]:
     earlier = draft.against or next(iter(place.parents), None)
-    field = _write_value(context, batch, draft, earlier.attachments.get(name) if earlier else None)
+    field = _write_value(context, batch, draft, earlier.attachments.get(name) if earlier else None, place.step)
     return field | {"chained": True} if draft.chained else field
 
 
-def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None) -> dict[str, Any]:
+def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None, step: int) -> dict[str, Any]:
     schema, decoder, chunks = _schema(draft.flat, before), Decoder(context), ChunkWriter(batch)
     sizes = [spec.nbytes for spec in schema.arrays]
-    encoders: list[ArrayEncoder] = []
+    encoders: list[ArrayEncoder | LossyEncoder] = []
     slight_bytes = _slight_bytes(sizes)
     if sum(sizes) > tiles.TILE_BYTES:
         batch.start_writer()
 
     def jobs() -> Iterator[Job]:
         for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):
-            codec, specs = draft.codec_for(name), source.form.arrays
+            codec, specs = draft.coding.codec_for(name), source.form.arrays
             matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
+            if is_lossy(codec) and can_lose(source.form):
+                earlier = _predecessor(before, name, 0, specs[0])
+                encoders.append(lossy := LossyEncoder(context, decoder, specs[0], earlier, draft.coding, name, step))
+                yield from lossy.jobs(matrices[0])
+                continue
+            exact = codec if isinstance(codec, TileCodec) else Lossless()
             for part, (matrix, spec) in enumerate(zip(matrices, specs, strict=True)):
-                encoders.append(
-                    ArrayEncoder(context, decoder, spec, codec, _predecessor(before, name, part, spec, codec))
-                )
-                yield from encoders[-1].jobs(matrix, spec.nbytes < slight_bytes)
-            if len(specs) > 1:
-                encoders[-len(specs)].measures = measure_composite(source.form, matrices)
+                earlier = _predecessor(before, name, part, spec) if exact.has_payload else None
+                encoders.append(encoder := ArrayEncoder(context, decoder, spec, exact, earlier))
+                if not part and len(specs) > 1:
+                    encoder.measures = measure_composite(source.form, matrices)
+                yield from encoder.jobs(matrix, spec.nbytes < slight_bytes)
 
     run(jobs(), context.threads, lambda tile: tile.owner.accept(tile, chunks))
     places = chunks.finish()
     done = [encoder.finish(batch, places) for encoder in encoders]
+    draft.coding.raw_bytes, draft.coding.coded_bytes = sum(sizes), sum(encoder.coded_bytes for encoder in encoders)
     return write_content(batch, schema, draft.flat.scalars, [each[0] for each in done], [each[1] for each in done])
 
 
@@ -148,14 +172,14 @@ def _slight_bytes(sizes: list[int]) -> int:
     return SMALL_BYTES if sum(size for size in sizes if size < SMALL_BYTES) < SLIGHT_SHARE * sum(sizes) else 0
 
 
-def _predecessor(before: Content | None, name: str, part: int, spec: Spec, codec: Codec) -> Predecessor | None:
-    if before is None or not codec.has_payload:
+def _predecessor(before: Content | None, name: str, part: int, spec: Spec) -> Predecessor | None:
+    if before is None:
         return None
     try:
         _, arrays = before.schema.tensors.get(name, (None, range(0)))
         if part >= len(arrays) or before.schema.arrays[arrays[part]] != spec:
             return None
         entry = before.entry(arrays[part])
-        return Predecessor(entry, before.summaries[arrays[part]]) if entry.codec == codec.id else None
+        return Predecessor(entry, before.summaries[arrays[part]]) if entry.chunks is not None else None
     except CorruptError:  # a damaged parent only costs the delta
         return None

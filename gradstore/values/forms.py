@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradstore.errors import CorruptError, FormatVersionError, natural, typed
+from gradstore.runtime.floats import ieee_floats
 from gradstore.values.dtypes import DTYPES, Array, DType, Spec, stored_dtype
 from gradstore.values.words import from_words
 
@@ -80,12 +81,14 @@ def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
         is_first = np.zeros(len(values), bool)
         is_first[np.unique(places, return_index=True)[1]] = True
         rows[places[is_first]] = values[is_first]  # copied, not added to zero, so that every bit survives
-        np.add.at(rows, places[~is_first], values[~is_first])
+        with ieee_floats():
+            np.add.at(rows, places[~is_first], values[~is_first])
         return dense
     integers, scales, zero_points = parts
     along = [size if axis in form.options else 1 for axis, size in enumerate(form.shape)]
     steps = (integers - zero_points.reshape(along)).astype(np.float32)
-    return np.asarray(steps * scales.reshape(along).astype(np.float32))
+    with ieee_floats():
+        return np.asarray(steps * scales.reshape(along).astype(np.float32))
 
 
 def points_outside(form: Form, indices: Array) -> bool:

@@ -20,6 +20,16 @@ def as_words(array: Array, spec: Spec) -> Array:
     return array.view(word) if dtype.itemsize == dtype.word_size else array[..., None].view(word)
 
 
+def contiguous(words: Array, spec: Spec) -> Array:
+    """Words in C order, little-endian and aligned: the same array where they lie so already."""
+    words = np.ascontiguousarray(words, spec.dtype.word)
+    return words if words.flags.aligned else words.copy()
+
+
+def flat_words(array: Array, spec: Spec) -> Array:
+    return contiguous(as_words(array, spec), spec).reshape(-1)
+
+
 def from_words(words: Array, spec: Spec) -> Array:
     """The NumPy array that contiguous `words` spell; shares their memory."""
     return np.ndarray(spec.shape, spec.dtype.numpy, words)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradstore.codecs.base import Codec, Encoded
+from gradstore.codecs.base import Encoded, TileCodec
 from gradstore.codecs.lossless import modes, probes
 from gradstore.codecs.raw import Raw
 from gradstore.values.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
-class Lossless(Codec):
+class Lossless(TileCodec):
     """Exact, and never larger than raw."""
 
     id = "lossless"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradstore.codecs.base import FULL_COST, Encoded
+from gradstore.codecs.base import FULL_COST, Encoded, sparse_cost
 from gradstore.codecs.lossless import sparse
 from gradstore.codecs.raw import Raw, copy_raw
 from gradstore.codecs.streams import Reader, Writer
@@ -24,8 +24,6 @@ MIN_CODED_BYTES = 128  # below this, tables cost more than they save
 MIN_SCALED_WORDS = 128
 MIN_PRUNED_WORDS = 4096
 SPARSE_SHARE = 0.25  # of the non-zero words; when more have moved, predicting all of them is smaller
-HOP_BYTES = 16384  # fetching one more base takes as long as decoding this much
-
 
 SAME = 0  # equal to the base, or without one all zero bits
 BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(1, 8)
@@ -68,7 +66,7 @@ def _choose(tile: Array, dtype: DType, bases: Sequence[Array]) -> Coded | None:
         moved = tile != bases[0]
         count = int(np.count_nonzero(moved))
         if not count:
-            return Coded(SAME, Writer(), 1, _sparse_cost(tile, 0))
+            return Coded(SAME, Writer(), 1, sparse_cost(tile, 0))
         if count < tile.size * 0.99 and (coded := _pruned(tile, dtype, bases, moved, count)):
             return coded
         if coded := _against(tile, dtype, bases, count, nonzero):
@@ -94,7 +92,7 @@ def _pruned(tile: Array, dtype: DType, bases: Sequence[Array], live: Array, move
     body = Writer()
     pruning.write(body)
     body.extend(inner.body)
-    cost = min(inner.cost, _sparse_cost(tile, core.size)) if bases else inner.cost
+    cost = min(inner.cost, sparse_cost(tile, core.size)) if bases else inner.cost
     return inner._replace(body=body, cost=cost, pruned=True)
 
 
@@ -109,7 +107,7 @@ def _against(tile: Array, dtype: DType, bases: Sequence[Array], moved: int, nonz
         delta, is_sure = Coded(PREDICTED, body, reach), not any(texture.texture(tile, dtype))
     else:
         sparse.encode(body, tile, bases[0])
-        delta = Coded(SPARSE, body, 1, _sparse_cost(tile, moved))
+        delta = Coded(SPARSE, body, 1, sparse_cost(tile, moved))
     return delta if is_sure or len(body) < 0.95 * len(_alone(tile, dtype).body) else None
 
 
@@ -127,9 +125,7 @@ def _alone(tile: Array, dtype: DType, is_ranked: bool = False) -> Coded:
         if rounded:
             for shift, half_type in _HALVES:
                 half = frozen((tile >> shift).astype(half_type.word))
-                chunk = encode(half, half_type, ()).data
-                bodies[HALVES].varint(len(chunk))
-                bodies[HALVES].put(chunk)
+                bodies[HALVES].sized(encode(half, half_type, ()).data)
     else:
         generic, repetitive = True, not dtype.is_float or dtype.word_size == 1 or _has_repeats(tile)
     if repetitive:
@@ -154,11 +150,6 @@ def _by_dictionary(tile: Array, dtype: DType) -> Writer | None:
 def _has_repeats(tile: Array) -> bool:
     sample = tile.reshape(-1)[:: tile.size // 256 | 1]
     return len(np.unique(sample)) < 0.9 * len(sample)
-
-
-def _sparse_cost(tile: Array, moved: int) -> int:
-    share = 3 * moved / tile.size + HOP_BYTES / (HOP_BYTES + tile.nbytes) + 1 / 16
-    return min(math.ceil(FULL_COST * share), FULL_COST)
 
 
 def header(chunk: memoryview) -> tuple[int, int, bool]:
@@ -201,7 +192,7 @@ def _decode_body(reader: Reader, mode: int, dtype: DType, bases: Sequence[Array]
     elif mode == HALVES and dtype.mantissa == 23:
         out[...], half = 0, np.empty(out.shape, np.uint16)
         for shift, half_type in _HALVES:
-            decode(reader.take(reader.varint(half.nbytes)), half_type, (), half)
+            decode(reader.sized(half.nbytes), half_type, (), half)
             out |= np.left_shift(half, shift, dtype=out.dtype)
     elif mode == DICTIONARY and dtype.mantissa == 23:
         from gradstore.codecs.lossless.dictionary import Dictionary

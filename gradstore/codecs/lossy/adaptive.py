@@ -1,0 +1,59 @@
+"""The codec `adaptive`: a choice among the others, so nothing is stored under its id."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradstore.codecs import options
+from gradstore.codecs.base import Codec
+from gradstore.codecs.lossy.base import LossyCodec
+from gradstore.codecs.lossy.bounded import Bounded
+from gradstore.codecs.lossy.cast import Cast
+from gradstore.codecs.lossy.codebook import Codebook
+from gradstore.codecs.lossy.floats import largest, unit_of
+from gradstore.codecs.lossy.powersgd import PowerSGD
+from gradstore.codecs.lossy.quantize import Quantize
+from gradstore.codecs.lossy.sign import Sign
+from gradstore.codecs.lossy.topk import TopK
+from gradstore.values.dtypes import Array
+
+SAMPLE = 1 << 14
+AIMS = (0.98, 0.9)  # of the allowed error: the second makes up for a sample that misled, or for rounding
+
+
+@dataclass(frozen=True)
+class Adaptive(Codec):
+    """For each tensor, the smallest candidate whose measured relative L2 error is at most `error`; else `lossless`."""
+
+    error: float = 0.01
+
+    id = "adaptive"
+
+    def __post_init__(self) -> None:
+        options.positive(self, "error", most=1, zero=True)
+
+    def candidates(self, values: Array, allowed: float) -> Iterator[list[LossyCodec]]:
+        """Ladders of codecs, each from small to exact. `allowed` is the error relative to the norm of `values`."""
+        unit = unit_of(largest(values))
+        flat = values.reshape(-1) / np.float64(unit)
+        dropped = np.cumsum(np.sort(flat * flat))
+        budget = allowed * allowed * dropped[-1]
+        yield [TopK(k=max(len(flat) - int(np.searchsorted(dropped, aim * budget, "right")), 1)) for aim in (1, 0.9)]
+        bounds = (_bound(flat[:: len(flat) // SAMPLE | 1], aim * budget / len(flat)) * unit for aim in AIMS)
+        yield [Bounded(abs=bound) for bound in bounds if 0 < bound < 2.0**1022]
+        yield [Sign(), Quantize(2), Quantize(4), Quantize(8), Cast("bfloat16")]
+        yield [Codebook(2), Codebook(16)]
+        yield [PowerSGD(1), PowerSGD(4), PowerSGD(16)]
+
+
+def _bound(sample: Array, mean_square: float) -> float:
+    """Half the widest step at which rounding the sample leaves that error. Values near zero lose less than the rest."""
+    low = high = math.sqrt(3 * mean_square)
+    low, high = low / 2, max(2 * high, largest(sample))
+    for _ in range(16 if low else 0):
+        middle = math.sqrt(low) * math.sqrt(high)
+        is_within = np.square(sample - np.rint(sample / (2 * middle)) * 2 * middle).mean() <= mean_square
+        low, high = (middle, high) if is_within else (low, middle)
+    return low

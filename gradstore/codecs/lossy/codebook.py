@@ -1,0 +1,71 @@
+"""The codec `codebook`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradstore.codecs import options
+from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
+from gradstore.codecs.lossy.floats import largest, unit_of
+from gradstore.values.dtypes import Array
+
+MAX_ROUNDS = 200
+KNOTS_A_BIN = 16
+
+
+@dataclass(frozen=True)
+class Codebook(LossyCodec):
+    """Replaces each value by the nearest of at most `bins` centres, fitted by Lloyd's algorithm.
+
+    Parts: the rising `centres`, and `codes` into them.
+    """
+
+    bins: int = 16
+
+    id = "codebook"
+    contractive = ignores_places = True
+
+    def __post_init__(self) -> None:
+        options.integer(self, "bins", 2, 1 << 16)
+
+    def compress(self, values: Array, hints: Hints) -> Parts:
+        ordered = np.sort(values, axis=None)
+        is_new = np.append(True, ordered[1:] != ordered[:-1])
+        if np.count_nonzero(is_new) <= self.bins:
+            centres = ordered[is_new]
+            codes = np.searchsorted(centres, values)
+        else:
+            unit = unit_of(largest(ordered[[0, -1]]))
+            centres = (_fit(ordered / np.float64(unit), self.bins) * unit).astype(values.dtype)
+            codes = np.searchsorted(centres[:-1] / np.float64(2) + centres[1:] / np.float64(2), values)
+        return {"codes": codes.astype(np.min_scalar_type(self.bins - 1)), "centres": centres}
+
+    @staticmethod
+    def decompress(parts: Parts, shape: Shape) -> Array:
+        return part(parts, "centres", "f", (None,)).take(part(parts, "codes", "u", shape))
+
+
+def _fit(ordered: Array, bins: int) -> Array:
+    """The better of two starts. A round never adds error, so the first ends no worse than equal-width bins."""
+    middle = ordered[len(ordered) // 2]
+    ordered = ordered - middle
+    totals, shares = np.append(0, np.cumsum(ordered)), (np.arange(bins) + 0.5) / bins
+    equal_width = ordered[0] + shares * (ordered[-1] - ordered[0])
+    # With many bins, the best centres are as dense as the cube root of the values' density.
+    knots = ordered[np.linspace(0, len(ordered) - 1, min(KNOTS_A_BIN * bins, len(ordered))).astype(np.intp)]
+    mass = np.append(0, np.cumsum(np.diff(knots) ** (2 / 3)))
+    fits = [_lloyd(ordered, totals, start) for start in (equal_width, np.interp(shares * mass[-1], mass, knots))]
+    return np.asarray(max(fits, key=lambda fit: fit[0])[1] + middle)
+
+
+def _lloyd(ordered: Array, totals: Array, centres: Array) -> tuple[float, Array]:
+    """The sum of squares that the centres explain, and those that have a value."""
+    edges = np.zeros(0, np.intp)
+    for _ in range(MAX_ROUNDS):
+        cuts = np.searchsorted(ordered, (centres[:-1] + centres[1:]) / 2)
+        edges, before = np.concatenate([[0], cuts, [len(ordered)]]), edges
+        counts = np.diff(edges)
+        centres = np.where(counts, np.diff(totals[edges]) / np.maximum(counts, 1), centres)
+        if np.array_equal(edges, before):
+            break
+    return float((counts * centres**2).sum()), centres[counts > 0]

@@ -1,0 +1,96 @@
+"""Between a tensor's words and the floats that lossy codecs work on, and sums that hold at any scale."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gradstore.codecs.tiles import frozen
+from gradstore.runtime.deferred import deferred_kernel, deferred_summing_kernel
+from gradstore.values.dtypes import Array, DType
+
+LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": (2 - 2**-7) * 2.0**127,
+    "float32": float(np.finfo(np.float32).max),
+    "float64": float(np.finfo(np.float64).max),
+}
+"""The dtypes that lossy codecs apply to, with the largest finite value of each."""
+
+
+def working_type(dtype: DType) -> type[np.floating]:
+    return np.float64 if dtype.name == "float64" else np.float32
+
+
+def widen(words: Array, dtype: DType) -> Array:
+    """Exactly the same values, as float32 or float64. It may be a view."""
+    if dtype.name == "bfloat16":
+        return np.left_shift(words, 16, dtype=np.uint32).view(np.float32)
+    return words.view(dtype.numpy).astype(working_type(dtype), copy=False)
+
+
+def narrow(values: Array, dtype: DType) -> Array:
+    """The words of the nearest finite values, ties to even. It may change `values`, and be a view of them."""
+    np.clip(values, -LARGEST[dtype.name], LARGEST[dtype.name], out=values)
+    if dtype.name != "bfloat16":
+        return values.astype(dtype.numpy, copy=False).view(dtype.word)
+    words = np.empty(len(values), np.uint16)
+    _round_to_high_halves(values.view(np.uint32), words)
+    return words
+
+
+def saturated(values: Array) -> Array:
+    """`values`, with what has overflowed set to the largest finite value, in place."""
+    most = np.finfo(values.dtype).max
+    return np.clip(values, -most, most, out=values)
+
+
+def largest(values: Array) -> float:
+    """The largest magnitude; not finite if any value is not."""
+    return abs(max(float(values.max()), -float(values.min())))
+
+
+def unit_of(magnitude: float) -> float:
+    """A power of two to divide by, so that squares and sums neither overflow nor vanish."""
+    return math.ldexp(1.0, min(max(math.frexp(magnitude)[1], -1000), 1000))
+
+
+class Sums(NamedTuple):
+    """Over two vectors x and y, both divided by `unit`."""
+
+    unit: float
+    xx: float
+    xy: float
+    yy: float
+    squared_error: float
+    max_error: float
+
+    @property
+    def relative_error(self) -> float:
+        return relative(math.sqrt(self.squared_error), math.sqrt(self.xx))
+
+
+def sums(x: Array, y: Array) -> Sums:
+    unit = unit_of(largest(x)) if x.dtype == np.float64 else 1.0
+    return Sums(unit, *_sums(frozen(x), frozen(y), 1 / unit))
+
+
+def relative(error: float, norm: float) -> float:
+    return error / norm if norm else math.inf if error else 0.0
+
+
+@deferred_kernel
+def _round_to_high_halves(bits: Array, words: Array) -> None:
+    for i in range(len(bits)):
+        words[i] = np.uint32(bits[i] + np.uint32(0x7FFF) + np.uint32(bits[i] >> 16 & 1)) >> 16
+
+
+@deferred_summing_kernel
+def _sums(x: Array, y: Array, scale: float) -> tuple[float, float, float, float, float]:
+    xx = xy = yy = error = 0.0
+    worst = np.int64(0)  # the bits of a magnitude, since a maximum of floats would not vectorise
+    for i in range(len(x)):
+        a, b = np.float64(x[i]) * scale, np.float64(y[i]) * scale
+        xx, xy, yy, error = xx + a * a, xy + a * b, yy + b * b, error + (a - b) * (a - b)
+        worst = max(worst, np.float64(abs(a - b)).view(np.int64))
+    return xx, xy, yy, error, np.int64(worst).view(np.float64)

@@ -1,0 +1,48 @@
+"""The codec `sign`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
+from gradstore.codecs.lossy.floats import largest, unit_of
+from gradstore.runtime.deferred import deferred_kernel, deferred_summing_kernel
+from gradstore.values.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Sign(LossyCodec):
+    """Scaled signs (Karimireddy et al., 2019): each value becomes the mean magnitude. Zero counts as positive.
+
+    Parts: `negative` and `scale`.
+    """
+
+    id = "sign"
+    contractive = ignores_places = True
+
+    def compress(self, values: Array, hints: Hints) -> Parts:
+        unit = unit_of(largest(values)) if values.dtype == np.float64 else 1.0
+        mean = _sum_of_magnitudes(values.reshape(-1), 1 / unit) / values.size * unit
+        return {"negative": values < 0, "scale": np.array(mean, values.dtype)}
+
+    @staticmethod
+    def decompress(parts: Parts, shape: Shape) -> Array:
+        negative, scale = part(parts, "negative", "b", shape).reshape(-1), part(parts, "scale", "f", ())
+        values = np.empty(len(negative), np.float64 if scale.itemsize == 8 else np.float32)
+        _choose(negative, float(scale), values)
+        return values
+
+
+@deferred_summing_kernel
+def _sum_of_magnitudes(values: Array, scale: float) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += abs(np.float64(values[i]) * scale)
+    return total
+
+
+@deferred_kernel
+def _choose(negative: Array, scale: float, values: Array) -> None:
+    plus = values.dtype.type(scale)
+    for i in range(len(values)):
+        values[i] = -plus if negative[i] else plus
