@@ -42,6 +42,9 @@ class Writer:
     def extend(self, other: "Writer") -> None:
         self._pieces += other._pieces
 
+    def put(self, data: bytes) -> None:
+        self._pieces.append(data)
+
     def sized(self, data: bytes) -> None:
         """A length, then the bytes."""
         self.varint(len(data))

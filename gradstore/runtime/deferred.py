@@ -7,14 +7,14 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def deferred_kernel(function: F, summing: bool = False) -> F:
+def deferred_kernel(function: F, fastmath: set[str] | None = None) -> F:
     """Like `jit.kernel`, for a function that calls no helper."""
 
     @cache
     def compiled() -> F:
         from gradstore.runtime import jit
 
-        return jit.summing_kernel(function) if summing else jit.kernel(function)
+        return jit.kernel(function, fastmath)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
@@ -25,4 +25,9 @@ def deferred_kernel(function: F, summing: bool = False) -> F:
 
 def deferred_summing_kernel(function: F) -> F:
     """Like `jit.summing_kernel`: never for decoding."""
-    return deferred_kernel(function, summing=True)
+    return deferred_kernel(function, {"reassoc", "contract"})
+
+
+def deferred_finite_kernel(function: F) -> F:
+    """A kernel that meets no NaN and does not tell the zeros apart, so that minima vectorise. Never for decoding."""
+    return deferred_kernel(function, {"nnan", "nsz"})

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gradstore.errors import InvalidInputError
 
@@ -16,12 +16,13 @@ def _flushes() -> bool:
     return not _TINY[0] * 2.0**100
 
 
+def ieee_floats() -> AbstractContextManager[None]:
+    """Inside a `with` block, this thread's float operations are IEEE's. Most threads' are anyway, and pay nothing."""
+    return _without_flushing() if _flushes() else nullcontext()
+
+
 @contextmanager
-def ieee_floats() -> Iterator[None]:
-    """Inside the block, this thread's float operations are IEEE's. Most threads' are anyway, and pay nothing."""
-    if not _flushes():
-        yield
-        return
+def _without_flushing() -> Iterator[None]:
     with _default_environment():
         if _flushes():
             raise InvalidInputError("this thread flushes denormals, and that cannot be undone here; turn it off")

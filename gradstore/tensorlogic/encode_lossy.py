@@ -1,6 +1,6 @@
 """Encode one array with a lossy codec. It is coded whole, since those rest on its norm, its rank and the like."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -26,12 +26,16 @@ from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values import words
 from gradstore.values.dtypes import Array, Spec
 
+SHORT_PROBE_BYTES = 32
+
 
 class CodedArray(NamedTuple):
     """What a worker hands back to the thread that writes."""
 
     owner: "LossyEncoder"
-    chunks: list[tuple[bytes, Link | None]]
+    message: Message | None = None
+    """None if the array is its predecessor's."""
+    links: Sequence[Link | None] = ()
 
 
 class LossyEncoder:
@@ -50,49 +54,54 @@ class LossyEncoder:
         self._context, self._decoder, self._spec, self._before = context, decoder, spec, before
         self._coding, self._name, self._step = coding, name, step
         self._codec: Codec = coding.codec_for(name)
+        self._label, self._predicts = str(self._codec), isinstance(self._codec, LossyCodec) and self._codec.predicts
         self._token = object()  # stands for the array in the cache until its chunks have their places
         self._chunk_numbers: list[int] = []
         self._entry: Entry | None = None  # without its chunks and base
-        self._uses_base = False
+        self._digest = self._probe = b""
+        self._uses_base = self._keep = False
         self.coded_bytes = 0
 
     def jobs(self, matrix: Array) -> Iterator[Job]:
-        yield Job(self._spec.nbytes, partial(self._measure, matrix), aside=True)
-        yield Job(self._spec.nbytes, partial(self._encode, matrix))
+        spec, before, codec = self._spec, self._before, self._codec
+        is_large = spec.nbytes > tiles.TILE_BYTES
+        if self._predicts or is_large:  # a few values are enough to tell that an array has changed
+            self._probe = Lossless().probe(matrix, spec.dtype)[: None if self._predicts else SHORT_PROBE_BYTES]
+        may_be_unchanged = before is not None and before.entry.probe == self._probe
+        if is_large and not may_be_unchanged and not message.needs_digest(codec):
+            yield Job(spec.nbytes, partial(self._describe_input, matrix), aside=True)
+            yield Job(spec.nbytes, partial(self._encode, matrix))
+        else:
+            yield Job(spec.nbytes, partial(self._describe_and_encode, matrix))
 
-    def _measure(self, matrix: Array) -> None:
-        self._measures = measure_all(matrix, self._spec)
+    def _describe_input(self, matrix: Array) -> None:
+        self._digest, self._measures = words.digest(matrix, self._spec), measure_all(matrix, self._spec)
 
-    def _encode(self, matrix: Array) -> CodedArray:
+    def _describe_and_encode(self, matrix: Array) -> CodedArray:
+        self._describe_input(matrix)
+        return CodedArray(self) if self._is_unchanged() else self._encode(matrix, self._digest)
+
+    def _encode(self, matrix: Array, digest: bytes = b"") -> CodedArray:
         spec, coding, before = self._spec, self._coding, self._before
-        flat = words.contiguous(matrix, spec).reshape(-1)
-        self._digest = words.digest(flat, spec)
-        if self._is_unchanged():
-            return CodedArray(self, [])
-        predicts = isinstance(self._codec, LossyCodec) and self._codec.predicts
-        probe = Lossless().probe(matrix, spec.dtype) if predicts else b""
-        wants_base = self._wants_base(probe, flat.size) if predicts else coding.feedback == "ef21"
-        base, residual = self._base() if wants_base else None, coding.residual(self._name, spec)
-        situation = Situation(self._name, self._step, self._digest, coding.feedback, base, residual, self._warm_parts())
-        coded = message.encode(self._codec, flat, spec, situation)
+        self._keep = self._wants_base(matrix.size) if self._predicts else coding.feedback == "ef21"
+        base, residual = self._base() if self._keep else None, coding.residual(self._name, spec)
+        situation = Situation(self._name, self._step, digest, coding.feedback, base, residual, self._warm_parts())
+        coded = message.encode(self._codec, words.contiguous(matrix, spec).reshape(-1), spec, situation)
         if before and coded.uses_base and before.entry.cost + coded.cost > MAX_CHAIN_COST:
             coded = coded.as_keyframe(spec)
-        coding.note(self._name, spec, coded)
-        self._describe(coded, probe)
-        if coding.feedback == "ef21" or (predicts and wants_base):
-            self._context.cache.add(self._token, tiles.frozen(coded.words), spec.nbytes)
-        return CodedArray(self, [(chunk, own_link(chunk)) for chunk in coded.chunks])
+        return CodedArray(self, coded, list(map(own_link, coded.chunks)))
 
     def _is_unchanged(self) -> bool:
-        before, is_repeatable = self._before, message.is_repeatable(self._codec, self._coding.feedback)
-        if not before or not is_repeatable or not before.entry.loss or before.summary.digest != self._digest:
+        before = self._before
+        if not before or not before.entry.loss or before.summary.digest != self._digest:
             return False
-        return (before.entry.label, before.entry.loss.feedback) == (str(self._codec), None)
+        is_repeatable = not (self._coding.feedback or before.entry.loss.feedback or message.needs_digest(self._codec))
+        return is_repeatable and before.entry.label == self._label
 
-    def _wants_base(self, probe: bytes, size: int) -> bool:
+    def _wants_base(self, size: int) -> bool:
         if not self._before or self._before.entry.cost + FULL_COST > MAX_CHAIN_COST:
             return False
-        return Lossless().wants_base(probe, self._before.entry.probe, self._spec.dtype, size)
+        return Lossless().wants_base(self._probe, self._before.entry.probe, self._spec.dtype, size)
 
     def _base(self) -> Array | None:
         """Damage in the past must not cost the present: feedback starts afresh, and `verify` reports it."""
@@ -112,15 +121,17 @@ class LossyEncoder:
                 return {name: parts[name] for name in codec.warm_parts if name in parts}
         return {}
 
-    def _describe(self, coded: Message, probe: bytes) -> None:
-        sums, self._uses_base = coded.sums, coded.uses_base
-        digest = words.digest(coded.words, self._spec)
-        loss = Loss(digest, sums.relative_error, sums.max_error * sums.unit, self._coding.feedback)
-        self._entry = Entry(coded.codec, cost=coded.cost, probe=probe, label=str(self._codec), loss=loss)
-
-    def accept(self, coded: CodedArray, chunks: ChunkWriter) -> None:
-        self._chunk_numbers = [chunks.add(data, link) for data, link in coded.chunks]
-        self.coded_bytes = sum(len(data) for data, _ in coded.chunks)
+    def accept(self, result: CodedArray, chunks: ChunkWriter) -> None:
+        if not (coded := result.message):
+            return
+        self._chunk_numbers = list(map(chunks.add, coded.chunks, result.links))
+        self._uses_base, self.coded_bytes, sums = coded.uses_base, coded.nbytes, coded.sums
+        digest = words.digest(coded.words, self._spec)  # only now, while the chunks are on their way to the disk
+        loss = Loss(digest, sums.relative_error, sums.max_error, self._coding.feedback)
+        self._entry = Entry(coded.codec, cost=coded.cost, probe=self._probe, label=self._label, loss=loss)
+        self._coding.note(self._name, self._spec, coded)
+        if self._keep:
+            self._context.cache.add(self._token, tiles.frozen(coded.words), self._spec.nbytes)
 
     def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
         summary, entry, before = Summary(self._digest, *self._measures[:5]), self._entry, self._before

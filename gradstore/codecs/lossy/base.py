@@ -25,11 +25,13 @@ class Hints:
     """What `compress` may use besides the values."""
 
     seed: int = 0
-    """The codec's own `seed` option or, without one, a number that differs with the step, the name and the values."""
+    """A random codec has an option `seed`. Where that is None, this differs with the step, the name and the values."""
     earlier: Parts = field(default_factory=dict)
     """The codec's `warm_parts` from the step before, where there are any. Their shapes may no longer fit."""
     base: Array | None = None
     """For a codec that `predicts`: what the step before decoded to, where that is likely to help."""
+    feedback: bool = False
+    """Whether what is lost now will be sent later, which needs an error below the input."""
 
     def generator(self) -> np.random.Generator:
         """For `compress` only: NumPy's streams may change, and `decompress` must not."""
@@ -80,14 +82,13 @@ class LossyCodec(Codec):
 def part(parts: Parts, name: str, kinds: str, shape: tuple[int | None, ...]) -> Array:
     """A stored part, if its dtype is of one of NumPy's `kinds` and it has that shape; None stands for any length."""
     found = parts.get(name)
-    is_there = found is not None and found.dtype.kind in kinds and found.ndim == len(shape)
-    if (
-        found is None
-        or not is_there
-        or any(want not in (None, has) for want, has in zip(shape, found.shape, strict=True))
-    ):
+    if found is None or found.dtype.kind not in kinds or not (found.shape == shape or _fits(found.shape, shape)):
         raise CorruptError(f"its part {name!r} is missing, or has the wrong type or shape")
     return found
+
+
+def _fits(shape: Shape, wanted: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(wanted) and all(want in (None, has) for want, has in zip(wanted, shape, strict=True))
 
 
 def share_of(size: int, ratio: float) -> int:

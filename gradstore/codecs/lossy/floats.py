@@ -23,20 +23,20 @@ def working_type(dtype: DType) -> type[np.floating]:
 
 
 def widen(words: Array, dtype: DType) -> Array:
-    """Exactly the same values, as float32 or float64. It may be a view."""
+    """The values of flat words, exactly, as float32 or float64. It may be a view."""
     if dtype.name == "bfloat16":
-        return np.left_shift(words, 16, dtype=np.uint32).view(np.float32)
+        _to_high_halves(frozen(words), bits := np.empty(len(words), np.uint32))
+        return bits.view(np.float32)
     return words.view(dtype.numpy).astype(working_type(dtype), copy=False)
 
 
 def narrow(values: Array, dtype: DType) -> Array:
     """The words of the nearest finite values, ties to even. It may change `values`, and be a view of them."""
-    np.clip(values, -LARGEST[dtype.name], LARGEST[dtype.name], out=values)
-    if dtype.name != "bfloat16":
-        return values.astype(dtype.numpy, copy=False).view(dtype.word)
-    words = np.empty(len(values), np.uint16)
-    _round_to_high_halves(values.view(np.uint32), words)
-    return words
+    most = values.dtype.type(LARGEST[dtype.name])
+    if dtype.name == "bfloat16":
+        _round_to_high_halves(values, most, words := np.empty(len(values), np.uint16))
+        return words
+    return values.clip(-most, most, out=values).astype(dtype.numpy, copy=False).view(dtype.word)
 
 
 def saturated(values: Array) -> Array:
@@ -56,7 +56,7 @@ def unit_of(magnitude: float) -> float:
 
 
 class Sums(NamedTuple):
-    """Over two vectors x and y, both divided by `unit`."""
+    """Over two vectors x and y. For the sums, both are divided by `unit`."""
 
     unit: float
     xx: float
@@ -72,7 +72,8 @@ class Sums(NamedTuple):
 
 def sums(x: Array, y: Array) -> Sums:
     unit = unit_of(largest(x)) if x.dtype == np.float64 else 1.0
-    return Sums(unit, *_sums(frozen(x), frozen(y), 1 / unit))
+    xx, xy, yy, squared_error, max_error = _sums(frozen(x), frozen(y), 1 / unit)
+    return Sums(unit, xx, xy, yy, squared_error, max_error * unit)
 
 
 def relative(error: float, norm: float) -> float:
@@ -80,9 +81,16 @@ def relative(error: float, norm: float) -> float:
 
 
 @deferred_kernel
-def _round_to_high_halves(bits: Array, words: Array) -> None:
-    for i in range(len(bits)):
-        words[i] = np.uint32(bits[i] + np.uint32(0x7FFF) + np.uint32(bits[i] >> 16 & 1)) >> 16
+def _to_high_halves(words: Array, bits: Array) -> None:
+    for i in range(len(words)):
+        bits[i] = np.uint32(words[i]) << 16
+
+
+@deferred_kernel
+def _round_to_high_halves(values: Array, most: np.floating, words: Array) -> None:
+    for i in range(len(values)):
+        bits = np.float32(most if values[i] > most else -most if values[i] < -most else values[i]).view(np.uint32)
+        words[i] = np.uint32(bits + np.uint32(0x7FFF) + np.uint32(np.uint32(bits >> 16) & np.uint32(1))) >> 16
 
 
 @deferred_summing_kernel

@@ -56,7 +56,9 @@ def _read(reader: Reader, way: int, count: int, dtype: np.dtype[Any]) -> Array:
 
 
 def _gaps(places: Array) -> Array:
-    return np.diff(places, prepend=-1) - 1
+    gaps = places.copy()
+    gaps[1:] -= places[:-1] + 1
+    return gaps
 
 
 def _places(reader: Reader, count: int) -> Array:
@@ -69,7 +71,8 @@ def _write_plain(body: Writer, values: Array) -> None:
         width = next(width for width in _WIDTHS if most - least < 1 << width)
         body.varint(PACKED, least < 0, abs(least), width)
         if width:
-            body.stream(_pack(values.astype(np.uint8) - np.uint8(least & 0xFF), width))
+            low_bytes = values.astype(np.uint8, copy=False)
+            body.stream(_pack(low_bytes - np.uint8(least & 0xFF) if least else low_bytes, width))
         return
     if least < 0:
         values = values.astype(np.result_type(values.dtype, np.int32), copy=False)
@@ -101,8 +104,8 @@ def _pack(values: Array, width: int) -> Array:
     if width in (1, 8):
         return values if width == 8 else np.packbits(values, bitorder="little")
     group = 8 // width
-    words = np.append(values, np.zeros(-len(values) % group, np.uint8)).view(f"<u{group}")
-    words |= words >> 8 - width
+    words = (np.pad(values, (0, -len(values) % group)) if len(values) % group else values).view(f"<u{group}")
+    words = words | words >> 8 - width
     if group == 4:
         words |= words >> 12
     return words.astype(np.uint8)

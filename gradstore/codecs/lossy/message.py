@@ -31,6 +31,7 @@ class Situation:
     name: str
     step: int
     digest: bytes
+    """Of the input; it may be empty unless the codec `needs_digest`."""
     feedback: Feedback = None
     base: Array | None = None
     """The flat words that the step before decoded to."""
@@ -73,9 +74,9 @@ def can_lose(form: Form) -> bool:
     return form.layout == "dense" and form.dtype.name in floats.LARGEST and 0 not in form.shape
 
 
-def is_repeatable(codec: Codec, feedback: Feedback) -> bool:
-    """Whether the same values may be given the same payload as at the step before."""
-    return not feedback and getattr(codec, "seed", 0) is not None
+def needs_digest(codec: Codec) -> bool:
+    """Whether it is random, and has no seed but the one that follows from the input."""
+    return getattr(codec, "seed", 0) is None
 
 
 def encode(codec: Codec, words: Array, spec: Spec, situation: Situation) -> Message:
@@ -181,13 +182,13 @@ class _Tensor:
         return wanted
 
     def _hints(self, codec: LossyCodec) -> Hints:
-        situation, seed = self._situation, getattr(codec, "seed", None)
+        situation, seed = self._situation, getattr(codec, "seed", 0)
         # Under feedback even a given seed moves on with the step, or some values would never be sent.
         if seed is None or situation.feedback:
             source = (situation.step, situation.name, situation.digest if seed is None else seed)
             seed = int.from_bytes(blake3(ascii(source).encode()).digest(8), "little")
         base = frozen(self._base.reshape(self._spec.shape)) if codec.predicts and self._base is not None else None
-        return Hints(seed, situation.earlier, base)
+        return Hints(seed, situation.earlier, base, bool(situation.feedback))
 
     def _exact_words(self, places: Array | slice) -> Array:
         if self._target is self._input:

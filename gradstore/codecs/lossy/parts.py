@@ -1,11 +1,17 @@
 """Parts to bytes and back. Integers are bit-packed and entropy-coded; floats go through `lossless`."""
 
 import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from gradstore.codecs import tiles
 from gradstore.codecs.exact import exact_chunks, exact_words
+from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy import integers
 from gradstore.codecs.lossy.base import Parts
+from gradstore.codecs.raw import Raw
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.values.dtypes import DTYPES, Array, Spec, from_numpy
@@ -14,6 +20,8 @@ from gradstore.values.words import flat_words, from_words
 
 MAX_PARTS = 64
 MAX_NAME_BYTES = 64
+PLAIN_BYTES = 32  # a part this small is written as it is
+SLIGHT_SHARE = 1 / 32  # of all parts; coding a smaller one takes much of the time and saves almost nothing
 _INTEGERS = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
 
 
@@ -23,21 +31,32 @@ def _room(size: int) -> int:
 
 
 def write_parts(body: Writer, parts: Parts, size: int) -> None:
-    if len(parts) > MAX_PARTS or sum(array.nbytes for array in parts.values()) > _room(size):
+    total = sum(array.nbytes for array in parts.values())
+    if len(parts) > MAX_PARTS or total > _room(size):
         raise InvalidInputError(f"it made more than {MAX_PARTS} parts, or parts far larger than the tensor")
     body.varint(len(parts))
     for name, array in parts.items():
-        if not isinstance(name, str) or not name.isidentifier() or len(name.encode()) > MAX_NAME_BYTES:
-            raise InvalidInputError(f"{name!r:.80} cannot name a part: use a short identifier")
-        spec = Spec(from_numpy(array.dtype), array.shape)
-        for text in (name.encode(), spec.dtype.name.encode()):
-            body.sized(text)
-        body.varint(array.ndim, *array.shape)
-        if spec.dtype.name not in _INTEGERS:
-            for chunk in exact_chunks(flat_words(array, spec), spec):
+        spec, header = _describe(name, array.dtype, array.shape)
+        body.put(header)
+        words = flat_words(array, spec)
+        if array.nbytes <= PLAIN_BYTES:
+            body.array(words)
+        elif spec.dtype.name in _INTEGERS:
+            integers.write(body, words.view(spec.dtype.numpy))
+        else:  # raw chunks are lossless ones too
+            for chunk in exact_chunks(words, spec, Raw() if array.nbytes < total * SLIGHT_SHARE else Lossless()):
                 body.sized(chunk)
-        elif array.size:
-            integers.write(body, array.astype(spec.dtype.numpy, copy=False).reshape(-1))
+
+
+@lru_cache(1024)
+def _describe(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[Spec, bytes]:
+    if not isinstance(name, str) or not name.isidentifier() or len(name.encode()) > MAX_NAME_BYTES:
+        raise InvalidInputError(f"{name!r:.80} cannot name a part: use a short identifier")
+    spec, header = Spec(from_numpy(dtype), shape), Writer()
+    header.sized(name.encode())
+    header.sized(spec.dtype.name.encode())
+    header.varint(len(shape), *shape)
+    return spec, header.finish()
 
 
 def read_parts(reader: Reader, size: int) -> dict[str, Array]:
@@ -49,7 +68,9 @@ def read_parts(reader: Reader, size: int) -> dict[str, Array]:
             raise CorruptError(f"its part {name!r} has an unknown dtype, or is too large")
         spec = Spec(DTYPES[kind], shape)
         room -= spec.nbytes
-        if kind in _INTEGERS and spec.nbytes:
+        if spec.nbytes <= PLAIN_BYTES:
+            parts[name] = reader.array(math.prod(shape), spec.dtype.numpy).reshape(shape).copy()
+        elif kind in _INTEGERS:
             parts[name] = integers.read(reader, math.prod(shape), spec.dtype.numpy).reshape(shape)
         else:
             chunks = [reader.sized(tiles.TILE_BYTES) for _ in range(tiles.grid(spec).count)]

@@ -66,7 +66,7 @@ class Payload:
         if "places" in frame:
             places = part(frame, "places", "i", (None,))
             kept = part(frame, "kept", "fV", places.shape)
-            if kept.dtype != spec.dtype.numpy or (np.diff(places, prepend=-1, append=size) <= 0).any():
+            if kept.dtype != spec.dtype.numpy or not _rise_within(places, size):
                 raise CorruptError("the values that it keeps exactly are out of place, or of another dtype")
         return cls(codec, spec, parts, flags >> 1, gain, places, kept.view(spec.dtype.word), bool(flags & 1))
 
@@ -79,7 +79,7 @@ class Payload:
         result = self.codec.decompress(parts, self.shape)
         if isinstance(result, Sparse) and not self.is_cut:
             indices = np.asarray(result.indices)
-            if (np.diff(indices, prepend=-1, append=size) <= 0).any() or np.shape(result.values) != indices.shape:
+            if not _rise_within(indices, size) or np.shape(result.values) != indices.shape:
                 raise ValueError("its indices must rise, lie within the tensor, and each have a value")
             return Sparse(indices, np.asarray(result.values))
         values = dense(result, math.prod(self.shape))
@@ -111,6 +111,10 @@ class Payload:
             raise CorruptError("a lossy payload needs a base that its tensor does not name")
         with ieee_floats(), np.errstate(all="ignore"), parsing("a payload of", self.codec.id):
             return self.apply(self.output(base), base, in_place)
+
+
+def _rise_within(places: Array, size: int) -> bool:
+    return not len(places) or bool(places[0] >= 0 and places[-1] < size and (places[1:] > places[:-1]).all())
 
 
 def dense(output: Array | Sparse, size: int) -> Array:
