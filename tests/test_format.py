@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradstore
+from tests.codecs.lossy.cases import FLOATS, LOSSY
 from tests.helpers import TUNED, assert_same, gradient, showcase, trajectory
 from tests.reference import reader
 
@@ -37,6 +38,20 @@ def test_the_reference_reader_finds_the_tiles(tmp_path, rng, shape, codec):
     steps[1]["real"].reshape(-1)[: 2**18] = steps[0]["real"].reshape(-1)[: 2**18]
     reference = written(tmp_path, steps, codec=codec)
     assert_same([reference.value(node["value"]) for node in reference.history("run")], steps)
+
+
+@pytest.mark.parametrize("feedback", [None, "ef21"])
+@pytest.mark.parametrize("codec", LOSSY)
+def test_the_reference_reader_decodes_every_lossy_codec(tmp_path, rng, codec, feedback):
+    steps = [{str(dtype): step.astype(dtype) for dtype in FLOATS} for step in trajectory(rng, 3, (24, 50), np.float64)]
+    for step in steps:
+        step |= {"tiny": step["float32"] * np.float32(1e-40), "spiky": gradient(rng, (24, 50)) ** 3 * 1e4}
+    for array in steps[1].values():
+        array[2, 3:5] = np.nan, -np.inf
+    reference = written(tmp_path, steps, codec=codec, feedback=feedback)
+    with gradstore.open(tmp_path) as store:
+        expected = [value for _, value in store.replay("run")]
+    assert_same([reference.value(node["value"]) for node in reference.history("run")], expected)
 
 
 @pytest.fixture(scope="module")

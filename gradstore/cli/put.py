@@ -1,5 +1,5 @@
 import json
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -16,7 +16,8 @@ from gradstore.history.refs import check_name
 @click.option("-r", "--ref", metavar="NAME", help="Append to this ref, or create it.")
 @click.option("-p", "--parent", "parents", metavar="REV", multiple=True, help="A parent of the first file's version.")
 @click.option("--step", type=click.IntRange(0, MAX_STEP), help="The first file's step.")
-@click.option("-c", "--codec", default="lossless", show_default=True, help="lossless, raw or fingerprint.")
+@click.option("-c", "--codec", default="lossless", show_default=True, help="Such as raw, or topk:ratio=0.01.")
+@click.option("--feedback", type=click.Choice(["ef21"]), help="Code the difference from the decoded parent.")
 @click.option("-m", "--meta", "pairs", metavar="KEY=VALUE", multiple=True, help="VALUE is JSON, or else text.")
 def command(
     paths: tuple[str, ...],
@@ -24,6 +25,7 @@ def command(
     parents: tuple[str, ...],
     step: int | None,
     codec: str,
+    feedback: Literal["ef21"] | None,
     pairs: tuple[str, ...],
 ) -> None:
     """Store files as a chain of versions, and print their CIDs.
@@ -32,7 +34,7 @@ def command(
     """
     chosen, meta = gradstore.codecs.parse_codec(codec), dict(map(_meta_pair, pairs))
     for path in paths:
-        _from_file(files.kind_of, path)
+        from_file(files.kind_of, path)
     if ref is not None:
         check_name(ref)
     if parents:
@@ -40,16 +42,16 @@ def command(
     store, parent = None, parents or None
     with progress_bar("Storing") as progress:
         for done, path in enumerate(paths, 1):
-            value, header = _from_file(files.load, path), files.metadata(path)
+            value, header = from_file(files.load, path), files.metadata(path)
             store = store or open_store("a")
             own_meta = meta | {"safetensors": header} if header else meta
-            cid = store.put(value, parent, ref=ref, step=step, codec=chosen, meta=own_meta)
+            cid = store.put(value, parent, ref=ref, step=step, codec=chosen, feedback=feedback, meta=own_meta)
             say(str(cid))
             parent, step, value = None if ref else (str(cid),), None, None
             progress(done, len(paths))
 
 
-def _from_file(read: Any, path: str) -> Any:
+def from_file(read: Any, path: str) -> Any:
     try:
         return read(path)
     except gradstore.CorruptError as error:  # the input is at fault, not the store

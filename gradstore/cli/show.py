@@ -41,11 +41,17 @@ def _fields(tensors: Mapping[str, gradstore.TensorInfo]) -> dict[str, Any]:
 
 def _tensor_table(title: str, tensors: Mapping[str, gradstore.TensorInfo]) -> None:
     header = (title, "dtype", "shape", "norm", "max", "zeros", "non-finite", "codec", "stored", "of raw")
+    rows = [_row(tensor) for tensor in tensors.values()]
     say()
-    table(header, map(_row, tensors.values()), left=(0, 1, 2, 7))
+    if any(tensor.decoded_digest != tensor.digest for tensor in tensors.values()):
+        rows = [(*row, tensor.error) for row, tensor in zip(rows, tensors.values(), strict=True)]
+        table((*header, "error"), rows, left=(0, 1, 2, 7))
+    else:
+        table(header, rows, left=(0, 1, 2, 7))
 
 
 def _row(tensor: gradstore.TensorInfo) -> tuple[object, ...]:
+    other_format = "" if tensor.codec.partition(":")[0] == tensor.stored_as else f"as {tensor.stored_as}"
     return (
         tensor.name or '""',
         tensor.dtype,
@@ -54,7 +60,7 @@ def _row(tensor: gradstore.TensorInfo) -> tuple[object, ...]:
         tensor.max_abs,
         tensor.zeros,
         tensor.nonfinite,
-        f"{tensor.codec}, delta" if tensor.delta else tensor.codec,
+        ", ".join(filter(None, [tensor.codec, tensor.feedback, "delta" * tensor.delta, other_format])),
         size(tensor.stored_bytes),
         share(tensor.stored_bytes, tensor.raw_bytes),
     )

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from gradstore.errors import NoPayloadError
@@ -32,7 +31,6 @@ class Codec:
         return f"{self.id}:{','.join(shown)}".removesuffix(":")
 
 
-@cache
 def options_of(kind: type) -> tuple[dataclasses.Field[Any], ...]:
     """One is left out of the codec's text while it is None, or the value that its metadata calls "silent"."""
     return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()

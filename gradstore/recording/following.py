@@ -28,13 +28,15 @@ class Follower:
             return {}
         return self._store.get(version, attachment=attachment, framework=self._rules.framework)
 
-    def steps_to(self, last: Version) -> Iterator[tuple[Version, dict[str, Any]]]:
+    def steps_to(self, last: Version, approximate: bool = False) -> Iterator[tuple[Version, dict[str, Any]]]:
         """Each later version and its gradients. Raises NoPayloadError at the first that cannot be replayed."""
         for version, gradients in self._store.replay(last, self.version.step + 1, framework=self._rules.framework):
             if version.step != self.version.step + 1 or run.SETTINGS not in version.attachments:
                 raise NoPayloadError(f"step {self.version.step + 1} was not recorded")
             if not self._store.get(version, attachment=run.SETTINGS, names="whole")["whole"]:
                 raise NoPayloadError(f"step {version.step} holds only some of its gradients")
+            if not approximate and any(each.decoded_digest != each.digest for each in version.tensors.values()):
+                raise NoPayloadError(f"step {version.step} holds only an approximation of its gradients")
             yield version, gradients
 
     def apply_edits(self, version: Version) -> list[str]:

@@ -32,7 +32,7 @@ def rebuild(
         raise NoPayloadError(f"no snapshot comes before {where}")
     follower = Follower(store, snapshot, rules)
     try:
-        for version, gradients in follower.steps_to(target):
+        for version, gradients in follower.steps_to(target, approximate):
             follower.apply_edits(version)
             follower.update(version, gradients)
             if progress:

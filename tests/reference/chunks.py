@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import zstandard
 
@@ -26,6 +27,22 @@ def tile_slices(shape, words, word_size, per_element):
     return (rows, columns), [np.s_[top : top + height, left : left + width] for top, left in corners]
 
 
+def layout(dtype, shape):
+    """The NumPy types of an element and of a word, the matrix's shape, and the slices of its tiles."""
+    element, per_element = np.dtype(getattr(ml_dtypes, dtype, dtype)), 2 if "complex" in dtype else 1
+    word = np.dtype(f"<u{element.itemsize // per_element}")
+    return element, word, *tile_slices(shape, math.prod(shape) * per_element, word.itemsize, per_element)
+
+
+def exact_array(data, dtype, shape, bases, headers):
+    element, word, size, slices = layout(dtype, shape)
+    matrix, bases = np.empty(size, word), [base.ravel().view(word).reshape(size) for base in bases]
+    for place, chunk in zip(slices, data, strict=True):
+        headers.add(chunk[0] if len(chunk) < matrix[place].nbytes else "raw")
+        matrix[place] = decode(chunk, matrix[place].shape, word, dtype, [base[place] for base in bases])
+    return matrix.ravel().view(element).reshape(shape)
+
+
 class Pieces:
     def __init__(self, data):
         self.data = bytes(data)
@@ -42,8 +59,11 @@ class Pieces:
         byte = self.take(1)[0]
         return byte if byte < 128 else byte - 128 + 128 * self.varint()
 
+    def sized(self):
+        return self.take(self.varint())
+
     def stream(self, count):
-        data = self.take(self.varint())
+        data = self.sized()
         data = data if len(data) == count else zstandard.decompress(data)
         assert len(data) == count
         return np.frombuffer(data, np.uint8)
@@ -100,7 +120,7 @@ def sparse(pieces, shape, word, dtype, bases):
 
 
 def halves(pieces, shape, word, dtype, bases):
-    high, low = (decode(pieces.take(pieces.varint()), shape, np.dtype("<u2"), n, []) for n in ("bfloat16", "uint16"))
+    high, low = (decode(pieces.sized(), shape, np.dtype("<u2"), n, []) for n in ("bfloat16", "uint16"))
     return high.astype(word) * 65536 + low
 
 

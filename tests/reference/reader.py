@@ -1,17 +1,15 @@
 """The folder, nodes and values. Every digest is recomputed on the way."""
 
 import hashlib
-import math
 import re
 import struct
 
 import cbor2
 import lmdb
-import ml_dtypes
 import numpy as np
 from blake3 import blake3
 
-from tests.reference import chunks
+from tests.reference import chunks, lossy
 
 
 def hash_of(data):
@@ -96,9 +94,10 @@ class Reader:
         summaries, rows = struct.iter_unpack("<32s3d2Q", b"".join(self.stored_list(field["summary"]))), []
 
         def stored_array(row, dtype, shape):
-            array = self.array(next(entries), dtype, shape)
-            row.append(blake3(f"{dtype} {','.join(map(str, shape))}\n".encode() + array.tobytes()).digest())
-            assert row[-1] == next(summaries)[0]
+            array = self.array(entry := next(entries), dtype, shape)
+            row.append(next(summaries)[0])
+            digest = blake3(f"{dtype} {','.join(map(str, shape))}\n".encode() + array.tobytes()).digest()
+            assert digest == entry.get("loss", row[-1])[:32]
             return array
 
         def subtree(path, kind, *details):
@@ -121,23 +120,21 @@ class Reader:
         return tree
 
     def array(self, entry, dtype, shape):
-        element, per_element = np.dtype(getattr(ml_dtypes, dtype, dtype)), 2 if "complex" in dtype else 1
-        word = np.dtype(f"<u{element.itemsize // per_element}")
-        size, slices = chunks.tile_slices(shape, math.prod(shape) * per_element, word.itemsize, per_element)
         chain = [entry]
         while "base" in chain[0]:
             chain.insert(0, self.node(chain[0]["base"]))
             assert chain[0]["cost"] < chain[1]["cost"] <= 128
         decoded = []
         for each in chain:
-            matrix = np.empty(size, word)
-            for place, (link, offset, length) in zip(slices, self.stored_list(each["chunks"]), strict=True):
-                chunk = self.block(link)[offset : offset + length]
-                self.headers.add(chunk[0] if length < matrix[place].nbytes else "raw")
-                assert each["codec"] == "lossless" or (each["codec"], length) == ("raw", matrix[place].nbytes)
-                matrix[place] = chunks.decode(chunk, matrix[place].shape, word, dtype, [b[place] for b in decoded])
-            decoded = [matrix, *decoded[:1]]
-        return decoded[0].ravel().view(element).reshape(shape)
+            rows = self.stored_list(each["chunks"])
+            data = [self.block(link)[offset : offset + length] for link, offset, length in rows]
+            if each["codec"] in ("raw", "lossless"):
+                array = chunks.exact_array(data, dtype, shape, decoded, self.headers)
+                assert each["codec"] == "lossless" or sum(map(len, data)) == array.nbytes
+            else:
+                array = lossy.decode(each["codec"], b"".join(data), dtype, shape, *decoded[:1])
+            decoded = [array, *decoded[:1]]
+        return decoded[0]
 
 
 def tensor(next_array, layout, dtype, shape, *options):

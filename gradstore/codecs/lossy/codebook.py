@@ -7,6 +7,7 @@ import numpy as np
 from gradstore.codecs import options
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
 from gradstore.codecs.lossy.floats import largest, unit_of
+from gradstore.runtime.deferred import deferred_kernel
 from gradstore.values.dtypes import Array
 
 MAX_ROUNDS = 200
@@ -58,14 +59,18 @@ def _fit(ordered: Array, bins: int) -> Array:
     return np.asarray(max(fits, key=lambda fit: fit[0])[1] + middle)
 
 
+@deferred_kernel
 def _lloyd(ordered: Array, totals: Array, centres: Array) -> tuple[float, Array]:
     """The sum of squares that the centres explain, and those that have a value."""
-    edges = np.zeros(0, np.intp)
+    counts, explained = np.zeros(len(centres), np.int64), 0.0
     for _ in range(MAX_ROUNDS):
-        cuts = np.searchsorted(ordered, (centres[:-1] + centres[1:]) / 2)
-        edges, before = np.concatenate([[0], cuts, [len(ordered)]]), edges
-        counts = np.diff(edges)
-        centres = np.where(counts, np.diff(totals[edges]) / np.maximum(counts, 1), centres)
-        if np.array_equal(edges, before):
+        borders, start, explained, before = (centres[:-1] + centres[1:]) / 2, 0, 0.0, explained
+        for at in range(len(centres)):
+            end = np.searchsorted(ordered, borders[at]) if at < len(borders) else len(ordered)
+            counts[at] = end - start
+            if end > start:
+                centres[at] = (totals[end] - totals[start]) / (end - start)
+            start, explained = end, explained + counts[at] * centres[at] ** 2
+        if explained == before:
             break
-    return float((counts * centres**2).sum()), centres[counts > 0]
+    return explained, centres[counts > 0]

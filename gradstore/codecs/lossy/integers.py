@@ -108,7 +108,7 @@ def _pack(values: Array, width: int) -> Array:
     words = words | words >> 8 - width
     if group == 4:
         words |= words >> 12
-    return words.astype(np.uint8)
+    return np.asarray(words, np.uint8)
 
 
 def _unpack(packed: Array, width: int) -> Array:
