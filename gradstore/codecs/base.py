@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from gradstore.errors import NoPayloadError
-from gradstore.values.dtypes import Array, DType
+from gradstore.errors import CorruptError, NoPayloadError
+from gradstore.values.dtypes import Array, DType, Spec
 
 FULL_COST = 8
 """The cost of decoding an array in full. A sparse delta costs less, down to 1."""
@@ -58,6 +58,17 @@ class TileCodec(Codec):
         """Fill `out`, or raise CorruptError."""
         raise NoPayloadError(f"the codec {self.id} keeps no payload")
 
+    def shares(self, spec: Spec) -> bool:
+        """Whether `share` is worth calling for such an array."""
+        return False
+
+    def share(self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> "Shared | None":
+        """Something to store once for all tiles of an array. `bases_of` gives a tile's bases."""
+        return None
+
+    def read_shared(self, data: bytes, spec: Spec) -> "Shared":
+        raise CorruptError(f"an array of {spec} has more chunks than tiles")
+
     def reach(self, chunk: memoryview, tile_bytes: int) -> int:
         """How many bases `decode` needs for this chunk."""
         return 0
@@ -69,6 +80,16 @@ class TileCodec(Codec):
     def wants_base(self, probe: bytes, base_probe: bytes, dtype: DType, size: int) -> bool:
         """Whether an array of `size` words is likely to gain from a base, judging by their probes."""
         return False
+
+
+class Shared(Protocol):
+    """What the tiles of one array share. It decodes any of them, whether or not they use it."""
+
+    def to_bytes(self) -> bytes: ...
+
+    def encode(self, number: int, tile: Array, bases: Sequence[Array]) -> Encoded | None: ...
+
+    def decode(self, number: int, chunk: memoryview, bases: Sequence[Array], out: Array) -> None: ...
 
 
 def sparse_cost(words: Array, moved: int) -> int:

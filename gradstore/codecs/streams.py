@@ -6,6 +6,7 @@ import numpy as np
 import zstandard
 
 from gradstore.errors import CorruptError
+from gradstore.ipld.link import MAX_BLOCK_BYTES
 from gradstore.values.dtypes import Array
 
 # Symbols have no repeats to find, so this leaves little of zstd but its Huffman coder. Plain level 1
@@ -25,6 +26,11 @@ class _Contexts(threading.local):
 
 
 _contexts = _Contexts()
+
+
+def block_sized(data: bytes) -> list[bytes]:
+    """`data` in pieces that each fit a block."""
+    return [data[at : at + MAX_BLOCK_BYTES] for at in range(0, len(data), MAX_BLOCK_BYTES)]
 
 
 class Writer:

@@ -24,14 +24,14 @@ class Grid:
         """A view of one tile."""
         if self.count == 1:
             return matrix
-        top, left = self._corner(tile)
+        top, left = self.corner(tile)
         return matrix[top : top + self._tile_rows, left : left + self._tile_columns]
 
     def shape(self, tile: int) -> tuple[int, int]:
-        top, left = self._corner(tile)
+        top, left = self.corner(tile)
         return min(self._tile_rows, self.rows - top), min(self._tile_columns, self.columns - left)
 
-    def _corner(self, tile: int) -> tuple[int, int]:
+    def corner(self, tile: int) -> tuple[int, int]:
         return tile // self._across * self._tile_rows, tile % self._across * self._tile_columns
 
 

@@ -7,6 +7,7 @@ import numba
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
+Constant = tuple[bool, ...]
 
 
 def kernel(function: F, fastmath: set[str] | None = None) -> F:
@@ -29,6 +30,11 @@ def helper(function: F) -> F:
     Numba's cache watches only a kernel's own file: after editing a helper elsewhere, clear `__pycache__`.
     """
     return cast(F, numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)(function))
+
+
+def constant(number: int) -> Constant:
+    """A small number for a kernel to be compiled for, and to read with `len`: numba specialises on a tuple's length."""
+    return (False,) * number
 
 
 def _shift(instruction: str) -> Callable[[Any, Any], Any]:

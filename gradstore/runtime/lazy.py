@@ -1,9 +1,24 @@
-"""Attributes that are worked out on first use."""
+"""Values that are worked out on first use."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class Once(Generic[T]):
+    """Calls a slow function the first time; threads that come meanwhile wait for its result. A failure is not kept."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._results: list[T] = []
+
+    def __call__(self, compute: Callable[[], T]) -> T:
+        with self._lock:
+            if not self._results:
+                self._results.append(compute())
+            return self._results[0]
 
 
 class lazy(Generic[T]):  # noqa: N801

@@ -4,7 +4,8 @@ The threads draw on the stream themselves. If the caller fed them, it would hold
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ class Job(NamedTuple):
     work: Callable[[], Any]
     aside: bool = False
     """If so, its result is dropped, and however long it takes it holds up no other."""
+    ahead: bool = False
+    """If so, the jobs that follow wait for its work, so it is begun early. It must be `aside` too."""
 
 
 def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None = None) -> None:
@@ -30,7 +33,7 @@ def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None
     The first error stops the stream, and is raised once no job is running any more.
     """
     with no_fork():
-        stream = iter(jobs)
+        stream = _with_lead(jobs, threads)
         for job in stream:  # threads wait for the first large job, so a small put or get never wakes them
             if job.size >= LARGE_BYTES and threads > 1:
                 shared = _Shared(chain([job], stream), consume)
@@ -40,6 +43,21 @@ def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None
             if consume and not job.aside:
                 consume(result)
     return None
+
+
+def _with_lead(jobs: Iterable[Job], lead: int) -> Iterator[Job]:
+    """Moves each job that is `ahead` before the followers of the last `lead` such. All others keep their order."""
+    held: deque[list[Job]] = deque()
+    for job in jobs:
+        if job.ahead:
+            held.append([])
+        if job.ahead or not held:
+            yield job
+        else:
+            held[-1].append(job)
+        while held and (len(held) > lead or len(held[-1]) > BATCH_JOBS):
+            yield from held.popleft()
+    yield from chain.from_iterable(held)
 
 
 class _Shared:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from gradstore.blocks.batch import Batch
 from gradstore.codecs import tiles
-from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, TileCodec
+from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Encoded, Shared, TileCodec
+from gradstore.codecs.streams import block_sized
 from gradstore.errors import CorruptError
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, own_link, write_chunk_list
 from gradstore.history.summary import Summary
 from gradstore.ipld.link import Link
+from gradstore.runtime.lazy import Once
 from gradstore.runtime.workers import Job
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, tile_key
@@ -18,6 +20,8 @@ from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
 from gradstore.tensorlogic.statistics import Measures, combine, measure
 from gradstore.values import words
 from gradstore.values.dtypes import Array, Spec
+
+SHARED_OVERHEAD_BYTES = 128  # the link to it, and the label
 
 
 class Predecessor(NamedTuple):
@@ -32,10 +36,11 @@ class CodedTile(NamedTuple):
 
     owner: "ArrayEncoder"
     measures: Measures
-    data: bytes | None = None
+    alone: Encoded | None = None
+    """Its chunk without what the tiles share; None where the codec keeps no payload."""
+    best: Encoded | None = None
     link: Link | None = None
-    cost: int = 0
-    uses_base: bool = False
+    """The `own_link` of the best."""
 
 
 class ArrayEncoder:
@@ -55,6 +60,9 @@ class ArrayEncoder:
         self._measures: list[Measures] = []
         self._chunk_numbers: list[int] = []
         self._cost = self.coded_bytes = 0
+        self._sharing: Once[Shared | None] | None = None
+        self._shared_bytes, self._shared_numbers = b"", list[int]()
+        self._undecided: list[CodedTile] = []
         self.measures: Measures | None = None
         """Set this where the array's own statistics are not the ones to store."""
 
@@ -72,11 +80,22 @@ class ArrayEncoder:
             self._keep = True  # the next step is likely to want this one as its base
             if before.entry.cost + FULL_COST <= MAX_CHAIN_COST:
                 self._base = Operation(self._context.database, spec, before.entry)
+        if self._codec.shares(spec):
+            self._sharing = Once()
+            yield Job(spec.nbytes, partial(self._shared, matrix), aside=True, ahead=True)
         for tile in range(count):
             yield Job(spec.nbytes // count, partial(self._encode, matrix, tile, slight))
 
     def _hash(self, matrix: Array) -> None:
         self._digest = words.digest(matrix, self._spec)
+
+    def _shared(self, matrix: Array) -> Shared | None:
+        def share() -> Shared | None:
+            shared = self._codec.share(matrix, self._spec, self._bases)
+            self._shared_bytes = shared.to_bytes() if shared else b""
+            return shared
+
+        return self._sharing(share) if self._sharing else None
 
     def _encode(self, matrix: Array, index: int, slight: bool) -> CodedTile:
         tile, dtype = tiles.cut(matrix, self._spec, index), self._spec.dtype
@@ -85,30 +104,52 @@ class ArrayEncoder:
         measures = measure(tile, dtype)
         if not self._codec.has_payload:
             return CodedTile(self, measures)
-        encoded = self._codec.encode(tile, dtype, self._bases(index), slight)
+        shared, bases = self._shared(matrix), self._bases(index)
+        if len(bases) == MAX_REACH and self._base and self._base.base:
+            self._context.cache.pop(self._base.base.key(index))  # the next step will not reach this far
+        best = alone = self._codec.encode(tile, dtype, bases, slight)
+        if shared and (other := shared.encode(index, tile, bases)) and len(other.data) < len(alone.data):
+            best = other
         if self._keep and tile.nbytes <= self._context.cache.limit:
             self._context.cache.add((self._token, index), tiles.frozen(tile.copy()), tile.nbytes)
-        uses_base = self._base is not None and self._codec.reach(memoryview(encoded.data), tile.nbytes) > 0
-        return CodedTile(self, measures, encoded.data, own_link(encoded.data), encoded.cost, uses_base)
+        return CodedTile(self, measures, alone, best, own_link(best.data))
 
     def _bases(self, tile: int) -> list[Array]:
-        if not self._base:
-            return []
         try:
-            bases = self._decoder.decode(self._base, tile, MAX_REACH, keep=True)
+            return self._decoder.decode(self._base, tile, MAX_REACH, keep=True) if self._base else []
         except CorruptError:  # damage in the past must not cost the present; `verify` reports it
             return []
-        if len(bases) == MAX_REACH and self._base.base:
-            self._context.cache.pop(self._base.base.key(tile))  # the next step will not reach this far
-        return bases
 
     def accept(self, tile: CodedTile, chunks: ChunkWriter) -> None:
+        """What the tiles share is stored only once they have saved more than it takes. Until then they wait."""
         self._measures.append(tile.measures)
-        if tile.data is not None:
-            self._chunk_numbers.append(chunks.add(tile.data, tile.link))
-            self._cost += tile.cost
-            self.coded_bytes += len(tile.data)
-            self._uses_base |= tile.uses_base
+        self._undecided.append(tile)
+        is_last = len(self._measures) == tiles.grid(self._spec).count
+        if shared := self._shared_bytes:
+            saved = sum(
+                len(each.alone.data) - len(each.best.data) for each in self._undecided if each.alone and each.best
+            )
+            if saved > len(shared) + SHARED_OVERHEAD_BYTES:
+                self._shared_numbers = [chunks.add(piece, own_link(piece)) for piece in block_sized(shared)]
+                self._shared_bytes, self.coded_bytes = b"", len(shared)
+            elif not is_last:
+                return
+        for each in self._undecided:
+            if chosen := each.best if self._shared_numbers else each.alone:
+                self._add(chosen, each.link if chosen is each.best else own_link(chosen.data), chunks)
+        self._undecided = []
+        if is_last:  # let go of the factors, the bases' too
+            self._sharing, self._shared_bytes = None, b""
+            self._base = self._base and Operation(self._context.database, self._spec, self._base.entry)
+
+    def _add(self, chunk: Encoded, link: Link | None, chunks: ChunkWriter) -> None:
+        if self._base:
+            height, width = tiles.grid(self._spec).shape(len(self._chunk_numbers))
+            tile_bytes = height * width * self._spec.dtype.word_size
+            self._uses_base |= self._codec.reach(memoryview(chunk.data), tile_bytes) > 0
+        self._chunk_numbers.append(chunks.add(chunk.data, link))
+        self._cost += chunk.cost
+        self.coded_bytes += len(chunk.data)
 
     def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
         if self._unchanged and self._before:
@@ -117,12 +158,15 @@ class ArrayEncoder:
         summary = Summary(self._digest, *(self.measures or combine(self._measures))[:5])
         if not self._codec.has_payload:
             return summary, Entry(self._codec.id)
-        chunks = [places[number] for number in self._chunk_numbers]
-        cost, base = -(-self._cost // max(len(chunks), 1)), None
+        chunks, count = (
+            [places[number] for number in self._chunk_numbers + self._shared_numbers],
+            len(self._chunk_numbers),
+        )
+        cost, base, label = -(-self._cost // max(count, 1)), None, str(self._codec) if self._shared_numbers else ""
         if self._uses_base and self._base:
             cost, base = cost + self._base.entry.cost, batch.add_node(self._base.entry.as_base())
-        entry = Entry(self._codec.id, write_chunk_list(batch, chunks), cost, base, self._probe)
-        for index, chunk in enumerate(chunks if self._keep else ()):
+        entry = Entry(self._codec.id, write_chunk_list(batch, chunks), cost, base, self._probe, label)
+        for index in range(count if self._keep else 0):
             if (tile := self._context.cache.pop((self._token, index))) is not None:
-                self._context.cache.add(tile_key(self._spec, entry, index, chunk), tile, tile.nbytes)
+                self._context.cache.add(tile_key(self._spec, entry, index, chunks), tile, tile.nbytes)
         return summary, entry

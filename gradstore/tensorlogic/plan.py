@@ -3,13 +3,13 @@
 from collections.abc import Container, Hashable
 
 from gradstore.blocks.database import Database
-from gradstore.codecs.base import TileCodec
+from gradstore.codecs.base import Shared, TileCodec
 from gradstore.codecs.registry import stored_codec
 from gradstore.codecs.tiles import grid
 from gradstore.errors import CorruptError
 from gradstore.history.content import Content
 from gradstore.history.payload import Chunk, Entry
-from gradstore.runtime.lazy import lazy
+from gradstore.runtime.lazy import Once, lazy
 from gradstore.values.dtypes import Spec
 
 
@@ -27,6 +27,7 @@ class Operation:
         self.codec = stored_codec(entry.codec)
         self.is_tiled = isinstance(self.codec, TileCodec)
         """If not, it is lossy, and its chunks are the pieces of one payload."""
+        self.shared: Once[Shared] = Once()
 
     @property
     def tile_codec(self) -> TileCodec:
@@ -36,9 +37,14 @@ class Operation:
     @lazy
     def chunks(self) -> list[Chunk]:
         chunks, tiles = self.entry.read_chunks(self._database), self.grid.count
-        if self.is_tiled and len(chunks) != tiles:
+        if self.is_tiled and len(chunks) < tiles:
             raise CorruptError(f"an array of {self.spec} has {len(chunks)} chunks for its {tiles} tiles")
         return chunks
+
+    @lazy
+    def shared_chunks(self) -> tuple[Chunk, ...]:
+        """Those after the tiles' own: the pieces of what all tiles share."""
+        return tuple(self.chunks[self.grid.count :]) if self.is_tiled else ()
 
     @lazy
     def base(self) -> "Operation | None":
@@ -50,16 +56,16 @@ class Operation:
         return base
 
     def key(self, tile: int) -> Hashable:
-        return tile_key(self.spec, self.entry, tile, self.chunks[tile])
+        return tile_key(self.spec, self.entry, tile, self.chunks)
 
     @property
     def whole_key(self) -> Hashable:
         return whole_key(self.spec, self.entry, self.chunks)
 
 
-def tile_key(spec: Spec, entry: Entry, tile: int, chunk: Chunk) -> Hashable:
+def tile_key(spec: Spec, entry: Entry, tile: int, chunks: list[Chunk]) -> Hashable:
     """All that a decoded tile depends on, so that a cached one is never taken for another."""
-    return spec, entry.codec, entry.base, tile, chunk
+    return spec, entry.codec, entry.base, tile, chunks[tile], *chunks[grid(spec).count :]
 
 
 def whole_key(spec: Spec, entry: Entry, chunks: list[Chunk]) -> Hashable:

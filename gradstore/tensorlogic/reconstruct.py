@@ -4,13 +4,14 @@ A lossy array is decoded in one piece instead.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from gradstore.codecs import tiles
-from gradstore.codecs.base import TileCodec
+from gradstore.codecs.base import Shared, TileCodec
 from gradstore.codecs.lossy.payload import Payload
 from gradstore.errors import CorruptError, NoPayloadError
 from gradstore.history.payload import OWN_BLOCK_BYTES, Chunk, Entry
@@ -42,10 +43,6 @@ class Task:
         if out is not self.place:
             self.place[...] = out
 
-    def decode_alone(self, chunk: memoryview) -> None:
-        self.operation.tile_codec.decode(chunk, self.operation.spec.dtype, (), out := self.contiguous())
-        self.settle(out)
-
 
 class WholeTask(NamedTuple):
     """One lossy array to decode, and the list to add its words to."""
@@ -69,9 +66,9 @@ def _tasks(
         if not operation.is_tiled:
             yield WholeTask(name, operation, keep(name, operation.entry), results[name])
             continue
-        count, kept = len(operation.chunks), keep(name, operation.entry)  # checks the size before it is allocated
+        _, kept = operation.chunks, keep(name, operation.entry)  # checks the size before it is allocated
         results[name].append(matrix := allocator.empty(operation.grid.size, operation.spec.dtype.word))
-        for tile in range(count):
+        for tile in range(operation.grid.count):
             yield Task(name, operation, matrix, tile, kept)
 
 
@@ -94,7 +91,10 @@ class Decoder:
         for task in tasks:
             if isinstance(task, WholeTask):
                 yield Job(task.operation.spec.nbytes, partial(self._fill_or_explain, task, where))
-            elif (length := task.chunk.length) < OWN_BLOCK_BYTES or self._needs_chain(task):
+                continue
+            if not task.tile and task.operation.shared_chunks:
+                yield Job(task.operation.spec.nbytes, partial(self._prepare, task.operation), aside=True, ahead=True)
+            if (length := task.chunk.length) < OWN_BLOCK_BYTES or self._needs_chain(task):
                 yield Job(task.place.nbytes, partial(self._fill_or_explain, task, where))
             elif other := single.pop(length // PAIRING_BYTES, None):
                 yield Job(2 * task.place.nbytes, partial(self._fill_pair, (other, task), where))
@@ -125,16 +125,40 @@ class Decoder:
             self.decode(task.operation, task.tile, 1, task.keep, out)
             task.settle(out)
         elif task.chunk.length < OWN_BLOCK_BYTES:
-            task.decode_alone(self._chunk(task.chunk))
+            self._decode_alone(task, self._chunk(task.chunk))
         else:
             self._fill_in_place([task])
 
     def _fill_in_place(self, tasks: Sequence[Task]) -> None:
         def use(blocks: list[memoryview]) -> None:
             for task, block in zip(tasks, blocks, strict=True):
-                task.decode_alone(task.chunk.cut(block))
+                self._decode_alone(task, task.chunk.cut(block))
 
+        for task in tasks:  # now, since no thread may wait for another inside a transaction
+            self._shared(task.operation)
         self._context.database.borrow([task.chunk.block for task in tasks], use)
+
+    def _decode_alone(self, task: Task, chunk: memoryview) -> None:
+        self._decode_tile(task.operation, task.tile, chunk, (), out := task.contiguous())
+        task.settle(out)
+
+    def _decode_tile(
+        self, operation: Operation, tile: int, chunk: memoryview, bases: Sequence[Array], out: Array
+    ) -> None:
+        if shared := self._shared(operation):
+            shared.decode(tile, chunk, bases, out)
+        else:
+            operation.tile_codec.decode(chunk, operation.spec.dtype, bases, out)
+
+    def _shared(self, operation: Operation) -> Shared | None:
+        if not (chunks := operation.shared_chunks):
+            return None
+        codec = operation.tile_codec
+        return operation.shared(lambda: codec.read_shared(b"".join(map(self._chunk, chunks)), operation.spec))
+
+    def _prepare(self, operation: Operation) -> None:
+        with suppress(CorruptError):  # its tiles will meet it again, and say whose it is
+            self._shared(operation)
 
     def _needs_chain(self, task: Task) -> bool:
         cache, operation = self._context.cache, task.operation
@@ -159,7 +183,7 @@ class Decoder:
             target = None if depth else out
             if isinstance(source, memoryview):
                 result = np.empty(shape, top.spec.dtype.word) if target is None else target
-                operation.tile_codec.decode(source, top.spec.dtype, nearest, result)
+                self._decode_tile(operation, tile, source, nearest, result)
                 if keep and depth < MAX_REACH:
                     cache.add(operation.key(tile), tiles.frozen(result.copy() if result is out else result), tile_bytes)
                 source = tiles.frozen(result)
@@ -198,9 +222,9 @@ class Decoder:
         return Payload.from_bytes(operation.codec, operation.spec, b"".join(map(self._chunk, operation.chunks)))
 
     def _all_tiles(self, operation: Operation, keep: bool) -> Array:
-        count = len(operation.chunks)  # checks the declared size before it is allocated
+        _ = operation.chunks  # checks the declared size before it is allocated
         matrix = np.empty(operation.grid.size, operation.spec.dtype.word)
-        for tile in range(count):
+        for tile in range(operation.grid.count):
             self.fill(Task("", operation, matrix, tile, keep))
         return matrix.reshape(-1)
 

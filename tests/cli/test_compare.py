@@ -53,7 +53,7 @@ def test_compare_takes_codecs_and_feedback_and_names_what_is_wrong(run):
     }.items():
         status, printed = run(f"compare {line}")
         assert (status, message in printed) == (2, True)
-    with pytest.raises(gradstore.InvalidInputError, match="pass .gradient."):
+    with pytest.raises(gradstore.InvalidInputError, match=r"pass \[gradient\]"):
         compare(x)
 
 

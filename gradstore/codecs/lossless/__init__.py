@@ -1,31 +1,63 @@
-"""The codec `lossless`. `modes` chooses how to code a tile; each way has a file of its own."""
+"""The codec `lossless`. `choosing` picks a mode for each tile; each mode has a file of its own."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
-from gradstore.codecs.base import Encoded, TileCodec
-from gradstore.codecs.lossless import modes, probes
+from gradstore.codecs import options, tiles
+from gradstore.codecs.base import Encoded, Shared, TileCodec
+from gradstore.codecs.lossless import choosing, decoding, modes, probes
 from gradstore.codecs.raw import Raw
-from gradstore.values.dtypes import Array, DType
+from gradstore.values.dtypes import Array, DType, Spec
+
+MIN_FACTORED_WORDS = 2048
+MIN_FACTORED_LINES = 8
 
 
 @dataclass(frozen=True)
 class Lossless(TileCodec):
-    """Exact, and never larger than raw."""
+    """Exact, and never larger than raw. `level="max"` is slower, and also predicts each matrix from low-rank factors."""
+
+    level: Literal["default", "max"] = field(default="default", metadata={"silent": "default"})
 
     id = "lossless"
 
+    def __post_init__(self) -> None:
+        if self.level not in ("default", "max"):
+            options.refuse(self, "level", "default or max")
+
     def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
-        return Raw().encode(tile, dtype, ()) if slight and not bases else modes.encode(tile, dtype, bases)
+        is_raw = slight and not bases and self.level == "default"
+        return Raw().encode(tile, dtype, ()) if is_raw else choosing.encode(tile, dtype, bases)
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-        modes.decode(chunk, dtype, bases, out)
+        decoding.decode(chunk, dtype, bases, out)
+
+    def shares(self, spec: Spec) -> bool:
+        return self.level == "max" and _can_have_factors(spec)
+
+    def share(self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> Shared | None:
+        from gradstore.codecs.lossless.factored import Factored
+
+        return Factored.of(matrix, spec, bases_of)
+
+    def read_shared(self, data: bytes, spec: Spec) -> Shared:
+        if not _can_have_factors(spec):
+            return super().read_shared(data, spec)
+        from gradstore.codecs.lossless.factored import Factored, Factors
+
+        return Factored(spec, Factors.from_bytes(memoryview(data), tiles.grid(spec).size))
 
     def reach(self, chunk: memoryview, tile_bytes: int) -> int:
-        return 0 if len(chunk) == tile_bytes else modes.header(chunk)[1]
+        return 0 if len(chunk) == tile_bytes else modes.header(chunk).reach
 
     def probe(self, matrix: Array, dtype: DType) -> bytes:
         return probes.take(matrix, dtype)
 
     def wants_base(self, probe: bytes, base_probe: bytes, dtype: DType, size: int) -> bool:
         return probes.shows_gain(probe, base_probe, dtype, size)
+
+
+def _can_have_factors(spec: Spec) -> bool:
+    rows, columns = tiles.grid(spec).size
+    return bool(spec.dtype.mantissa) and rows * columns >= MIN_FACTORED_WORDS and rows >= MIN_FACTORED_LINES

@@ -33,15 +33,18 @@ _U32 = np.dtype("<u4")
 u32, i32, u64 = np.uint32, np.int32, np.uint64
 
 
-def encode(body: Writer, tile: Array, dtype: DType, bases: Sequence[Array]) -> int:
-    """Code the tile and return how many bases that took; 0, with nothing written, where they do not pay."""
+def weights_for(tile: Array, dtype: DType, bases: Sequence[Array]) -> prediction.Weights | None:
+    """How to predict the tile from its bases, if they pay."""
     sample = positions(tile.size, SAMPLE)
     words, first, second = (array.reshape(-1)[sample] for array in (tile, bases[0], bases[:2][-1]))
     weights, gain = prediction.fit(words, first, second, dtype.mantissa)
     live_share = np.count_nonzero(words) / len(words)
-    if gain <= MIN_GAIN_SHARE * 8 * tile.itemsize * live_share:
-        return 0
-    predicted = frozen(weights.predict(bases[0], bases[:2][-1], dtype.mantissa))
+    return weights if gain > MIN_GAIN_SHARE * 8 * tile.itemsize * live_share else None
+
+
+def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
+    """Code the tile; False, with nothing written, where the prediction misses too often."""
+    predicted = frozen(predicted)
     errors = Survey(frozen(prediction.residuals(tile, predicted, dtype.mantissa)), dtype)
     dead = dead_bits(int(np.bitwise_or.reduce(tile, axis=None)), dtype.mantissa)
 
@@ -51,21 +54,19 @@ def encode(body: Writer, tile: Array, dtype: DType, bases: Sequence[Array]) -> i
     bit_words, deep = _write_bits(widths.reshape(-1), raw.reshape(-1), bits, depths)
     escapes = tile[symbols == ESCAPE]
     if len(escapes) * 8 > tile.size:
-        return 0
+        return False
 
     body.varint(dead)
-    weights.write(body)
     errors.write_scales(body)
     body.stream(symbols)
     body.stream(depths[:deep])
     body.array(bits[:bit_words])
     body.array(escapes)
-    return 2 if weights.b else 1
+    return True
 
 
-def decode(reader: Reader, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-    dead = reader.varint(dtype.mantissa)
-    predicted = frozen(prediction.Weights.read(reader).predict(bases[0], bases[-1], dtype.mantissa))
+def decode(reader: Reader, dtype: DType, predicted: Array, out: Array) -> None:
+    dead, predicted = reader.varint(dtype.mantissa), frozen(predicted)
     scales, precision = read_scales(reader, out.shape), dtype.mantissa - dead
     symbols, widths = reader.stream(out.size), np.empty(out.shape, np.uint8)
     _join(symbols.reshape(out.shape), predicted, precision, dead, *scales, widths, out)

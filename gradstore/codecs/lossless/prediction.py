@@ -1,17 +1,21 @@
 """Predict a tile from one or two bases, as `P1 + (a * P1 + b * (P1 - P2))` in float32.
 
+The term of `factors`, where there is one, is added to the outer bracket; without a base it is the prediction.
+
 The result is the same on every machine. Each step is one correctly rounded operation, and none can meet a
 denormal, an infinity or a NaN: values outside 2**-80 <= |x| < 2**124 count as zero, and the weights are
 multiples of 2**-22 of at most 4, so every intermediate is a multiple of 2**-125 below 2**128.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.runtime.jit import helper, kernel, shl, shr
-from gradstore.values.dtypes import Array
+from gradstore.runtime.jit import Constant, constant, helper, kernel, shl, shr
+from gradstore.values.dtypes import Array, DType
 
 _UNIT = 1 << 22
 _MAX_WEIGHT = 4 * _UNIT
@@ -27,6 +31,10 @@ class Weights:
     a: int
     b: int
 
+    @property
+    def reach(self) -> int:
+        return 2 if self.b else 1
+
     def write(self, body: Writer) -> None:
         body.varint(self.a + _MAX_WEIGHT, self.b + _MAX_WEIGHT)
 
@@ -34,11 +42,30 @@ class Weights:
     def read(reader: Reader) -> "Weights":
         return Weights(reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT, reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT)
 
-    def predict(self, first: Array, second: Array, mantissa: int) -> Array:
+    def predict(self, bases: Sequence[Array], mantissa: int, term: "Term | None" = None) -> Array:
         """The predicted words, rounded to the tile's own type."""
-        out = np.empty(first.shape, first.dtype)
+        first, second, out = bases[0], bases[:2][-1], np.empty(bases[0].shape, bases[0].dtype)
         a, b = f32(self.a / _UNIT), f32(self.b / _UNIT)
-        _predict(first.reshape(-1), second.reshape(-1), a, b, mantissa, out.reshape(-1))
+        if term:
+            _predict_with_term(first, second, a, b, *term, constant(mantissa), out)
+        else:
+            _predict(first.reshape(-1), second.reshape(-1), a, b, constant(mantissa), out.reshape(-1))
+        return out
+
+
+class Term(NamedTuple):
+    """What factors add to the prediction of a tile: exact sums, with columns to spare, and the scales of those."""
+
+    sums: Array
+    rows: Array
+    columns: Array
+
+    def only(self, columns: Array) -> "Term":
+        return Term(self.sums.take(columns, axis=1), self.rows, self.columns[columns])
+
+    def predict(self, dtype: DType) -> Array:
+        out = np.empty((len(self.rows), len(self.columns)), dtype.word)
+        _predict_from_term(*self, constant(dtype.mantissa), out)
         return out
 
 
@@ -51,12 +78,12 @@ def fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[Weigh
 def residuals(tile: Array, predicted: Array, mantissa: int) -> Array:
     """Roughly `tile - predicted`, as words of the tile's type: enough to find the scales."""
     out = np.empty(tile.shape, tile.dtype)
-    _residuals(tile.reshape(-1), predicted.reshape(-1), mantissa, out.reshape(-1))
+    _residuals(tile.reshape(-1), predicted.reshape(-1), constant(mantissa), out.reshape(-1))
     return out
 
 
 @helper
-def _widen(word: np.uint32, mantissa: int) -> np.float32:
+def widen(word: np.uint32, mantissa: int) -> np.float32:
     top = 31 if mantissa == 23 else 15
     magnitude = u32(word & u32((1 << top) - 1))
     bits = shl(magnitude, 23 - mantissa)
@@ -69,7 +96,7 @@ def _widen(word: np.uint32, mantissa: int) -> np.float32:
 
 
 @helper
-def _narrow(value: np.float32, mantissa: int) -> np.uint32:
+def narrow(value: np.float32, mantissa: int) -> np.uint32:
     """Rounds halves away from zero; for float16, truncates denormals and stops at the largest finite value."""
     bits = f32(value).view(u32)
     magnitude = u32(bits & u32(0x7FFFFFFF))
@@ -81,16 +108,41 @@ def _narrow(value: np.float32, mantissa: int) -> np.uint32:
 
 
 @kernel
-def _predict(first: Array, second: Array, a: np.float32, b: np.float32, mantissa: int, out: Array) -> None:
+def _predict(first: Array, second: Array, a: np.float32, b: np.float32, mantissa: Constant, out: Array) -> None:
     for i in range(len(out)):
-        p1, p2 = _widen(u32(first[i]), mantissa), _widen(u32(second[i]), mantissa)
-        out[i] = _narrow(p1 + (a * p1 + b * (p1 - p2)), mantissa)
+        p1, p2 = widen(u32(first[i]), len(mantissa)), widen(u32(second[i]), len(mantissa))
+        out[i] = narrow(p1 + (a * p1 + b * (p1 - p2)), len(mantissa))
+
+
+@helper
+def _term(total: np.floating, scale: np.float64) -> np.float32:
+    return widen(f32(np.float64(total) * scale).view(u32), 23)
 
 
 @kernel
-def _residuals(words: Array, predicted: Array, mantissa: int, out: Array) -> None:
+def _predict_from_term(sums: Array, rows: Array, columns: Array, mantissa: Constant, out: Array) -> None:
+    for i in range(out.shape[0]):
+        row = rows[i]
+        for j in range(out.shape[1]):
+            out[i, j] = narrow(_term(sums[i, j], row * columns[j]), len(mantissa))
+
+
+@kernel
+def _predict_with_term(
+    first: Array, second: Array, a: np.float32, b: np.float32, sums: Array, rows: Array, columns: Array,
+    mantissa: Constant, out: Array,
+) -> None:  # fmt: skip
+    for i in range(out.shape[0]):
+        row = rows[i]
+        for j in range(out.shape[1]):
+            p1, p2 = widen(u32(first[i, j]), len(mantissa)), widen(u32(second[i, j]), len(mantissa))
+            out[i, j] = narrow(p1 + ((a * p1 + b * (p1 - p2)) + _term(sums[i, j], row * columns[j])), len(mantissa))
+
+
+@kernel
+def _residuals(words: Array, predicted: Array, mantissa: Constant, out: Array) -> None:
     for i in range(len(out)):
-        out[i] = _narrow(_widen(u32(words[i]), mantissa) - _widen(u32(predicted[i]), mantissa), mantissa)
+        out[i] = narrow(widen(u32(words[i]), len(mantissa)) - widen(u32(predicted[i]), len(mantissa)), len(mantissa))
 
 
 @kernel
@@ -101,10 +153,10 @@ def _fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[floa
     for round_ in range(5):
         pp = pd = dd = py = dy = gain = 0.0
         for i in range(len(words)):
-            x, p = np.float64(_widen(words[i], mantissa)), np.float64(_widen(first[i], mantissa))
+            x, p = np.float64(widen(words[i], mantissa)), np.float64(widen(first[i], mantissa))
             if x == 0:
                 continue
-            y, d = x - p, p - np.float64(_widen(second[i], mantissa))
+            y, d = x - p, p - np.float64(widen(second[i], mantissa))
             error = abs(y - a * p - b * d)
             weight = 1 / (error + 0.5 * (abs(y) + abs(d)) + spacing * abs(x)) ** 2
             pp, pd, dd = pp + weight * p * p, pd + weight * p * d, dd + weight * d * d

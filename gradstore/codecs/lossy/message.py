@@ -14,7 +14,8 @@ from gradstore.codecs.lossy import floats
 from gradstore.codecs.lossy.adaptive import Adaptive
 from gradstore.codecs.lossy.base import BASE, Hints, LossyCodec, Parts, Sparse
 from gradstore.codecs.lossy.payload import ADDED, ALONE, GIVEN, NO_PLACES, Payload, dense
-from gradstore.codecs.tiles import TILE_BYTES, frozen
+from gradstore.codecs.streams import block_sized
+from gradstore.codecs.tiles import frozen
 from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.runtime.floats import ieee_floats
 from gradstore.values.dtypes import Array, Spec
@@ -163,8 +164,7 @@ class _Tensor:
             payload = replace(payload, places=places, kept=self._exact_words(places))
             words[places] = payload.kept
             sums = floats.sums(self._input, self._values(words))
-        data = payload.to_bytes()
-        chunks = [data[at : at + TILE_BYTES] for at in range(0, len(data), TILE_BYTES)]
+        chunks = block_sized(payload.to_bytes())
         is_sparse = isinstance(output, Sparse) and payload.base_use == ADDED
         cost = sparse_cost(words, len(output[0]) + len(payload.places)) if is_sparse else FULL_COST
         return Message(codec.id, chunks, words, sums, payload.needs_base, cost, payload.parts)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradstore.codecs import tiles
+from gradstore.codecs import integers, tiles
 from gradstore.codecs.exact import exact_chunks, exact_words
 from gradstore.codecs.lossless import Lossless
-from gradstore.codecs.lossy import integers
 from gradstore.codecs.lossy.base import Parts
 from gradstore.codecs.raw import Raw
 from gradstore.codecs.streams import Reader, Writer

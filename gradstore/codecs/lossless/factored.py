@@ -1,0 +1,83 @@
+"""`level=max`: code the tiles of a tensor given the product of its factors, and its bases where those pay."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from gradstore.codecs import tiles
+from gradstore.codecs.base import Encoded
+from gradstore.codecs.lossless import decoding, lowrank, modes, predicted, prediction
+from gradstore.codecs.lossless.factors import Factors
+from gradstore.codecs.lossless.pruning import Pruning
+from gradstore.codecs.streams import Writer
+from gradstore.values.dtypes import Array, Spec
+from gradstore.values.words import contiguous
+
+MIN_CORE_WORDS = 128
+
+
+class Factored:
+    """`weights` has, for each tile that is predicted from its bases too, how."""
+
+    def __init__(self, spec: Spec, factors: Factors, weights: dict[int, prediction.Weights] | None = None) -> None:
+        self._dtype, self._grid, self._factors, self._weights = spec.dtype, tiles.grid(spec), factors, weights or {}
+
+    @staticmethod
+    def of(matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> "Factored | None":
+        words = tiles.frozen(contiguous(matrix, spec))
+        scaled, weights = lowrank.Matrix(words, spec.dtype, words), {}
+        if (exact_rank := scaled.exact_rank()) is None:  # else taking the bases away would only add their ranks
+            errors, weights = _errors_of_bases(words, spec, bases_of)
+            scaled = lowrank.Matrix(tiles.frozen(errors), spec.dtype, words) if weights else scaled
+        factors = lowrank.factorise(scaled, exact_rank)
+        return Factored(spec, factors, weights) if factors else None
+
+    def to_bytes(self) -> bytes:
+        return self._factors.to_bytes()
+
+    def encode(self, number: int, tile: Array, bases: Sequence[Array]) -> Encoded | None:
+        weights, body, whole_bytes = self._weights.get(number) if bases else None, Writer(), tile.nbytes
+        bases = bases[: weights.reach] if weights else ()
+        live = tile != bases[0] if bases else tile
+        count = int(np.count_nonzero(live))
+        pruning = Pruning.of(live) if 0 < count < tile.size * 0.99 else None
+        if count < MIN_CORE_WORDS:
+            return None
+        body.put(modes.Header(modes.PREDICTED, len(bases), bool(pruning), factored=True).to_bytes())
+        if pruning:
+            pruning.write(body)
+            tile, bases = pruning.gather(tile), [pruning.gather(base) for base in bases]
+        term = self._term(number, *((pruning.rows, pruning.columns) if pruning else (None, None)))
+        if weights:
+            weights.write(body)
+        guess = weights.predict(bases, self._dtype.mantissa, term) if weights else term.predict(self._dtype)
+        is_coded = predicted.encode(body, tile, self._dtype, guess)
+        return Encoded(body.finish()) if is_coded and len(body) < whole_bytes else None
+
+    def decode(self, number: int, chunk: memoryview, bases: Sequence[Array], out: Array) -> None:
+        decoding.decode(chunk, self._dtype, bases, out, partial(self._term, number))
+
+    def _term(self, number: int, rows: Array | None, columns: Array | None) -> prediction.Term:
+        (top, left), (height, width) = self._grid.corner(number), self._grid.shape(number)
+        term = self._factors.term(
+            top + (np.arange(height) if rows is None else np.flatnonzero(rows)), slice(left, left + width)
+        )
+        return term if columns is None or columns.all() else term.only(np.flatnonzero(columns))
+
+
+def _errors_of_bases(
+    words: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]
+) -> tuple[Array, dict[int, prediction.Weights]]:
+    """What is left for factors to predict, and the weights of the tiles whose bases pay."""
+    grid, errors, weights = tiles.grid(spec), words, {}
+    for number in range(grid.count):
+        if not (bases := bases_of(number)):
+            continue
+        tile, mantissa = tiles.cut(words, spec, number), spec.dtype.mantissa
+        if found := predicted.weights_for(tile, spec.dtype, bases):
+            errors, weights[number] = errors if weights else words.copy(), found
+            left = prediction.residuals(tile, tiles.frozen(found.predict(bases, mantissa)), mantissa)
+            moved = tile != bases[0]  # lines that did not move are pruned, so they need no factors
+            grid.place(errors, number)[...] = left * (moved.any(axis=1)[:, None] & moved.any(axis=0))
+    return errors, weights

@@ -1,0 +1,133 @@
+"""A matrix product that runs in the calling thread alone.
+
+BLAS starts threads of its own, which fight with the workers that call it, and it can be told not to only for the
+whole process. This reaches most of one core's peak, by keeping a block of the result in vector registers.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from gradstore.runtime.jit import kernel
+from gradstore.values.dtypes import Array
+
+ROWS = 6  # with two vectors a row, twelve sums and three operands fill AVX2's sixteen registers
+VECTOR_BYTES = 32
+DEPTH = 256  # a panel of this many rows stays in the first-level cache
+STRIP = 16 * ROWS  # and this many rows of the left side in the second
+
+
+def panels(matrix: Array) -> Array:
+    """A right-hand side as `multiply` takes it: cut into panels two vectors wide, the last padded with zeros."""
+    width = 2 * VECTOR_BYTES // matrix.itemsize
+    packed = np.empty((-(-matrix.shape[1] // width), len(matrix), width), matrix.dtype)
+    _pack(*_as_it_lies(matrix), packed)
+    return packed
+
+
+def multiply(left: Array, right: Array, add: Array | None = None) -> Array:
+    """`left` times the matrix that `right` are the panels of, with their padding.
+
+    `add` is a result of this function, of the same rows and columns and of any precision, to add to it.
+    """
+    count, depth, width = right.shape
+    if left.shape[1] != depth or left.dtype != right.dtype:
+        raise ValueError(f"cannot multiply {left.dtype}{left.shape} by {depth} rows of {right.dtype}")
+    out = np.empty((len(left) + -len(left) % ROWS, count * width), left.dtype)
+    if add is not None:
+        out[: len(left)], out[len(left) :] = add[:, : count * width], 0
+    _multiply(*_as_it_lies(left), right, out, add is not None)
+    return out[: len(left)]
+
+
+def product(left: Array, right: Array) -> Array:
+    return multiply(left, panels(right))[:, : right.shape[1]]
+
+
+def _as_it_lies(matrix: Array) -> tuple[Array, bool]:
+    """A contiguous matrix, and whether it is the transpose."""
+    is_turned = matrix.strides[0] < matrix.strides[1]
+    return np.ascontiguousarray(matrix.T if is_turned else matrix), is_turned
+
+
+@kernel
+def _pack(matrix: Array, is_turned: bool, packed: Array) -> None:
+    width = 2 * VECTOR_BYTES // matrix.itemsize
+    packed[-1] = 0
+    if is_turned:
+        for j in range(len(matrix)):
+            target, lane = packed[j // width], np.uint64(j % width)
+            for k in range(matrix.shape[1]):
+                target[k, lane] = matrix[j, k]
+    else:
+        for k in range(len(matrix)):
+            for panel in range(len(packed)):
+                source = matrix[k, panel * width : (panel + 1) * width]
+                for j in range(len(source)):
+                    packed[panel, k, j] = source[j]
+
+
+@kernel
+def _multiply(left: Array, is_turned: bool, right: Array, out: Array, adds: bool) -> None:
+    size, (count, total_depth, width) = out.itemsize, right.shape
+    strip = np.zeros((DEPTH, STRIP) if is_turned else (STRIP, DEPTH), left.dtype)
+    down, along = (1, STRIP) if is_turned else (DEPTH, 1)
+    for start in range(0, total_depth, DEPTH):
+        depth = min(DEPTH, total_depth - start)
+        for top in range(0, len(out), STRIP):
+            first, second, length = (start, top, STRIP) if is_turned else (top, start, DEPTH)
+            for i in range(min(len(strip), len(left) - first)):
+                source, target = left[first + i, second : second + length], strip[i]
+                for k in range(len(source)):
+                    target[k] = source[k]
+            for panel in range(count):
+                b = right.ctypes.data + (panel * total_depth + start) * width * size
+                for i in range(0, min(STRIP, len(out) - top), ROWS):
+                    a, c = (
+                        strip.ctypes.data + i * down * size,
+                        out.ctypes.data + ((top + i) * count + panel) * width * size,
+                    )
+                    _block(a, down, along, b, c, count * width, depth, adds or start > 0, strip[0, 0])
+
+
+@intrinsic
+def _block(
+    _typing: Any, left: Any, down: Any, along: Any, right: Any, out: Any, stride: Any, depth: Any, add: Any, like: Any
+) -> Any:
+    """ROWS rows by one panel. `left`, `right` and `out` are addresses of floats like `like`; strides count those."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        scalar, size = context.get_value_type(like), like.bitwidth // 8
+        lanes = VECTOR_BYTES // size
+        vector, index = ir.VectorType(scalar, lanes), ir.IntType(64)
+        left, right, out = (builder.inttoptr(arguments[at], scalar.as_pointer()) for at in (0, 3, 4))
+        _, down, along, _, _, stride, depth, add, _ = arguments
+        name = f"llvm.fmuladd.v{lanes}f{8 * size}"
+        fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), name)
+
+        def at(base: Any, row: Any, row_length: Any, column: Any) -> Any:
+            return builder.gep(base, [builder.add(builder.mul(row, row_length), column)])
+
+        def vector_at(base: Any, row: Any, row_length: Any, half: int) -> Any:
+            return builder.bitcast(at(base, row, row_length, index(half * lanes)), vector.as_pointer())
+
+        sums = {(i, half): cgutils.alloca_once_value(builder, vector(None)) for i in range(ROWS) for half in range(2)}
+        with builder.if_then(add):
+            for (i, half), total in sums.items():
+                builder.store(builder.load(vector_at(out, index(i), stride, half), align=size), total)
+        with cgutils.for_range(builder, depth) as loop:
+            b = [builder.load(vector_at(right, loop.index, index(2 * lanes), half), align=size) for half in range(2)]
+            for i in range(ROWS):
+                one = builder.insert_element(
+                    vector(None), builder.load(at(left, index(i), down, builder.mul(loop.index, along))), index(0)
+                )
+                a = builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), lanes)(None))
+                for half in range(2):
+                    builder.store(builder.call(fused, [a, b[half], builder.load(sums[i, half])]), sums[i, half])
+        for (i, half), total in sums.items():
+            builder.store(builder.load(total), vector_at(out, index(i), stride, half), align=size)
+
+    return types.void(*[types.intp] * 7, types.boolean, like), generate
