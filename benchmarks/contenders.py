@@ -1,10 +1,12 @@
 """Ways to keep a run on disk. Each write is durable when it returns, and each read starts from a new handle."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import zstandard
 
 import gradstore
 from benchmarks.harness import Step
@@ -36,12 +38,14 @@ class Contender:
 
 
 class GradStore(Contender):
+    codec = "lossless"
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.store = gradstore.open(folder)
 
     def write(self, number: int, step: Step) -> Any:
-        return self.store.put(step, ref="run")
+        return self.store.put(step, ref="run", codec=self.codec)
 
     def close(self) -> None:
         self.store.close()
@@ -49,6 +53,69 @@ class GradStore(Contender):
     def read(self, key: Any) -> Step:
         with gradstore.open(self.folder, "r") as store:
             return store.get(key)
+
+
+class GradStoreMax(GradStore):
+    codec = "lossless:level=max"
+
+
+class PerTensor(Contender):
+    """A compressor of flat words, with the tensors spread over all cores; a step is one file."""
+
+    def compress(self, words: np.ndarray) -> bytes:
+        raise NotImplementedError
+
+    def decompress(self, data: bytes) -> Any:
+        raise NotImplementedError
+
+    def write(self, number: int, step: Step) -> Any:
+        flat = (array.reshape(-1).view(f"u{array.itemsize}") for array in step.values())
+        with open(self.folder / str(number), "wb") as file, ThreadPoolExecutor(default_threads()) as pool:
+            lengths = dict(zip(step, map(file.write, pool.map(self.compress, flat)), strict=True))
+            file.flush()
+            os.fsync(file.fileno())
+        return number, lengths
+
+    def read(self, key: Any) -> dict[str, Any]:
+        number, lengths = key
+        with open(self.folder / str(number), "rb") as file, ThreadPoolExecutor(default_threads()) as pool:
+            return dict(zip(lengths, pool.map(self.decompress, map(file.read, lengths.values())), strict=True))
+
+    def as_numpy(self, array: Any) -> np.ndarray:
+        return np.frombuffer(array, np.uint8)
+
+
+class Zstd(PerTensor):
+    def compress(self, words: np.ndarray) -> bytes:
+        return zstandard.compress(words, 3)
+
+    def decompress(self, data: bytes) -> Any:
+        return zstandard.decompress(data)
+
+
+class Blosc2(PerTensor):
+    def compress(self, words: np.ndarray) -> bytes:
+        import blosc2
+
+        options = {"codec": blosc2.Codec.ZSTD, "clevel": 5, "filters": [blosc2.Filter.SHUFFLE]}
+        return blosc2.compress2(words, typesize=words.itemsize, nthreads=default_threads(), **options)
+
+    def decompress(self, data: bytes) -> Any:
+        import blosc2
+
+        return blosc2.decompress2(data, nthreads=default_threads())
+
+
+class Pcodec(PerTensor):
+    def compress(self, words: np.ndarray) -> bytes:
+        from pcodec import ChunkConfig, standalone
+
+        return standalone.simple_compress(words.view(f"f{words.itemsize}"), ChunkConfig())
+
+    def decompress(self, data: bytes) -> Any:
+        from pcodec import standalone
+
+        return standalone.simple_decompress(data)
 
 
 class TorchContender(Contender):
@@ -141,4 +208,13 @@ class Icechunk(Contender):
         return {name: group[name][...] for name in key[1]}
 
 
-CONTENDERS = {"gradstore": GradStore, "ZipNN": ZipNN, "Icechunk": Icechunk, "safetensors": Safetensors}
+CONTENDERS = {
+    "gradstore": GradStore,
+    "level=max": GradStoreMax,
+    "ZipNN": ZipNN,
+    "Icechunk": Icechunk,
+    "safetensors": Safetensors,
+    "zstd": Zstd,
+    "blosc2": Blosc2,
+    "pcodec": Pcodec,
+}

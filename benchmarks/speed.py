@@ -10,8 +10,19 @@ from statistics import median
 from time import perf_counter, sleep
 
 import gradstore
+from benchmarks.charts import chart
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.harness import Bar, Step, check_same, load_trace, print_table, raw_bytes, timed, trace_names
+from benchmarks.harness import (
+    Bar,
+    Step,
+    check_same,
+    folder_bytes,
+    load_trace,
+    print_table,
+    raw_bytes,
+    timed,
+    trace_names,
+)
 
 GRADIENTS = ("distilgpt2-bf16", "gpt-f32")
 WEIGHTS = "gpt-weights-f32"
@@ -24,7 +35,8 @@ def in_turn(contenders: dict[str, Contender], number: int) -> list[tuple[str, Co
     return Random(number).sample(list(contenders.items()), len(contenders))
 
 
-def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], list[float]]) -> None:
+def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], list[float]]) -> dict[str, float]:
+    """Adds to `seconds`, and returns each folder's share of the raw bytes."""
     contenders = {name: kind(scratch / name) for name, kind in CONTENDERS.items()}
     keys = defaultdict(list)
     for number, step in enumerate(steps):
@@ -45,20 +57,45 @@ def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], l
             seconds[name, "get"].append(took)
             check_same(map(contender.as_numpy, value.values()), step)
             del value
-    with gradstore.open(scratch / "gradstore", "r") as store:
-        moments = [perf_counter(), *(perf_counter() for _ in store.replay("run"))]
-    seconds["gradstore", "replay"] += [after - before for before, after in pairwise(moments)]
+    for name in ("gradstore", "level=max"):
+        with gradstore.open(scratch / name, "r") as store:
+            moments = [perf_counter(), *(perf_counter() for _ in store.replay("run"))]
+        seconds[name, "replay"] += [after - before for before, after in pairwise(moments)]
+    shares = {name: folder_bytes(scratch / name) / sum(map(raw_bytes, steps)) for name in contenders}
     for name in contenders:
         shutil.rmtree(scratch / name)
+    return shares
 
 
 def measure(steps: list[Step], scratch: Path) -> dict[tuple[str, str], float]:
-    """Raw megabytes a second, by contender and operation: the median over all steps of all rounds."""
+    """By contender, its "size" and each operation's raw megabytes a second: the median over all steps and rounds."""
     one_round(steps[:3], scratch, defaultdict(list))  # imports and compiles
     seconds = defaultdict(list)
     for _ in range(ROUNDS):
-        one_round(steps, scratch, seconds)
-    return {key: raw_bytes(steps[0]) / 1e6 / median(times) for key, times in seconds.items()}
+        shares = one_round(steps, scratch, seconds)
+    rates = {key: raw_bytes(steps[0]) / 1e6 / median(times) for key, times in seconds.items()}
+    return rates | {(name, "size"): share for name, share in shares.items()}
+
+
+def draw(trace: str, rate: dict[tuple[str, str], float]) -> None:
+    with chart("size-speed", 2, height=3.4) as panels:
+        for axes, operation, title in zip(panels, ("put", "get"), ("Durable write", "Read"), strict=True):
+            for name in CONTENDERS:
+                is_ours, place = name in ("gradstore", "level=max"), (rate[name, operation], 100 * rate[name, "size"])
+                axes.plot(*place, "o", color="C3" if is_ours else "gray")
+                text = {"level=max": "gradstore, level=max"}.get(name, name)
+                lift = -12 if name in ("pcodec", "gradstore", "Icechunk") else 6
+                axes.annotate(
+                    text, place, (0, lift), textcoords="offset points", ha="center", weight=700 if is_ours else 400
+                )
+            axes.set(title=f"{title} of {trace}", xscale="log", xlabel="raw MB/s", ylim=(40, 108))
+            axes.margins(x=0.2)
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.set_xticks(
+                [tick for tick in (30, 100, 300, 1000, 3000) if axes.get_xlim()[0] < tick < axes.get_xlim()[1]]
+            )
+            axes.minorticks_off()
+        panels[0].set_ylabel("size, % of raw")
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
@@ -71,6 +108,7 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
         for operation in ("put", "get", "replay")
     )
     print_table("Speed, in raw MB/s", ("Trace", "Operation", *CONTENDERS), rows)
+    draw(names[0], rates[names[0]])
 
     bars = []
     for name, rate in rates.items():
@@ -83,4 +121,8 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
             Bar(f"{name}: {ours} / {peer}'s {theirs}", rate["gradstore", ours] / rate[peer, theirs], at_least=least)
             for ours, peer, theirs, least in wanted
         ]
-    return bars
+    first = rates[names[0]]
+    return bars + [
+        Bar(f"{names[0]}: level=max {way} / ZipNN's", first["level=max", way] / first["ZipNN", way], at_least=0.2)
+        for way in ("put", "get")
+    ]

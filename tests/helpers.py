@@ -49,6 +49,34 @@ def gradient(rng, shape=(96, 160), dtype=np.float32):
     return (0.01 * scale * rng.normal(size=shape)).astype(dtype)
 
 
+def low_rank(rng, shape=(96, 160), dtype=np.float32, rank=6, noise=0.02):
+    """A gradient as a batch makes it: a sum of outer products of falling size, and some noise."""
+    left, right = gradient(rng, (shape[0], 1), "f8"), gradient(rng, (1, shape[1]), "f8")
+    product = rng.normal(size=(shape[0], rank)) / np.arange(1, rank + 1) @ rng.normal(size=(rank, shape[1]))
+    return (100 * (abs(left) + 0.01) * (abs(right) + 0.01) * (product + noise * rng.normal(size=shape))).astype(dtype)
+
+
+def factored_showcase(rng, dtype, shape=(64, 80)):
+    """Three steps of tensors that between them take every path of `level=max`."""
+    moving, velocity, steps = rng.normal(size=shape), rng.normal(size=shape), []
+    rows, columns = rng.random((shape[0], 1)) < 0.7, rng.random(shape[1]) < 0.7
+    rate = 1e-3 if dtype.itemsize > 2 else 1e-2
+    for _ in range(3):
+        moving = moving + rate * (velocity := velocity + 3 * rng.normal(size=(shape[0], 1)) * rng.normal(size=shape[1]))
+        wild = low_rank(rng, shape, dtype)
+        wild[0, :8] = [np.nan, np.inf, -np.inf, -0.0, 0.0, 6e-8, 1e-40, 60000]
+        steps.append({
+            "noisy": low_rank(rng, shape, dtype),
+            "exact": low_rank(rng, shape, dtype, noise=0),
+            "steep": low_rank(rng, shape, dtype, rank=12, noise=3e-4),
+            "tiny": (low_rank(rng, shape) * 2.0**-72).astype(dtype),
+            "dead units": np.where(rows & columns, low_rank(rng, shape, dtype), dtype.type(0)),
+            "wild": wild,
+            "moving": moving.astype(dtype),
+        })  # fmt: skip
+    return steps
+
+
 def clipped(rng, shape, precision=ml_dtypes.bfloat16):
     """A float32 gradient that was computed under autocast, and then scaled."""
     return gradient(rng, shape, precision).astype(np.float32) * np.float32(0.7312)

@@ -7,11 +7,11 @@ import torch
 
 import gradstore
 from tests.codecs.lossy.cases import FLOATS, LOSSY
-from tests.helpers import TUNED, assert_same, gradient, showcase, trajectory
+from tests.helpers import TUNED, assert_same, factored_showcase, gradient, low_rank, showcase, trajectory
 from tests.reference import reader
 
 SAME, BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(8)
-ONE_BASE, TWO_BASES, PRUNED = 8, 16, 32
+ONE_BASE, TWO_BASES, PRUNED, FACTORED = 8, 16, 32, 64
 
 
 def written(folder, steps, **options):
@@ -38,6 +38,16 @@ def test_the_reference_reader_finds_the_tiles(tmp_path, rng, shape, codec):
     steps[1]["real"].reshape(-1)[: 2**18] = steps[0]["real"].reshape(-1)[: 2**18]
     reference = written(tmp_path, steps, codec=codec)
     assert_same([reference.value(node["value"]) for node in reference.history("run")], steps)
+
+
+@pytest.mark.parametrize("dtype", TUNED, ids=str)
+def test_the_reference_reader_multiplies_factors(tmp_path, rng, dtype):
+    steps = factored_showcase(rng, dtype)
+    steps[0]["tiles across"] = low_rank(rng, (2**20 // dtype.itemsize // 4000, 5000), dtype)
+    steps[0]["tiles across"][:, 100:4000:3] = 0
+    reference = written(tmp_path, steps, codec="lossless:level=max")
+    assert_same([reference.value(node["value"]) for node in reference.history("run")], steps)
+    assert reference.headers >= {PREDICTED | FACTORED | bits for bits in (0, PRUNED, ONE_BASE, TWO_BASES)}
 
 
 @pytest.mark.parametrize("feedback", [None, "ef21"])

@@ -1,4 +1,4 @@
-"""Code a whole array exactly and on its own, in the calling thread."""
+"""Code a whole array exactly, in the calling thread."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 from gradstore.codecs import tiles
 from gradstore.codecs.base import TileCodec
 from gradstore.codecs.lossless import Lossless
+from gradstore.codecs.streams import block_sized
 from gradstore.errors import CorruptError
 from gradstore.values.dtypes import Array, Spec
 
@@ -14,18 +15,30 @@ _LOSSLESS = Lossless()
 
 
 def exact_chunks(words: Array, spec: Spec, codec: TileCodec = _LOSSLESS) -> list[bytes]:
-    """A chunk for each tile of an array, given its flat words."""
-    matrix = words.reshape(tiles.grid(spec).size)
-    return [codec.encode(tiles.cut(matrix, spec, tile), spec.dtype, ()).data for tile in range(tiles.grid(spec).count)]
+    """A chunk for each tile of an array, given its flat words; then the pieces of what they share, if that pays."""
+    matrix, numbers = words.reshape(tiles.grid(spec).size), range(tiles.grid(spec).count)
+    alone = [codec.encode(tiles.cut(matrix, spec, tile), spec.dtype, ()).data for tile in numbers]
+    if not (shared := codec.shares(spec) and codec.share(matrix, spec, lambda tile: ())):
+        return alone
+    others = (shared.encode(tile, tiles.cut(matrix, spec, tile), ()) for tile in numbers)
+    best = [min(own, other.data, key=len) if other else own for own, other in zip(alone, others, strict=True)]
+    return min(alone, best + block_sized(shared.to_bytes()), key=lambda chunks: sum(map(len, chunks)))
 
 
-def exact_words(chunks: Sequence[memoryview], spec: Spec, codec: TileCodec = _LOSSLESS) -> Array:
-    """Undo `exact_chunks`."""
+def exact_words(
+    chunks: Sequence[memoryview], spec: Spec, codec: TileCodec = _LOSSLESS, bases: Sequence[Array] = ()
+) -> Array:
+    """Undo `exact_chunks`, giving a matrix as `bases` are."""
     grid = tiles.grid(spec)
-    if len(chunks) != grid.count:
+    if len(chunks) < grid.count:
         raise CorruptError(f"an array of {spec} has {len(chunks)} chunks for its {grid.count} tiles")
+    shared = codec.read_shared(b"".join(chunks[grid.count :]), spec) if len(chunks) > grid.count else None
     matrix = np.empty(grid.size, spec.dtype.word)
-    for tile, chunk in enumerate(chunks):
-        codec.decode(chunk, spec.dtype, (), out := np.empty(grid.shape(tile), matrix.dtype))
+    for tile, chunk in enumerate(chunks[: grid.count]):
+        earlier, out = [tiles.cut(base, spec, tile) for base in bases], np.empty(grid.shape(tile), matrix.dtype)
+        if shared:
+            shared.decode(tile, chunk, earlier, out)
+        else:
+            codec.decode(chunk, spec.dtype, earlier, out)
         grid.place(matrix, tile)[...] = out
     return matrix

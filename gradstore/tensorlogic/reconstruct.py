@@ -12,7 +12,7 @@ import numpy as np
 
 from gradstore.codecs import tiles
 from gradstore.codecs.base import Shared, TileCodec
-from gradstore.codecs.lossy.payload import Payload
+from gradstore.codecs.lossy.payload import Payload, longest_payload
 from gradstore.errors import CorruptError, NoPayloadError
 from gradstore.history.payload import OWN_BLOCK_BYTES, Chunk, Entry
 from gradstore.runtime.cache import Cache
@@ -154,7 +154,7 @@ class Decoder:
         if not (chunks := operation.shared_chunks):
             return None
         codec = operation.tile_codec
-        return operation.shared(lambda: codec.read_shared(b"".join(map(self._chunk, chunks)), operation.spec))
+        return operation.shared(lambda: codec.read_shared(self._joined(chunks, operation), operation.spec))
 
     def _prepare(self, operation: Operation) -> None:
         with suppress(CorruptError):  # its tiles will meet it again, and say whose it is
@@ -219,7 +219,12 @@ class Decoder:
 
     def payload(self, operation: Operation) -> Payload:
         assert not isinstance(operation.codec, TileCodec)
-        return Payload.from_bytes(operation.codec, operation.spec, b"".join(map(self._chunk, operation.chunks)))
+        return Payload.from_bytes(operation.codec, operation.spec, self._joined(operation.chunks, operation))
+
+    def _joined(self, chunks: Sequence[Chunk], operation: Operation) -> bytes:
+        if sum(chunk.length for chunk in chunks) > longest_payload(operation.spec):  # a list can repeat one block
+            raise CorruptError(f"a payload is far longer than its array of {operation.spec}")
+        return b"".join(map(self._chunk, chunks))
 
     def _all_tiles(self, operation: Operation, keep: bool) -> Array:
         _ = operation.chunks  # checks the declared size before it is allocated

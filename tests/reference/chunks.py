@@ -37,9 +37,10 @@ def layout(dtype, shape):
 def exact_array(data, dtype, shape, bases, headers):
     element, word, size, slices = layout(dtype, shape)
     matrix, bases = np.empty(size, word), [base.ravel().view(word).reshape(size) for base in bases]
-    for place, chunk in zip(slices, data, strict=True):
+    term = term_of(b"".join(data[len(slices) :]), size) if data[len(slices) :] else np.zeros(size)
+    for place, chunk in zip(slices, data[: len(slices)], strict=True):
         headers.add(chunk[0] if len(chunk) < matrix[place].nbytes else "raw")
-        matrix[place] = decode(chunk, matrix[place].shape, word, dtype, [base[place] for base in bases])
+        matrix[place] = decode(chunk, matrix[place].shape, word, dtype, [base[place] for base in bases], term[place])
     return matrix.ravel().view(element).reshape(shape)
 
 
@@ -86,7 +87,58 @@ class Pieces:
         return (np.full(shape, head >> 2) + rows + columns).ravel()
 
 
-def decode(chunk, shape, word, dtype, bases):
+def integers(pieces, count):
+    way = pieces.varint()
+    if way == 0:
+        least, width = (-1) ** pieces.varint() * pieces.varint(), pieces.varint()
+        packed = pieces.stream(math.ceil(count * width / 8)) if width else np.zeros(0, np.uint8)
+        bits = np.unpackbits(packed, bitorder="little")[: count * width].reshape(count, width)
+        return least + bits @ 2 ** np.arange(width)
+    if way in (1, 2):
+        is_folded, word = pieces.varint(), np.dtype(f"<u{2 ** pieces.varint()}")
+        numbers = (pieces.numbers if way == 1 else pieces.planes)(count, word).astype(np.uint64)
+        halves = (numbers // 2).astype(np.int64)
+        return np.where(numbers % 2, -halves - 1, halves) if is_folded else numbers.astype(np.int64)
+    if way == 3:
+        return np.cumsum(integers(pieces, count) + 1) - 1
+    numbers, others = np.zeros(count, np.int64), pieces.varint()
+    places = np.cumsum(integers(pieces, others) + 1) - 1
+    numbers[places] = integers(pieces, others)
+    return numbers
+
+
+def factor(pieces, lines, rank):
+    """Each line's scale, and its numbers."""
+    live, levels = integers(pieces, lines) != 0, np.zeros(lines, np.int64)
+    levels[live] = integers(pieces, count := int(live.sum()))
+    shifts, lanes, highs = pieces.stream(rank).astype(np.int64), math.ceil(count / 32), []
+    lows = [unpacked(pieces.words(lanes * shift, np.dtype("<u4")), lanes, shift)[:count] for shift in shifts]
+    while len(highs) < rank:
+        highs += list(integers(pieces, count * pieces.varint()).reshape(-1, count))
+    folded, numbers = (np.array(highs) << shifts[:, None]) + lows, np.zeros((lines, rank), np.int64)
+    numbers[live] = np.where(folded % 2, -(folded // 2) - 1, folded // 2).T
+    return (levels << 50).view(np.float64), numbers
+
+
+def term_of(data, size):
+    """In 64-bit integers, which NumPy multiplies without BLAS."""
+    pieces = Pieces(data)
+    weights = np.array([pieces.varint() for _ in range(pieces.varint())])
+    (rows, u), (columns, v) = (factor(pieces, lines, len(weights)) for lines in size)
+    assert not pieces.data
+    with np.errstate(over="ignore"):
+        term = ((u << weights) @ v.T * np.outer(rows, columns)).astype(np.float32)
+    return as_float32(term.view(np.uint32), "float32")
+
+
+def unpacked(packed, lanes, width):
+    bits = 8 * packed.itemsize
+    by_lane = packed.reshape(width, lanes).T.copy()
+    lane_bits = np.unpackbits(by_lane.ravel().view(np.uint8), bitorder="little").reshape(lanes, bits, width)
+    return (lane_bits @ 2 ** np.arange(width)).T.ravel()
+
+
+def decode(chunk, shape, word, dtype, bases, term=None):
     if len(chunk) == math.prod(shape) * word.itemsize:
         return np.frombuffer(chunk, word).reshape(shape)
     pieces = Pieces(chunk[1:])
@@ -96,7 +148,9 @@ def decode(chunk, shape, word, dtype, bases):
         live = np.unpackbits(pieces.stream(math.ceil(sum(shape) / 8)), bitorder="little").astype(bool)
         core = np.ix_(live[: shape[0]], live[shape[0] : sum(shape)])
     shape, bases = tile[core].shape, [base[core].ravel() for base in bases]
-    if mode:
+    if chunk[0] & 64:
+        tile[core] = predicted(pieces, shape, word, dtype, bases, term[core].ravel()).astype(word).reshape(shape)
+    elif mode:
         tile[core] = MODES[mode](pieces, shape, word, dtype, bases).astype(word).reshape(shape)
     assert not pieces.data
     return tile
@@ -148,9 +202,7 @@ def scaled(pieces, shape, word, dtype, bases):
     shift, bits = MANTISSA[dtype] - 2, 8 * word.itemsize
     width, has_rest = shift - dead + signed, symbols > 1 if squeezed else symbols >= 0
     lanes, rest = math.ceil(has_rest.sum() / bits), np.zeros_like(symbols)
-    by_lane = pieces.words(lanes * width, word).reshape(width, lanes).T.copy()
-    lane_bits = np.unpackbits(by_lane.ravel().view(np.uint8), bitorder="little").reshape(lanes, bits, width)
-    rest[has_rest] = (lane_bits @ 2 ** np.arange(width)).T.ravel()[: has_rest.sum()] << dead
+    rest[has_rest] = unpacked(pieces.words(lanes * width, word), lanes, width)[: has_rest.sum()] << dead
     words = (rest >> shift) << bits - 1 | (symbols - 160 + expected) << shift | rest % 2**shift
     return with_specials(words, symbols, pieces, word)
 
@@ -173,14 +225,16 @@ def rounded_magnitude(values, dtype):
     )
 
 
-def predicted(pieces, shape, word, dtype, bases):
-    dead = pieces.varint()
-    a, b = (np.float32(pieces.varint() / 2**22 - 4) for _ in range(2))
-    expected = pieces.expected_levels(shape)
+def predicted(pieces, shape, word, dtype, bases, term=None):
+    guess = term
+    if bases:
+        a, b = (np.float32(pieces.varint() / 2**22 - 4) for _ in range(2))
+        with np.errstate(invalid="ignore"):
+            p1, p2 = as_float32(bases[0], dtype), as_float32(bases[-1], dtype)
+        change = a * p1 + b * (p1 - p2)
+        guess = p1 + (change if term is None else change + term)
+    dead, expected = pieces.varint(), pieces.expected_levels(shape)
     symbols = pieces.stream(len(expected)).astype(np.int64)
-    with np.errstate(invalid="ignore"):
-        p1, p2 = as_float32(bases[0], dtype), as_float32(bases[-1], dtype)
-    guess = p1 + (a * p1 + b * (p1 - p2))
 
     m, p = rounded_magnitude(guess, dtype) >> dead, MANTISSA[dtype] - dead
     floor = np.clip((expected >> 2) + p, 1, 255)

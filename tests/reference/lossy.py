@@ -10,26 +10,6 @@ from tests.reference import chunks
 INTEGERS = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
 
 
-def integers(pieces, count):
-    way = pieces.varint()
-    if way == 0:
-        least, width = (-1) ** pieces.varint() * pieces.varint(), pieces.varint()
-        packed = pieces.stream(math.ceil(count * width / 8)) if width else np.zeros(0, np.uint8)
-        bits = np.unpackbits(packed, bitorder="little")[: count * width].reshape(count, width)
-        return least + bits @ 2 ** np.arange(width)
-    if way in (1, 2):
-        is_folded, word = pieces.varint(), np.dtype(f"<u{2 ** pieces.varint()}")
-        numbers = (pieces.numbers if way == 1 else pieces.planes)(count, word).astype(np.uint64)
-        halves = (numbers // 2).astype(np.int64)
-        return np.where(numbers % 2, -halves - 1, halves) if is_folded else numbers.astype(np.int64)
-    if way == 3:
-        return np.cumsum(integers(pieces, count) + 1) - 1
-    numbers, others = np.zeros(count, np.int64), pieces.varint()
-    places = np.cumsum(integers(pieces, others) + 1) - 1
-    numbers[places] = integers(pieces, others)
-    return numbers
-
-
 def parts(pieces):
     found = {}
     for _ in range(pieces.varint()):
@@ -39,7 +19,7 @@ def parts(pieces):
         if math.prod(shape) * element.itemsize <= 32:
             found[name] = pieces.words(math.prod(shape), element).reshape(shape)
         elif dtype in INTEGERS:
-            found[name] = integers(pieces, math.prod(shape)).astype(element).reshape(shape)
+            found[name] = chunks.integers(pieces, math.prod(shape)).astype(element).reshape(shape)
         else:
             found[name] = chunks.exact_array([pieces.sized() for _ in slices], dtype, shape, [], set())
     return found

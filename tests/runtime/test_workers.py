@@ -44,3 +44,12 @@ def test_an_error_anywhere_ends_an_endless_stream(culprit):
 
     with pytest.raises(ZeroDivisionError):
         workers.run(jobs(), 3, lambda result: fail_in("consumer"))
+
+
+def test_a_job_that_others_wait_for_begins_early_and_results_keep_their_order():
+    begun, results, jobs = [], [], []
+    for name in "abc":
+        jobs.append(Job(1, lambda name=name: begun.append(name.upper()), aside=True, ahead=True))
+        jobs += [Job(1, lambda name=name: begun.append(name) or name)] * 2
+    workers.run(jobs, 1, results.append)
+    assert ("".join(begun), "".join(results)) == ("ABaaCbbcc", "aabbcc")

@@ -16,7 +16,7 @@ MIN_FACTORED_LINES = 8
 
 @dataclass(frozen=True)
 class Lossless(TileCodec):
-    """Exact, and never larger than raw. `level="max"` is slower, and also predicts each matrix from low-rank factors."""
+    """Exact, and never larger than raw. `level="max"` is slower, and also predicts matrices from their factors."""
 
     level: Literal["default", "max"] = field(default="default", metadata={"silent": "default"})
 

@@ -82,7 +82,7 @@ class Matrix:
         return min(self.length * self.width // max(self.length + self.width, 1), MAX_RANK)
 
     def exact_rank(self) -> int | None:
-        """Of a float32 gradient whose batch was smaller than its layer. No trend in the strong components shows that."""
+        """Of a float32 gradient whose batch was smaller than its layer. The strong components give no sign of that."""
         count = min(self.most_rank, MAX_PROBED_RANK)
         if self._dtype.mantissa - self._dead < 20 or self.width < MIN_LINES:
             return None
@@ -114,7 +114,7 @@ def factorise(matrix: Matrix, exact_rank: int | None) -> Factors | None:
         scores = scores * (scales[live] / scales_of(levels[matrix.long][live])).astype(kind)[:, None]
     step = fit.step
     while not (factors := _rounded(levels, matrix.long, basis, scores, step)):
-        step *= 1.5
+        step *= 2**0.25
     return factors
 
 

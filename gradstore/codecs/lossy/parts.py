@@ -24,14 +24,14 @@ SLIGHT_SHARE = 1 / 32  # of all parts; coding a smaller one takes much of the ti
 _INTEGERS = {"bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
 
 
-def _room(size: int) -> int:
+def room_for_parts(size: int) -> int:
     """How many bytes the parts of a tensor of `size` values may unpack to."""
     return 32 * size + (1 << 20)
 
 
 def write_parts(body: Writer, parts: Parts, size: int) -> None:
     total = sum(array.nbytes for array in parts.values())
-    if len(parts) > MAX_PARTS or total > _room(size):
+    if len(parts) > MAX_PARTS or total > room_for_parts(size):
         raise InvalidInputError(f"it made more than {MAX_PARTS} parts, or parts far larger than the tensor")
     body.varint(len(parts))
     for name, array in parts.items():
@@ -59,7 +59,7 @@ def _describe(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[
 
 
 def read_parts(reader: Reader, size: int) -> dict[str, Array]:
-    parts, room = {}, _room(size)
+    parts, room = {}, room_for_parts(size)
     for _ in range(reader.varint(MAX_PARTS)):
         name, kind = (bytes(reader.sized(MAX_NAME_BYTES)).decode(errors="replace") for _ in range(2))
         shape = tuple(reader.varint(room) for _ in range(reader.varint(MAX_DIMENSIONS)))

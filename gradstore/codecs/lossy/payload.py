@@ -8,7 +8,7 @@ import numpy as np
 
 from gradstore.codecs.lossy import floats
 from gradstore.codecs.lossy.base import BASE, LossyCodec, Parts, Shape, Sparse, part
-from gradstore.codecs.lossy.parts import read_parts, write_parts
+from gradstore.codecs.lossy.parts import read_parts, room_for_parts, write_parts
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.errors import CorruptError, parsing
 from gradstore.runtime.floats import ieee_floats
@@ -111,6 +111,11 @@ class Payload:
             raise CorruptError("a lossy payload needs a base that its tensor does not name")
         with ieee_floats(), np.errstate(all="ignore"), parsing("a payload of", self.codec.id):
             return self.apply(self.output(base), base, in_place)
+
+
+def longest_payload(spec: Spec) -> int:
+    """Both lists of parts at their largest, with room for coding that does not pay."""
+    return 3 * room_for_parts(math.prod(spec.shape))
 
 
 def _rise_within(places: Array, size: int) -> bool:
