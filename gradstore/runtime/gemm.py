@@ -93,7 +93,7 @@ def _multiply(left: Array, is_turned: bool, right: Array, out: Array, adds: bool
                     _block(a, down, along, b, c, count * width, depth, adds or start > 0, strip[0, 0])
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def _block(
     _typing: Any, left: Any, down: Any, along: Any, right: Any, out: Any, stride: Any, depth: Any, add: Any, like: Any
 ) -> Any:

@@ -44,9 +44,9 @@ class Lossless(TileCodec):
     def read_shared(self, data: bytes, spec: Spec) -> Shared:
         if not _can_have_factors(spec):
             return super().read_shared(data, spec)
-        from gradstore.codecs.lossless.factored import Factored, Factors
+        from gradstore.codecs.lossless.factored import Factored
 
-        return Factored(spec, Factors.from_bytes(memoryview(data), tiles.grid(spec).size))
+        return Factored.from_bytes(data, spec)
 
     def reach(self, chunk: memoryview, tile_bytes: int) -> int:
         return 0 if len(chunk) == tile_bytes else modes.header(chunk).reach

@@ -78,7 +78,7 @@ def _join(shifts: Array, lows: Array, numbers: Array) -> None:
     lines, at = numbers.shape[1], 0
     low = np.empty(lines, u32)
     for k in range(len(numbers)):
-        shift, row = np.int64(shifts[k]), numbers[k]
+        shift, row = int(np.int64(shifts[k])), numbers[k]
         bitpack.unpack(lows[at:], shift, low)
         for i in range(lines):
             folded = u32(shl(row[i], shift) | low[i])

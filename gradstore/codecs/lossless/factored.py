@@ -16,22 +16,28 @@ from gradstore.values.words import contiguous
 
 MIN_CORE_WORDS = 128
 
+_Weights = dict[int, prediction.Weights]
+
 
 class Factored:
     """`weights` has, for each tile that is predicted from its bases too, how."""
 
-    def __init__(self, spec: Spec, factors: Factors, weights: dict[int, prediction.Weights] | None = None) -> None:
-        self._dtype, self._grid, self._factors, self._weights = spec.dtype, tiles.grid(spec), factors, weights or {}
+    def __init__(self, spec: Spec, factors: Factors, weights: _Weights) -> None:
+        self._dtype, self._grid, self._factors, self._weights = spec.dtype, tiles.grid(spec), factors, weights
 
     @staticmethod
     def of(matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> "Factored | None":
         words = tiles.frozen(contiguous(matrix, spec))
-        scaled, weights = lowrank.Matrix(words, spec.dtype, words), {}
+        scaled, weights = lowrank.Matrix(words, spec.dtype, words), _Weights()
         if (exact_rank := scaled.exact_rank()) is None:  # else taking the bases away would only add their ranks
             errors, weights = _errors_of_bases(words, spec, bases_of)
             scaled = lowrank.Matrix(tiles.frozen(errors), spec.dtype, words) if weights else scaled
         factors = lowrank.factorise(scaled, exact_rank)
         return Factored(spec, factors, weights) if factors else None
+
+    @staticmethod
+    def from_bytes(data: bytes, spec: Spec) -> "Factored":
+        return Factored(spec, Factors.from_bytes(memoryview(data), tiles.grid(spec).size), {})
 
     def to_bytes(self) -> bytes:
         return self._factors.to_bytes()
@@ -66,11 +72,9 @@ class Factored:
         return term if columns is None or columns.all() else term.only(np.flatnonzero(columns))
 
 
-def _errors_of_bases(
-    words: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]
-) -> tuple[Array, dict[int, prediction.Weights]]:
+def _errors_of_bases(words: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> tuple[Array, _Weights]:
     """What is left for factors to predict, and the weights of the tiles whose bases pay."""
-    grid, errors, weights = tiles.grid(spec), words, {}
+    grid, errors, weights = tiles.grid(spec), words, _Weights()
     for number in range(grid.count):
         if not (bases := bases_of(number)):
             continue

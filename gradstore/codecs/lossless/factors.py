@@ -104,8 +104,8 @@ class Factors:
         """At those rows and columns of the tensor's matrix."""
         places, rank = self._places[rows], len(self.weights)
         head = min(-(-int(self._heads[places].max()) // 8) * 8, rank)  # in steps, so that panels are used again
-        sums = self._product(places, head, rank, columns, np.float32) if head < rank else None
-        if head:
+        sums = self._product(places, head % rank, rank, columns, np.float32 if head < rank else np.float64)
+        if 0 < head < rank:
             sums = self._product(places, 0, head, columns, np.float64, sums)
         return Term(sums, self._row_scales[rows], self._column_scales[columns])
 
@@ -122,10 +122,8 @@ class Factors:
             weighted[:, where] = numbers * self._powers[first:end, None]
             self._panels[key] = gemm.panels(weighted)
         numbers, is_run = self.rows.numbers[first:end], (np.diff(places) == 1).all()
-        own = (
-            numbers[:, places[0] : places[-1] + 1].astype(kind) if is_run else numbers.take(places, axis=1).astype(kind)
-        )
-        return gemm.multiply(own.T, self._panels[key], add)
+        own = numbers[:, places[0] : places[-1] + 1] if is_run else numbers.take(places, axis=1)
+        return gemm.multiply(own.astype(kind).T, self._panels[key], add)
 
 
 @kernel

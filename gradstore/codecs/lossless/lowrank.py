@@ -210,7 +210,7 @@ def _scales(words: Array, mantissa: Constant) -> tuple[Array, Array]:
         rows[i], inverse = total / len(row), len(row) / total if total else 0.0
         for j in range(len(row)):
             columns[j] += row[j] * inverse
-    return np.sqrt(rows), np.sqrt(columns / max(np.count_nonzero(rows), 1))
+    return np.sqrt(rows), np.sqrt(columns / max((rows > 0).sum(), 1))
 
 
 @kernel
