@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from xxhash import xxh3_128_intdigest as _checksum_of
 
-from gradstore.codecs import tiles
 from gradstore.codecs.lossless.probes import positions
 from gradstore.ipld import dagcbor
 from gradstore.recording.capture import hook_threads
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
+from gradstore.tensorlogic.arrays import dense_array
+from gradstore.tensorlogic.recorded import split_marks
 from gradstore.values import frameworks, words
 from gradstore.values.dtypes import Array, Spec
-from gradstore.values.forms import Source, to_numpy
+from gradstore.values.forms import Source
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 
@@ -49,7 +50,7 @@ def pack_marks(marks: Mapping[str, Mark]) -> bytes:
 
 
 def unpack_marks(data: bytes) -> dict[str, Mark]:
-    return {name: Mark(mark[:32], mark[32:]) for name, mark in dagcbor.decode(data).items()}
+    return {name: Mark(*mark) for name, mark in split_marks(data).items()}
 
 
 def take_marks(leaves: Mapping[str, Any]) -> dict[str, Mark]:
@@ -129,5 +130,4 @@ def _leaves(value: Any) -> dict[str, Any]:
 def _numbers(leaf: Any) -> Array | None:
     if not isinstance(leaf, Source):
         return np.array(leaf) if isinstance(leaf, float) else None
-    pairs = zip(leaf.load(), leaf.form.arrays, strict=True)
-    return to_numpy(leaf.form, [np.ascontiguousarray(tiles.as_matrix(*pair), pair[1].dtype.word) for pair in pairs])
+    return dense_array(leaf)

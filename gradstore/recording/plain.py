@@ -15,7 +15,7 @@ from gradstore.recording.run import Rules, State, Update, whole_state
 from gradstore.store import Store
 from gradstore.values.names import suggestion
 
-K = TypeVar("K", Options, Checks)
+K = TypeVar("K", bound=Options | Checks)
 
 
 def keywords(kind: type[K], given: Mapping[str, Any]) -> K:

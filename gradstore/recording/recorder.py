@@ -11,16 +11,17 @@ from typing import Any, Self
 
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
-from gradstore.history.meta import decode_meta, encode_meta
 from gradstore.history.refs import check_name
 from gradstore.recording import extras, run
 from gradstore.recording.capture import Captured, capture
 from gradstore.recording.following import read_marks
+from gradstore.recording.logs import Logs
 from gradstore.recording.marks import Mark, changed_since, pack_marks, take_marks
 from gradstore.recording.resuming import resume_point
 from gradstore.recording.run import Rules, State
 from gradstore.recording.writer import Queue, Step, Writer
 from gradstore.store import Store
+from gradstore.tensorlogic.recorded import SKIPPED
 from gradstore.values.names import patterns_of, select
 
 
@@ -67,8 +68,7 @@ class Recorder:
         self._latest: Step | None = None  # ended, but still open to logs
         self._sealed: Step | None = None  # complete, but not yet sent
         self._early: dict[str, Captured] = {}
-        self._next_meta: dict[str, Any] = {}
-        self._logged_ahead: set[str] | None = None  # the keys that came ahead of every update so far
+        self._logs = Logs()
         self._marks: dict[str, dict[str, Mark]] = {}
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
@@ -97,14 +97,7 @@ class Recorder:
     def log(self, step: int | None = None, **values: Any) -> None:
         """Add to a step's meta: the coming step's once its backward pass has run, and otherwise the last one's."""
         self._check_open()
-        if step not in (None, self.step, self.step + 1) or (step == self.step and not self._can_log_latest()):
-            raise InvalidInputError(f"step {step} takes no logs now: the last step is {self.step}")
-        for key, value in decode_meta(encode_meta(values)).items():
-            ahead = self._is_update_near() or key in (self._logged_ahead or ()) or not self._can_log_latest()
-            if ahead if step is None else step > self.step:
-                self._next_meta[key] = value
-            elif self._latest:
-                self._latest.meta[key] = value
+        self._logs.add(values, step, self.step, self._is_update_near())
 
     def end_step(self) -> None:
         """Say that the loop's iteration ends here, so that the next starts from the extras and generators of now."""
@@ -154,12 +147,12 @@ class Recorder:
     def _begin(self, state: State, gradients: Mapping[str, Any], settings: Any) -> None:
         self._check_open()
         self._queue.check()
-        number, options = self.step + 1, self._options
+        number = self.step + 1
         if not gradients:
             warnings.warn(
                 f"no parameter has a gradient at step {number}; did zero_grad() come before step()?", stacklevel=5
             )
-        is_recorded = number % options.every == 0 or number % options.snapshot_every == 0
+        is_recorded = self._is_recorded(number)
         edits = self._edits(state) if self._marks and (is_recorded or self._is_snapshot()) else {}
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
@@ -173,12 +166,12 @@ class Recorder:
     def _end(self, state: State, skipped: bool = False, closure: list[Any] | None = None) -> None:
         """`closure` is what further calls of a closure gave, already captured."""
         self.step += 1
-        step, meta = self._current, self._next_meta
-        self._current, self._latest, self._next_meta = None, step, {}
-        self._logged_ahead = set(meta) if self._logged_ahead is None else self._logged_ahead & set(meta)
+        step, meta = self._current, self._logs.open_step()  # for a step that `every=` leaves out, logs are dropped
+        self._current, self._latest = None, step
         self._marks, marks_before = {}, self._marks
         if step:
-            step.meta = meta | ({"skipped": True} if skipped else {})
+            meta |= step.meta | ({SKIPPED: True} if skipped else {})
+            step.meta = meta
             settings = {"given": self._settings, "whole": self._chosen is None, "closure": closure or []}
             codec = {"closure/*/gradients/*": self._side_codec}
             step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
@@ -218,6 +211,8 @@ class Recorder:
         self._send()
         step, self._latest = self._latest, None
         self._sealed = step  # first, so that it is written even if an extra fails
+        if step:
+            self._logs.close_step()
         if step and with_resume:
             parts = (self._early or self._capture_extras(late=False)) | self._capture_extras(late=True)
             parts["settings"] = capture(self._next_settings(), "the settings")
@@ -240,12 +235,11 @@ class Recorder:
     def _only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
         return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
 
+    def _is_recorded(self, step: int) -> bool:
+        return step % self._options.every == 0 or step % self._options.snapshot_every == 0
+
     def _is_snapshot(self) -> bool:
         return self._latest is not None and run.SNAPSHOT in self._latest.attachments
-
-    def _can_log_latest(self) -> bool:
-        """Logs for a step that `every=` leaves out are taken, and dropped."""
-        return self._latest is not None or not self._marks
 
     def _check_open(self) -> None:
         if self._process is None:

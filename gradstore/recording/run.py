@@ -11,10 +11,11 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.store import Store
+from gradstore.tensorlogic import recorded as layout
 from gradstore.values.frameworks import Framework
 
-SETTINGS, MARKS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
-SNAPSHOT, RESUME, ENVIRONMENT = "snapshot", "resume", "environment"
+SETTINGS, MARKS, EDITS, BUFFERS = layout.SETTINGS, layout.MARKS, layout.EDITS, layout.BUFFERS
+SNAPSHOT, RESUME, ENVIRONMENT = layout.SNAPSHOT, layout.RESUME, layout.ENVIRONMENT
 
 State = dict[str, Any]
 Update = Callable[[State, dict[str, Any], Any], State]

@@ -8,16 +8,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradstore.recording.plain import keywords
-from gradstore.recording.recorder import Options
 from gradstore.store import Store
-from gradstore.torch.recorder import TorchRecorder, record
+from gradstore.torch.recorder import TorchOptions, TorchRecorder, record
 
 
 class Recording:
     """Records from `start` to `stop`. A trainer that resumes from a checkpoint takes the ref back to that step."""
 
     def __init__(self, store: Store | str | os.PathLike[str], ref: str, **options: Any) -> None:
-        keywords(Options, options)
+        keywords(TorchOptions, options)
         self._store, self._ref, self._options = store, ref, options
         self._open = ExitStack()
         self.recorder: TorchRecorder | None = None

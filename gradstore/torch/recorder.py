@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -10,12 +12,25 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gradstore.recording.capture import capture
+from gradstore.errors import InvalidInputError
+from gradstore.recording.capture import Captured, capture
 from gradstore.recording.plain import keywords
 from gradstore.recording.recorder import Options, Recorder
 from gradstore.store import Store
+from gradstore.tensorlogic.recorded import BACKWARD, LOSS_SCALE, pack_backward
+from gradstore.torch.backward import BackwardNorms
 from gradstore.torch.live import Live, inner_optimizer, storable
 from gradstore.torch.rules import TorchRules, class_name, layout_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchOptions(Options):
+    backward: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.backward, bool):
+            raise InvalidInputError(f"backward must be True or False, not {self.backward!r}")
 
 
 def record(
@@ -24,21 +39,23 @@ def record(
     """Record every `optimizer.step()` under `ref` until the recorder is closed; use it in a `with` block.
 
     Options: `codec`, `snapshot_every`, `extra`, `start_step`, `rewind`, `every`, `names`, `window` and
-    `queue_bytes`. With `scaler`, a step that this GradScaler skips gets a version too.
+    `queue_bytes`. With `scaler`, a step that this GradScaler skips gets a version too. With `backward=True`, each
+    gradient is also measured during the backward pass, so that `scan` can name the layer in which a NaN began.
     """
-    return TorchRecorder(store, ref, model, inner_optimizer(optimizer), scaler, keywords(Options, options))
+    return TorchRecorder(store, ref, model, inner_optimizer(optimizer), scaler, keywords(TorchOptions, options))
 
 
 class TorchRecorder(Recorder):
     """What `record` returns."""
 
     def __init__(
-        self, store: Store, ref: str, model: nn.Module, optimizer: Optimizer, scaler: Any, options: Options
+        self, store: Store, ref: str, model: nn.Module, optimizer: Optimizer, scaler: Any, options: TorchOptions
     ) -> None:
         self._model, self._optimizer, self._live = model, optimizer, Live(model, optimizer)
         self._outermost: FrameType | None = None
         self._calls: list[dict[str, Any]] = []
         self._has_begun = self._saw_backward = self._overflowed = False
+        self._scaler, self._backward = scaler, BackwardNorms() if options.backward else None
         super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options)
 
         self._hooks = hooks = ExitStack()
@@ -46,9 +63,8 @@ class TorchRecorder(Recorder):
         after = hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
         # First among its kind, since the others may edit the weights.
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
-        for weight in self._live.weights.values():
-            if weight.requires_grad and weight.is_leaf:
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(self._note_backward))
+        self._hooked: set[torch.Tensor] = set()
+        self._hook_weights()
         if scaler is not None:
             self._watch(scaler)
 
@@ -69,8 +85,17 @@ class TorchRecorder(Recorder):
         scaler.step = step
         self._hooks.callback(lambda: setattr(scaler, "step", own) if own else delattr(scaler, "step"))
 
-    def _note_backward(self, _weight: torch.Tensor) -> None:
+    def _hook_weights(self) -> None:
+        """Again at each step, for those that have been added or unfrozen since."""
+        for name, weight in self._live.weights.items():
+            if weight.requires_grad and weight.is_leaf and weight not in self._hooked:
+                self._hooked.add(weight)
+                self._hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._note_backward, name)))
+
+    def _note_backward(self, name: str, weight: torch.Tensor) -> None:
         self._saw_backward = True
+        if self._backward and (self._chosen is None or name in self._chosen) and self._is_recorded(self.step + 1):
+            self._backward.note(name, weight.grad)
 
     def _before_step(self, _optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         # A subclass's `super().step()` fires the hooks again. A count would go wrong after an exception.
@@ -125,7 +150,17 @@ class TorchRecorder(Recorder):
 
     def _end_now(self, skipped: bool) -> None:
         calls, self._calls, self._saw_backward = self._calls, [], False
+        self._hook_weights()
+        self._add_measures()
         self._end(self._live.state(), skipped, calls)
+
+    def _add_measures(self) -> None:
+        scale = self._scaler.get_scale() if self._scaler is not None and self._scaler.is_enabled() else None
+        norms = self._backward.take(scale or 1.0) if self._backward else None
+        if self._current and scale is not None:
+            self._current.meta[LOSS_SCALE] = scale
+        if self._current and norms:
+            self._current.attach(BACKWARD, Captured(pack_backward(norms), 0))
 
     def _environment(self) -> dict[str, Any]:
         layouts = {name: layout_of(weight) for name, weight in self._live.weights.items()}
