@@ -1,73 +1,148 @@
-"""The main job in one call: train a small network, store each step's gradients, and read them back."""
+"""The main job in one call: record two runs, one with a single flipped bit, and find that bit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count, pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from gradstore import recording, report, tensorlogic
+from gradstore.recording.run import State
 from gradstore.store import Store
 from gradstore.values.dtypes import Array
 
 LAYERS = (256, 384, 384, 10)
 BATCH = 64
+RATE = 0.05
+FLIPPED_TENSOR = "fc1.weight"
+FLIPPED_BIT = 18  # of the 23 in the mantissa, so the value changes by about a fortieth
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """One value of a run."""
+
+    step: int
+    tensor: str
+    index: tuple[int, ...] | None
 
 
 @dataclass(frozen=True, slots=True)
 class DemoResult:
     ref: str
+    flipped_ref: str
     steps: int
     parameters: int
     first_loss: float
     last_loss: float
     raw_bytes: int
+    """Of the first run's gradients, as is `stored_bytes`."""
     stored_bytes: int
     exact: bool
     """Whether every bit came back."""
     verified: bool
+    flipped: Spot
+    found: Spot | None
+    """What `diverge` and `diff` make of the store alone."""
+    report: str
+    """The page's path."""
 
 
 def run_demo(store: Store, steps: int = 40, progress: Callable[[int, int], None] | None = None) -> DemoResult:
-    """Record a training run under the first free ref of `demo`, `demo-2`, ..., then replay and verify it."""
-    ref = next(name for n in count(1) if (name := f"demo-{n}".removesuffix("-1")) not in store.refs)
-    losses, originals = [], []
-    for loss, gradients in train(steps):
-        store.put(gradients, ref=ref, meta={"loss": loss})
-        losses.append(loss)
-        originals.append(_bits(gradients))
+    """Take the first of the names `demo`, `demo-2`, ... that is free as a ref, and as a page in this folder."""
+    ref = next(name for n in count(1) if _is_free(store, name := f"demo-{n}".removesuffix("-1")))
+    flipped_ref, page = f"{ref}-flipped", Path(f"{ref}.html")
+    done = count(1)
+
+    def tick() -> None:
         if progress:
-            progress(len(losses), steps)
-    exact = [_bits(value) for _, value in store.replay(ref)] == originals
-    verified, usage = store.verify(ref, deep=True).ok, store.stats(ref).total
-    parameters = sum(inputs * outputs + outputs for inputs, outputs in pairwise(LAYERS))
+            progress(next(done), 2 * steps)
+
+    losses, originals, _ = _train(store, ref, steps, None, tick)
+    *_, [flipped] = _train(store, flipped_ref, steps, steps * 3 // 5 + 1, tick)
+    report.write(store, ref, flipped_ref, path=page)
+    usages = [usage for name, usage in store.stats(ref).tensors.items() if name in originals[0]]
     return DemoResult(
-        ref, steps, parameters, losses[0], losses[-1], usage.raw_bytes, usage.stored_bytes, exact, verified
+        ref,
+        flipped_ref,
+        steps,
+        parameters=sum(inputs * outputs + outputs for inputs, outputs in pairwise(LAYERS)),
+        first_loss=losses[0],
+        last_loss=losses[-1],
+        raw_bytes=sum(usage.raw_bytes for usage in usages),
+        stored_bytes=sum(usage.stored_bytes for usage in usages),
+        exact=[_bits(value) for _, value in store.replay(ref, start=1)] == originals,
+        verified=all(store.verify(each, deep=True).ok for each in (ref, flipped_ref)),
+        flipped=flipped,
+        found=_find(store, ref, flipped_ref),
+        report=str(page),
     )
 
 
-def train(steps: int, rate: float = 0.05) -> Iterator[tuple[float, dict[str, Array]]]:
-    """SGD on a ReLU network that learns to tell ten noisy clusters apart; yields each loss and gradient."""
+def _is_free(store: Store, name: str) -> bool:
+    return name not in store.refs and f"{name}-flipped" not in store.refs and not Path(f"{name}.html").exists()
+
+
+def _find(store: Store, a: str, b: str) -> Spot | None:
+    if not (found := tensorlogic.diverge(store, a, b)):
+        return None
+    [first, *_] = tensorlogic.diff(store, f"{a}@{found.step}", f"{b}@{found.step}")
+    return Spot(found.step, found.tensors[0], first.first_index)
+
+
+def _train(
+    store: Store, ref: str, steps: int, flip_at: int | None, tick: Callable[[], None]
+) -> tuple[list[float], list[dict[str, bytes]], list[Spot]]:
+    """SGD on a ReLU network that learns to tell ten noisy clusters apart. Gives the losses, hashes and flips."""
     rng = np.random.default_rng(0)
     centres = 0.3 * rng.standard_normal((LAYERS[-1], LAYERS[0]), np.float32)
-    weights = [rng.standard_normal(shape, np.float32) * (2 / shape[0]) ** 0.5 for shape in pairwise(LAYERS)]
-    biases = [np.zeros(width, np.float32) for width in LAYERS[1:]]
-    for _ in range(steps):
-        labels = rng.integers(LAYERS[-1], size=BATCH)
-        inputs = [centres[labels] + rng.standard_normal((BATCH, LAYERS[0]), np.float32)]
-        for weight, bias in zip(weights[:-1], biases[:-1], strict=True):
-            inputs.append(np.maximum(inputs[-1] @ weight + bias, 0))
-        logits = inputs[-1] @ weights[-1] + biases[-1]
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        odds /= odds.sum(axis=1, keepdims=True)
+    state: State = {"weights": {}}
+    for layer, shape in enumerate(pairwise(LAYERS)):
+        state["weights"][f"fc{layer}.weight"] = rng.standard_normal(shape, np.float32) * (2 / shape[0]) ** 0.5
+        state["weights"][f"fc{layer}.bias"] = np.zeros(shape[1], np.float32)
+    losses, hashes, flips = [], [], []
+    with recording.record(store, ref, state, _sgd) as recorder:
+        for step in range(1, steps + 1):
+            labels = rng.integers(LAYERS[-1], size=BATCH)
+            batch = centres[labels] + rng.standard_normal((BATCH, LAYERS[0]), np.float32)
+            loss, gradients = _backward(state["weights"], batch, labels)
+            if step == flip_at:
+                flips.append(Spot(step, FLIPPED_TENSOR, _flip_a_bit(gradients[FLIPPED_TENSOR])))
+            state = recorder.update(state, gradients, {"rate": RATE})
+            recorder.log(loss=loss)
+            losses.append(loss)
+            hashes.append(_bits(gradients))
+            tick()
+    return losses, hashes, flips
 
-        gradients, error = {}, (odds - np.eye(LAYERS[-1], dtype=np.float32)[labels]) / BATCH
-        for layer in reversed(range(len(weights))):
-            gradients[f"fc{layer}.bias"], gradients[f"fc{layer}.weight"] = error.sum(axis=0), inputs[layer].T @ error
-            error = error @ weights[layer].T * (inputs[layer] > 0)
-            weights[layer] -= rate * gradients[f"fc{layer}.weight"]
-            biases[layer] -= rate * gradients[f"fc{layer}.bias"]
-        yield float(-np.log(odds[np.arange(BATCH), labels]).mean()), dict(reversed(gradients.items()))
+
+def _backward(weights: Mapping[str, Array], batch: Array, labels: Array) -> tuple[float, dict[str, Array]]:
+    layers, inputs = range(len(LAYERS) - 1), [batch]
+    for layer in layers:
+        logits = inputs[-1] @ weights[f"fc{layer}.weight"] + weights[f"fc{layer}.bias"]
+        inputs.append(np.maximum(logits, 0))
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    odds /= odds.sum(axis=1, keepdims=True)
+
+    gradients, error = {}, (odds - np.eye(LAYERS[-1], dtype=np.float32)[labels]) / BATCH
+    for layer in reversed(layers):
+        gradients[f"fc{layer}.bias"], gradients[f"fc{layer}.weight"] = error.sum(axis=0), inputs[layer].T @ error
+        error = error @ weights[f"fc{layer}.weight"].T * (inputs[layer] > 0)
+    return float(-np.log(odds[np.arange(BATCH), labels]).mean()), dict(reversed(gradients.items()))
+
+
+def _sgd(state: State, gradients: dict[str, Array], settings: Any) -> State:
+    return {"weights": {name: each - settings["rate"] * gradients[name] for name, each in state["weights"].items()}}
+
+
+def _flip_a_bit(gradient: Array) -> tuple[int, ...]:
+    """As failing memory would."""
+    index = tuple(map(int, np.unravel_index(np.abs(gradient).argmax(), gradient.shape)))
+    gradient.view(np.uint32)[index] ^= 1 << FLIPPED_BIT
+    return index
 
 
 def _bits(value: dict[str, Array]) -> dict[str, bytes]:

@@ -8,9 +8,27 @@ from typing import NoReturn
 import click
 
 import gradstore
-from gradstore.cli import audit, demo, get, log, put, refs, restore, show, stats, verify
+from gradstore.cli import (
+    aggregate,
+    audit,
+    demo,
+    diff,
+    diverge,
+    get,
+    log,
+    put,
+    refs,
+    report,
+    restore,
+    scan,
+    show,
+    stats,
+    verify,
+)
 from gradstore.cli.common import FAILED, WRONG_CALL
 from gradstore.cli.output import printable
+
+_VERBS = (aggregate, audit, demo, diff, diverge, get, log, put, refs, report, restore, scan, show, stats, verify)
 
 _CALLERS_FAULT = (
     gradstore.NotFoundError,
@@ -22,7 +40,7 @@ _CALLERS_FAULT = (
 
 
 @click.group(
-    commands=[verb.command for verb in (put, get, log, show, refs, stats, verify, restore, audit, demo)],
+    commands=[verb.command for verb in _VERBS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(
@@ -46,7 +64,7 @@ def gradstore_command(context: click.Context, store: str) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit 0: fine; 1: a problem was found; 2: a wrong call or input; 3: anything else."""
+    """Exit 0: fine; 1: a difference or problem was found; 2: a wrong call or input; 3: anything else."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

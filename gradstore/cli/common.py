@@ -1,5 +1,7 @@
 """What the verbs share: exit codes, options, and finding their store and revision."""
 
+import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,12 +17,28 @@ PROBLEM_FOUND, WRONG_CALL, FAILED = 1, 2, 3
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 optional_revision = click.argument("revision", metavar="[REV]", required=False)
+other_option = click.option("--other", metavar="STORE", help="The store that holds the second revision, if another.")
+names_option = click.option(
+    "-n", "--name", "names", metavar="PATTERN", multiple=True, help="Only the tensors that match."
+)
 
 
 def open_store(mode: Literal["r", "a"] = "r") -> gradstore.Store:
     """The store that `-s` names; it closes when the verb ends."""
     context = click.get_current_context()
     return context.with_resource(gradstore.open(context.obj, mode))
+
+
+def open_other(path: str | None) -> gradstore.Store | None:
+    """The store that `--other` names."""
+    return None if path is None else click.get_current_context().with_resource(gradstore.open(path, "r"))
+
+
+def command_line(*words: str) -> str:
+    """A call on the same store, to suggest to the user."""
+    store = click.get_current_context().obj
+    is_implied = store == (os.environ.get("GRADSTORE") or ".gradstore")
+    return shlex.join(["gradstore", *(() if is_implied else ("-s", store)), *words])
 
 
 def given_or_only(store: gradstore.Store, revision: str | None) -> str:

@@ -1,9 +1,8 @@
-import shlex
 from dataclasses import asdict
 
 import click
 
-from gradstore.cli.common import PROBLEM_FOUND, json_option, open_store, progress_bar
+from gradstore.cli.common import PROBLEM_FOUND, command_line, json_option, open_store, progress_bar
 from gradstore.cli.output import print_json, say, share, size
 from gradstore.demo import run_demo
 
@@ -11,22 +10,21 @@ from gradstore.demo import run_demo
 @click.command("demo")
 @click.option("--steps", type=click.IntRange(1), default=40, show_default=True, help="How long to train.")
 @json_option
-@click.pass_obj
-def command(folder: str, steps: int, as_json: bool) -> int:
-    """Train a small network, store each step, and read it all back."""
+def command(steps: int, as_json: bool) -> int:
+    """Train twice, once with a flipped bit; find it, and write a report."""
     with progress_bar("Training") as progress:
         result = run_demo(open_store("a"), steps, progress)
     if as_json:
         print_json(asdict(result))
     else:
-        raw, stored = result.raw_bytes, result.stored_bytes
-        option = "" if folder == ".gradstore" else f" -s {shlex.quote(folder)}"
+        raw, stored, found = result.raw_bytes, result.stored_bytes, result.found
         loss = f"{result.first_loss:.2f} -> {result.last_loss:.2f}"
-        say(f"Trained    {result.parameters:,} parameters for {steps} steps; loss {loss}")
-        say(
-            f"Stored     {size(raw)} of gradients in {size(stored)} ({share(stored, raw)}), saving {size(raw - stored)}"
-        )
-        say(f"Read back  {'every step, bit for bit' if result.exact else 'WRONG DATA'}")
-        say(f"Verified   {'every block and digest' if result.verified else 'PROBLEMS FOUND'}")
-        say(f"Try        gradstore{option} show {result.ref}@{steps // 2}")
-    return 0 if result.exact and result.verified else PROBLEM_FOUND
+        checks = "every step came back bit for bit" if result.exact and result.verified else "PROBLEMS FOUND"
+        place = f"step {found.step}, {found.tensor}{list(found.index or ())}" if found else "NOTHING"
+        say(f"Trained   {result.ref}: {result.parameters:,} parameters for {steps} steps; loss {loss}")
+        say(f"Stored    {size(raw)} of gradients in {size(stored)} ({share(stored, raw)}); {checks}")
+        say(f"Trained   {result.flipped_ref}: the same, but one of the gradients' {8 * raw:,} bits was flipped")
+        say(f"Found     {place}: {'that very value' if found == result.flipped else 'NOT THE FLIPPED ONE'}")
+        say(f"Try       {command_line('diverge', result.ref, result.flipped_ref)}")
+        say(f"Open      {result.report}")
+    return 0 if result.exact and result.verified and result.found == result.flipped else PROBLEM_FOUND

@@ -1,26 +1,41 @@
 """Print results. Names and meta come from whoever wrote the store, so they stay text: no escape code gets through."""
 
+import csv
+import io
 import json
 import math
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import gradstore
+from gradstore.runtime.text import printable, share, size
 
+__all__ = [
+    "meta_text",
+    "print_csv",
+    "print_json",
+    "print_json_list",
+    "printable",
+    "say",
+    "share",
+    "size",
+    "table",
+    "version_fields",
+]
 
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def say(line: str = "") -> None:
     _write(printable(line))
 
 
-def _write(text: str) -> None:
+def _write(text: str, end: str = "\n") -> None:
     try:
-        print(text, flush=True)
+        print(text, end=end, flush=True)
     except BrokenPipeError:  # as under `| head`: the work goes on, unheard
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -37,20 +52,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequenc
 
 
 def _cell(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def size(count: int) -> str:
-    power = min(len(str(count)) - 1, 15) // 3
-    return f"{count / 1000**power:.1f} {'kMGTP'[power - 1]}B" if power else f"{count} B"
-
-
-def share(stored: int, raw: int) -> str:
-    return f"{stored / raw:.1%}" if raw else "-"
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def meta_text(meta: Mapping[Any, Any]) -> str:
-    return " ".join(f"{key}={_cell(_plain(value))}" for key, value in meta.items())
+    return " ".join(f"{key}={value if value is None else _cell(_plain(value))}" for key, value in meta.items())
 
 
 def version_fields(version: gradstore.Version) -> dict[str, Any]:
@@ -66,6 +72,33 @@ def version_fields(version: gradstore.Version) -> dict[str, Any]:
 
 def print_json(data: Any) -> None:
     _write(json.dumps(_plain(data), indent=2, allow_nan=False))
+
+
+def print_json_list(items: Iterable[Any]) -> None:
+    """An item a line, so that a long list need never be whole in memory."""
+    before = "["
+    for item in items:
+        _write(f"{before}\n  {json.dumps(_plain(item), allow_nan=False)}", end="")
+        before = ","
+    _write("[]" if before == "[" else "\n]")
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A gap is an empty field. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    for row in chain([header], rows):
+        writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
+        if buffer.tell() > 1 << 16:
+            _write(buffer.getvalue(), end="")
+            buffer.seek(0)
+            buffer.truncate()
+    _write(buffer.getvalue(), end="")
+
+
+def _inert(text: str) -> str:
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
 
 
 def _plain(value: Any) -> Any:

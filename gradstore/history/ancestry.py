@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from gradstore.history.node import Node
+from gradstore.errors import CorruptError
+from gradstore.history.node import Node, skip_height
 
 
 def line(node: Node | None) -> Iterator[Node]:
@@ -32,5 +33,44 @@ def newest_before(node: Node, step: int) -> Node | None:
     return node if node.step < step else oldest_where(node, lambda each: each.step >= step).parent()
 
 
+def at_height(node: Node, height: int) -> Node:
+    """The version of that height on the line of `node`, or `node` if it is lower."""
+    return oldest_where(node, lambda each: each.height >= height)
+
+
 def is_on_line(ancestor: Node, node: Node) -> bool:
-    return oldest_where(node, lambda each: each.height >= ancestor.height).link == ancestor.link
+    return at_height(node, ancestor.height).link == ancestor.link
+
+
+def onward(node: Node, height: int = 0) -> Iterator[Node]:
+    """The line of `node` from `height` up, oldest first. It reads each version once, and holds O(log n) of them.
+
+    Skip links make the line a row of binary trees, of which this is the walk in postorder.
+    """
+    waiting = [node] if height <= node.height else []
+    while waiting:
+        if (top := waiting[-1]).height == height:
+            yield waiting.pop()
+            height += 1
+            continue
+        lower = top.far() if top.skip and skip_height(top.height) >= height else top.parent()
+        if not lower or not height <= lower.height < top.height:
+            raise CorruptError(f"the height of version {top.link} does not fit its ancestors")
+        waiting.append(lower)
+
+
+def shared_length(a: Node, b: Node, identity: Callable[[Node], object]) -> int:
+    """For how many versions from their roots two lines agree, in O(log n) reads.
+
+    `identity` must cover a version's first parents, as its link and its history digest do.
+    """
+    a, b = at_height(a, b.height), at_height(b, a.height)
+    if identity(a) == identity(b):
+        return a.height + 1
+    while True:  # at one height, both skip links lead equally far
+        if a.skip and b.skip and identity(far_a := a.far()) != identity(far_b := b.far()):
+            a, b = far_a, far_b
+        elif (parent_a := a.parent()) and (parent_b := b.parent()) and identity(parent_a) != identity(parent_b):
+            a, b = parent_a, parent_b
+        else:
+            return a.height

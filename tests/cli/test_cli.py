@@ -151,15 +151,23 @@ def test_users_text_stays_text_and_json_stays_json(run):
     assert "lacks 'lr'" in run("get run -o x.npy").err
 
 
-def test_the_demo_learns_saves_and_never_touches_an_earlier_run(run):
+def test_the_demo_finds_its_flipped_bit_and_never_touches_an_earlier_run_or_page(run, tmp_path):
+    (tmp_path / "demo-2.html").write_text("mine")
     first, second = strict_json(run("demo --json").out), run("demo --steps 2")
     assert (first["exact"], first["verified"], first["ref"]) == (True, True, "demo")
     assert first["last_loss"] < first["first_loss"] / 2
     assert first["stored_bytes"] < 0.85 * first["raw_bytes"]
-    assert run(second.out.split("gradstore ")[-1]).status == second.status == 0
+    assert first["found"] == first["flipped"]
+    assert (first["found"]["step"], first["found"]["tensor"]) == (25, "fc1.weight")
+    assert "At step 25" in (tmp_path / first["report"]).read_text()
+    *_, suggested, page = second.out.splitlines()
+    assert (second.status, page.split(), (tmp_path / "demo-2.html").read_text()) == (0, ["Open", "demo-3.html"], "mine")
+    assert run(suggested.split("gradstore ")[1]).out.startswith("step 2: equal weights gave different gradients")
     assert [(each["ref"], each["step"]) for each in strict_json(run("refs --json").out)] == [
-        ("demo", 39),
-        ("demo-2", 1),
+        ("demo", 40),
+        ("demo-3", 2),
+        ("demo-3-flipped", 2),
+        ("demo-flipped", 40),
     ]
     assert run("log").status == 2
 

@@ -1,0 +1,195 @@
+"""The report's charts, as the JSON that plotly.js draws."""
+
+import html
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradstore.report.downsampling import edges_of, line_points, telling_places
+from gradstore.report.graph import Graph
+from gradstore.runtime.text import listed, printable, shortened
+from gradstore.tensorlogic import Finding
+from gradstore.values.dtypes import Array
+
+Figure = dict[str, Any]
+
+RUN_COLOURS = ("#2563eb", "#ea580c")
+ALARM, INK, MUTED, GRID = "#be123c", "#1e293b", "#64748b", "#e8edf3"
+
+LINE_BUCKETS = 1000
+HEAT_COLUMNS = 400  # so that each is at least two pixels wide, and the browser drops none
+HEAT_ROWS = 300
+HEAT_RANGE = 2
+"""In powers of ten, either way."""
+MAX_MARKERS = 2000
+MAX_LABEL = 36
+
+_SYMBOLS = {"nonfinite": "x", "spike": "triangle-up", "vanished": "triangle-down", "frozen": "square"}
+
+
+class Line(NamedTuple):
+    name: str
+    colour: str
+    steps: Array
+    values: Array
+    dash: str = "solid"
+
+
+def label(text: str, most: int = 200) -> str:
+    """Plotly reads tags and entities in every string that it shows."""
+    return html.escape(shortened(printable(text), most), quote=False) or '""'
+
+
+def lines(drawn: Sequence[Line], parting: int | None, alarms: Sequence[int] = (), log: bool | None = None) -> Figure:
+    """Over steps. The scale is logarithmic if `log` says so or, by default, if the values span more than 100 times."""
+    data: list[Figure] = []
+    least, most = math.inf, -math.inf
+    for line in drawn:
+        places = line_points(line.values, LINE_BUCKETS)
+        shown = line.values[places]
+        least, most = min(least, shown.min(initial=math.inf)), max(most, shown.max(initial=-math.inf))
+        data.append(
+            {
+                "name": label(line.name, MAX_LABEL),
+                "x": line.steps[places].tolist(),
+                "y": [float(f"{value:.6g}") for value in shown],
+                "mode": "lines+markers" if len(places) < 30 else "lines",
+                "line": {"color": line.colour, "width": 1.5, "dash": line.dash},
+                "marker": {"size": 4},
+            }
+        )
+    if len(alarms):
+        marker = {"symbol": "x", "color": ALARM, "size": 8}
+        data.append({"name": "non-finite", "x": list(alarms), "y": [0.97] * len(alarms), "yaxis": "y2"})
+        data[-1] |= {"mode": "markers", "marker": marker, "hoverinfo": "x+name"}
+    is_log = (least > 0 and most / 100 > least) if log is None else log
+    layout = _layout(250, parting, hovermode="x unified", showlegend=len(data) > 1)
+    layout["yaxis"] |= {"type": "log" if is_log else "linear", "exponentformat": "e", "minorloglabels": "complete"}
+    layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+    return {"data": data, "layout": layout}
+
+
+def heat_map(
+    names: Sequence[str], steps: Array, norms: Array, findings: Sequence[Finding], parting: int | None
+) -> Figure:
+    """Each tensor's norm against its own median. `norms` is infinite where a tensor is not finite."""
+    edges, bands = edges_of(len(steps), HEAT_COLUMNS), edges_of(len(names), HEAT_ROWS)
+    levels = np.array([_levels(row) for row in norms], np.float32)
+    columns = telling_places(levels, edges)
+    levels = np.take_along_axis(levels, columns, axis=1)
+    rows = telling_places(levels.T, bands).T  # of the tensors that share a row, the one to show in each cell
+    levels, columns = np.take_along_axis(levels, rows, axis=0), np.take_along_axis(columns, rows, axis=0)
+    groups = [names[start : bands[band + 1]] for band, start in enumerate(bands[:-1])]
+    labels = _distinct([label(group[0]) + f" +{len(group) - 1}" * (len(group) > 1) for group in groups])
+    ticks = range(-HEAT_RANGE, HEAT_RANGE + 1)
+    heat: Figure = {
+        "type": "heatmap",
+        "x": (np.append(steps, steps[-1] + 1)[edges] - 0.5).tolist(),
+        "y": labels,
+        "z": [[None if math.isnan(level) else round(level, 2) for level in row] for row in levels.tolist()],
+        "customdata": steps[columns].tolist(),
+        "hovertemplate": "%{y}<br>step %{customdata}<br>10<sup>%{z}</sup> times its median<extra></extra>",
+        "hoverongaps": False,
+        "zmin": -HEAT_RANGE,
+        "zmax": HEAT_RANGE,
+        "colorscale": [[0, "#1e3a8a"], [0.3, "#7fb2f0"], [0.5, "#f5f5f4"], [0.7, "#fb923c"], [1, "#881337"]],
+        "colorbar": {"tickvals": list(ticks), "ticktext": [f"{10**tick:g}\u00d7" for tick in ticks]},
+        "ygap": 1 if len(labels) <= 60 else 0,
+    }
+    heat["colorbar"] |= {"thickness": 10, "outlinewidth": 0, "lenmode": "pixels", "len": 130, "y": 1, "yanchor": "top"}
+    row_of = {name: text for group, text in zip(groups, labels, strict=True) for name in group}
+    height = min(max(22 * len(labels), 130), max(600, 4 * len(labels)))
+    layout, every = _layout(height + 70, parting), math.ceil(13 * len(labels) / height)
+    layout["yaxis"] |= {"type": "category", "categoryarray": labels, "range": [len(labels) - 0.5, -0.5]}
+    layout["yaxis"] |= {"tickvals": labels[::every], "ticktext": [label(g[0], MAX_LABEL) for g in groups[::every]]}
+    layout["yaxis"]["showgrid"] = layout["xaxis"]["showgrid"] = False
+    layout["xaxis"]["range"] = [int(steps[0]) - 0.5, int(steps[-1]) + 0.5]
+    return {"data": [heat, *_markers(findings, row_of)], "layout": layout | {"showlegend": bool(findings)}}
+
+
+def _levels(norms: Array) -> Array:
+    usable = norms[np.isfinite(norms) & (norms > 0)]
+    with np.errstate(all="ignore"):
+        return np.asarray(np.log10(norms) - (np.median(np.log10(usable)) if len(usable) else 0)).clip(-99, 99)
+
+
+def _distinct(labels: Sequence[str]) -> list[str]:
+    """Plotly would lay rows of one label over each other."""
+    return (
+        list(labels) if len(set(labels)) == len(labels) else [f"{row + 1}: {text}" for row, text in enumerate(labels)]
+    )
+
+
+def _markers(findings: Sequence[Finding], row_of: dict[str, str]) -> list[Figure]:
+    traces = []
+    for kind, symbol in _SYMBOLS.items():
+        if chosen := [each for each in findings if each.kind == kind and each.tensor in row_of][:MAX_MARKERS]:
+            traces.append(
+                {
+                    "name": kind,
+                    "x": [each.step for each in chosen],
+                    "y": [row_of[each.tensor] for each in chosen],
+                    "text": [label(each.message) for each in chosen],
+                    "hovertemplate": "%{y}<br>step %{x}: %{text}<extra></extra>",
+                    "mode": "markers",
+                    "marker": {"symbol": symbol, "size": 8, "color": INK, "line": {"color": "white", "width": 1}},
+                }
+            )
+    return traces
+
+
+def dag(graph: Graph, runs: Sequence[str]) -> Figure:
+    """Only the steps at which something happens get a place, so that a short branch of a long run can be seen."""
+    stops = [(row, node.step) for row, lane in enumerate(graph.lanes) for node in (lane.first, lane.tip)]
+    forks = [
+        ((lane.fork[0], lane.fork[1].step), (row, lane.first.step)) for row, lane in enumerate(graph.lanes) if lane.fork
+    ]
+    stops = sorted({*stops, *graph.labels, *(end for edge in (*forks, *graph.merges) for end in edge)})
+    steps = sorted({step for _, step in stops})
+    x = {step: place for place, step in enumerate(steps)}
+    colours = [MUTED] * len(graph.lanes)
+    for name, colour in reversed(list(zip(runs, RUN_COLOURS, strict=False))):
+        colours[next(row for (row, _), names in graph.labels.items() if name in names)] = colour
+
+    def edge(start: tuple[int, int], end: tuple[int, int], **style: Any) -> Figure:
+        points = {"x": [x[start[1]], x[end[1]]], "y": [start[0], end[0]]}
+        return points | {"mode": "lines", "line": style, "hoverinfo": "skip"}
+
+    data = [edge(start, end, color=MUTED, width=1.2, dash="dot") for start, end in graph.merges]
+    data += [edge(start, end, color=colours[end[0]], width=2) for start, end in forks]
+    for row, lane in enumerate(graph.lanes):
+        data.append(edge((row, lane.first.step), (row, lane.tip.step), color=colours[row], width=2))
+    data.append(
+        {
+            "x": [x[step] for _, step in stops],
+            "y": [row for row, _ in stops],
+            "text": [label(listed(graph.labels[stop]), 60) if stop in graph.labels else "" for stop in stops],
+            "customdata": [step for _, step in stops],
+            "hovertemplate": "step %{customdata}<extra></extra>",
+            "mode": "markers+text",
+            "textposition": "top center",
+            "cliponaxis": False,
+            "marker": {"size": 9, "color": [colours[row] for row, _ in stops]},
+        }
+    )
+    layout = _layout(90 + 34 * len(graph.lanes), None, showlegend=False)
+    layout["xaxis"] |= {"tickvals": list(x.values()), "ticktext": list(map(str, steps)), "range": [-0.4, len(x) - 0.6]}
+    layout["yaxis"] |= {"visible": False, "range": [len(graph.lanes) - 0.5, -0.8], "fixedrange": True}
+    return {"data": data, "layout": layout}
+
+
+def _layout(height: int, parting: int | None, **more: Any) -> Figure:
+    axis = {"gridcolor": GRID, "zeroline": False, "automargin": True}
+    mark = {"type": "line", "x0": parting, "x1": parting, "yref": "paper", "y0": 0, "y1": 1}
+    return {
+        "height": height,
+        "margin": {"l": 10, "r": 10, "t": 28, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 11, "color": INK},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "xaxis": axis | {"title": {"text": "step", "standoff": 4}, "exponentformat": "none"},
+        "yaxis": dict(axis),
+        "shapes": [] if parting is None else [mark | {"line": {"color": ALARM, "width": 1.5, "dash": "dash"}}],
+        **more,
+    }

@@ -1,0 +1,72 @@
+"""The shape of the DAG around some runs: a lane for each line, and where lanes branch off and merge."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from gradstore.blocks.database import Database
+from gradstore.history import refs
+from gradstore.history.ancestry import at_height, shared_length
+from gradstore.history.node import Node
+from gradstore.ipld.link import Link
+
+MAX_LANES = 16
+
+
+@dataclass(slots=True)
+class Lane:
+    """The versions of a line from `first` to `tip`, which no earlier lane has."""
+
+    first: Node
+    tip: Node
+    fork: "tuple[int, Node] | None"
+    """The lane and the version that it branches off."""
+
+
+@dataclass(slots=True)
+class Graph:
+    lanes: list[Lane] = field(default_factory=list)
+    labels: dict[tuple[int, int], list[str]] = field(default_factory=dict)
+    """The names of the version at a lane and step."""
+    merges: list[tuple[tuple[int, int], tuple[int, int]]] = field(default_factory=list)
+    """From a further parent to its child, each as lane and step."""
+    left_out: int = 0
+    """The lines for which there was no room."""
+
+    def place(self, tip: Node, only_related: bool) -> tuple[int, int] | None:
+        """The lane and step of `tip`, for which a lane is added if need be."""
+        lengths = [shared_length(lane.tip, tip, attrgetter("link")) for lane in self.lanes]
+        shared = max(lengths, default=0)
+        if shared > tip.height:
+            return lengths.index(shared), tip.step
+        if only_related and not shared:
+            return None
+        if len(self.lanes) == MAX_LANES:
+            self.left_out += 1
+            return None
+        fork = (lengths.index(shared), at_height(tip, shared - 1)) if shared else None
+        self.lanes.append(Lane(at_height(tip, shared), tip, fork))
+        return len(self.lanes) - 1, tip.step
+
+    def label(self, name: str, tip: Node, only_related: bool) -> None:
+        if (place := self.place(tip, only_related)) and name not in self.labels.setdefault(place, []):
+            self.labels[place].append(name)
+
+
+def graph_around(runs: Sequence[tuple[str, Node]], merges: Iterable[tuple[Database, Link]]) -> Graph:
+    """The runs, then the refs and unnamed heads that share a version with them, then the merges, newest first."""
+    graph = Graph()
+    for name, head in runs:
+        graph.label(name, head, only_related=False)
+    for database in dict.fromkeys(head.database for _, head in runs):
+        roots = database.records(refs.read_roots)
+        for name, link in roots.items():
+            graph.label(f"...{name[-8:]}" if name == str(link) else name, Node(database, link), only_related=True)
+    for database, link in merges:
+        child = Node(database, link)
+        if len(graph.lanes) == MAX_LANES:
+            graph.left_out += len(child.parents) - 1
+        elif target := graph.place(child, only_related=False):
+            sources = (graph.place(Node(database, parent), only_related=False) for parent in child.parents[1:])
+            graph.merges += [(source, target) for source in sources if source]
+    return graph

@@ -1,0 +1,38 @@
+"""Put values into words. Names and meta come from whoever wrote the store, so they must stay text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """With escape codes, line breaks, direction marks and lone surrogates spelled out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def as_text(value: Any) -> str:
+    """`str`, but for bytes, and for huge integers, which Python refuses to print in decimal."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_text, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, bytes):
+        return value.hex()
+    return hex(value) if isinstance(value, int) and value.bit_length() > 4096 else str(value)
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends, since layers' names differ in the middle or at the end."""
+    return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
+
+
+def size(count: int) -> str:
+    power = min(len(str(count)) - 1, 15) // 3
+    return f"{count / 1000**power:.1f} {'kMGTP'[power - 1]}B" if power else f"{count} B"
+
+
+def share(stored: int, raw: int) -> str:
+    return f"{stored / raw:.1%}" if raw else "-"

@@ -1,0 +1,1 @@
+"""Questions about histories. `gradstore.tensorlogic` exports the functions that answer them."""
