@@ -14,6 +14,7 @@ from gradstore.cli import (
     demo,
     diff,
     diverge,
+    explain,
     get,
     log,
     put,
@@ -28,7 +29,24 @@ from gradstore.cli import (
 from gradstore.cli.common import FAILED, WRONG_CALL
 from gradstore.cli.output import printable
 
-_VERBS = (aggregate, audit, demo, diff, diverge, get, log, put, refs, report, restore, scan, show, stats, verify)
+_VERBS = (
+    aggregate,
+    audit,
+    demo,
+    diff,
+    diverge,
+    explain,
+    get,
+    log,
+    put,
+    refs,
+    report,
+    restore,
+    scan,
+    show,
+    stats,
+    verify,
+)
 
 _CALLERS_FAULT = (
     gradstore.NotFoundError,

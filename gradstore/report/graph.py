@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from gradstore.blocks.database import Database
+from gradstore.blocks.records import Records
 from gradstore.history import refs
 from gradstore.history.ancestry import at_height, shared_length
 from gradstore.history.node import Node
@@ -53,15 +54,19 @@ class Graph:
             self.labels[place].append(name)
 
 
+def _tips(records: Records) -> list[tuple[str, Link]]:
+    named = [(name, link) for name in refs.ref_names(records) if (link := refs.read_ref(records, name))]
+    return named + [(f"...{str(link)[-8:]}", link) for link in refs.read_heads(records)]
+
+
 def graph_around(runs: Sequence[tuple[str, Node]], merges: Iterable[tuple[Database, Link]]) -> Graph:
     """The runs, then the refs and unnamed heads that share a version with them, then the merges, newest first."""
     graph = Graph()
     for name, head in runs:
         graph.label(name, head, only_related=False)
     for database in dict.fromkeys(head.database for _, head in runs):
-        roots = database.records(refs.read_roots)
-        for name, link in roots.items():
-            graph.label(f"...{name[-8:]}" if name == str(link) else name, Node(database, link), only_related=True)
+        for name, link in database.records(_tips):
+            graph.label(name, Node(database, link), only_related=True)
     for database, link in merges:
         child = Node(database, link)
         if len(graph.lanes) == MAX_LANES:

@@ -11,7 +11,7 @@ from gradstore.report.graph import graph_around
 from gradstore.report.page import Markup, chart, note, table, tag
 from gradstore.report.runs import Run, norm_gaps
 from gradstore.report.tables import DIFFERENCE_HEADER, FINDING_HEADER, difference_row, finding_row
-from gradstore.runtime.text import share, size
+from gradstore.runtime.text import counted, share, size
 from gradstore.tensorlogic import Difference, Divergence
 from gradstore.tensorlogic.analysis.findings import grouped
 from gradstore.tensorlogic.analysis.series import total_norm
@@ -34,19 +34,15 @@ def _rest(count: int, verb: str) -> list[Markup]:
     return [note(f"{count - MAX_ROWS:,} more rows are left out; gradstore {verb} lists all.")] * (count > MAX_ROWS)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def header(title: str, runs: Sequence[Run]) -> Markup:
     cards = []
     for run, colour in zip(runs, RUN_COLOURS, strict=False):
         steps, stored = run.series.steps, sum(each.stored for each in run.sizes.values())
         facts = (
             f"steps {steps[0]:,} to {steps[-1]:,}",
-            _counted(len(run.series.tensors.rows), "tensor"),
+            counted(len(run.series.tensors.rows), "tensor"),
             f"{size(stored)} of payload",
-            _counted(len(run.findings), "finding"),
+            counted(len(run.findings), "finding"),
         )
         parts = tag("h2", run.name), tag("p", " \u00b7 ".join(facts)), note(str(run.span.head.link))
         cards.append(tag("div", *parts, class_="run", style=f"border-left-color: {colour}"))
@@ -136,5 +132,5 @@ def branches(runs: Sequence[Run]) -> Markup:
     text = (
         "Lines that share stored versions with these. Steps are not to scale; dotted lines lead from further parents."
     )
-    text += f" {_counted(graph.left_out, 'more line')} found no room." * bool(graph.left_out)
+    text += f" {counted(graph.left_out, 'more line')} found no room." * bool(graph.left_out)
     return _section("Branches", note(text), chart("dag", figures.dag(graph, [run.name for run in runs])))

@@ -16,7 +16,7 @@ def difference_row(found: Difference) -> tuple[str, ...]:
     count = "-" if found.differing is None else f"{found.differing:,}"
     return (
         found.name or '""',
-        found.kind,
+        found.kind + ", lossy" * (found.lossy and found.kind == "changed"),
         " -> ".join(sides),
         f"{count} ({found.nonfinite:,} non-finite)" if found.nonfinite else count,
         "-" if found.first_index is None else str(list(found.first_index)),

@@ -24,6 +24,10 @@ def listed(items: Sequence[str], most: int = 3) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def shortened(text: str, most: int) -> str:
     """Keeps both ends, since layers' names differ in the middle or at the end."""
     return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"

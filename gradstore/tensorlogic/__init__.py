@@ -6,18 +6,23 @@ from gradstore.tensorlogic.analysis.columns import table
 from gradstore.tensorlogic.analysis.contraction import einsum
 from gradstore.tensorlogic.analysis.differences import Difference, diff
 from gradstore.tensorlogic.analysis.divergence import diverge
+from gradstore.tensorlogic.analysis.explanation import Decoding, Explanation, TensorPlan, explain
 from gradstore.tensorlogic.analysis.findings import Finding, scan
 from gradstore.tensorlogic.analysis.histories import History, history
 
 __all__ = [
+    "Decoding",
     "Difference",
     "Divergence",
+    "Explanation",
     "Finding",
     "History",
+    "TensorPlan",
     "aggregate",
     "diff",
     "diverge",
     "einsum",
+    "explain",
     "history",
     "scan",
     "table",

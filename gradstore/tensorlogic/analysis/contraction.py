@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradstore.errors import InvalidInputError
+from gradstore.runtime.floats import ieee_floats
 from gradstore.tensorlogic.analysis.equations import Equation, parse
 from gradstore.tensorlogic.analysis.histories import BlockReader, History
 from gradstore.tensorlogic.arrays import dense_array, wide_type
@@ -91,7 +92,7 @@ def _accumulate(equation: Equation, operands: Sequence[Array], out: Array) -> No
     pairs = [*zip(equation.inputs, operands, strict=True), (equation.output, out)]
     term, largest = max(pairs, key=lambda pair: pair[1].size)
     if largest.size <= PIECE_ELEMENTS:
-        with np.errstate(all="ignore"):
+        with ieee_floats(), np.errstate(all="ignore"):
             out += np.einsum(str(equation), *(each.astype(out.dtype, copy=False) for each in operands), optimize=True)
         return
     length, letter = max(zip(largest.shape, term, strict=True), key=lambda axis: axis[0])

@@ -21,7 +21,8 @@ class Difference:
     """
 
     name: str
-    kind: Literal["added", "removed", "reshaped", "changed"]
+    kind: Literal["added", "removed", "reshaped", "changed", "recoded"]
+    """`recoded` means that the same was put, and that a lossy codec made something else of it."""
     before: str | None
     """A tensor's dtype and shape, or a scalar's value."""
     after: str | None
@@ -34,6 +35,8 @@ class Difference:
     cosine: float | None = None
     nonfinite: int | None = None
     """How many of the values that differ are not finite on both sides."""
+    lossy: bool = False
+    """Whether the measures include a codec's error."""
 
 
 def diff(
@@ -53,11 +56,11 @@ def diff(
             chosen = select(patterns_of(names), wanted, f"{before.where} or {after.where}")
             wanted = dict.fromkeys(name for name in wanted if name in chosen)
         found = {each.name: each for each in differences(before, after, wanted)}
-        changed = [name for name in found if found[name].kind == "changed" and name in before.tensors]
+        changed = [name for name in found if found[name].kind in ("changed", "recoded") and name in before.tensors]
         for name, x, y in load_pairs(before, after, changed):
             measures = distance(x, y)._asdict()
             del measures["l2"]
-            found[name] = replace(found[name], **measures)
+            found[name] = replace(found[name], **measures, lossy=bool(before.loss(name) or after.loss(name)))
         return list(found.values())
 
 
@@ -76,6 +79,8 @@ def differences(before: Side, after: Side, names: Iterable[str]) -> Iterator[Dif
         elif before.identity(name) != after.identity(name):
             kind: Literal["changed", "reshaped"] = "changed" if before.shape(name) == after.shape(name) else "reshaped"
             yield Difference(name, kind, _describe(before, name), _describe(after, name))
+        elif len({(loss := side.loss(name)) and loss.digest for side in (before, after)}) > 1:
+            yield Difference(name, "recoded", _describe(before, name), _describe(after, name))
 
 
 def _describe(side: Side, name: str) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradstore.runtime.floats import ieee_floats
 from gradstore.tensorlogic.arrays import pieces, widened
 from gradstore.values.dtypes import Array
 
@@ -27,7 +28,7 @@ def distance(a: Array, b: Array) -> Distance:
     flat_a, flat_b = a.reshape(-1), b.reshape(-1)
     differing, nonfinite, first, largest = 0, 0, None, 0.0
     norms_a, norms_b, gaps, cosines = [], [], [], []
-    with np.errstate(all="ignore"):
+    with ieee_floats(), np.errstate(all="ignore"):
         for piece in pieces(a.size):
             x, y = widened(flat_a[piece]), widened(flat_b[piece])
             differs = _bits_differ(flat_a[piece], flat_b[piece]) if a.dtype == b.dtype else _values_differ(x, y)

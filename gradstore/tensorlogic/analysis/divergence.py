@@ -69,7 +69,7 @@ def _shared_steps(a: Node, b: Node, height: int) -> Iterator[tuple[Node, Node]]:
 def _warn_of_doubt(tolerance: Tolerance, where: str) -> None:
     if tolerance.unproven:
         warnings.warn(
-            f"some tensors, such as {min(tolerance.unproven)!r}, have no exact payload and were compared by their "
-            f"statistics, so a small difference beyond the tolerance may lie unseen {where}",
+            f"some tensors, such as {min(tolerance.unproven)!r}, have no exact payload, so a small "
+            f"difference beyond the tolerance may lie unseen {where}",
             stacklevel=3,
         )

@@ -12,6 +12,7 @@ import numpy as np
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
+from gradstore.runtime.text import counted
 from gradstore.tensorlogic.analysis import signals
 from gradstore.tensorlogic.analysis.series import Series
 from gradstore.tensorlogic.analysis.span import span_of
@@ -106,7 +107,7 @@ class _Scanner:
         for first, last in _spans(columns, signals.stretches(((counts > 0) | is_raw_bad)[columns])):
             order = self._series.backward_orders.get(first, [])
             count = counts[first]
-            what = f"{count:,.0f} non-finite value{'s' * (count > 1)}" if count > 0 else "non-finite values"
+            what = counted(int(count), "non-finite value") if count > 0 else "non-finite values"
             place, origin = math.inf, False
             if is_raw_bad[first]:
                 place, origin = order.index(name), name == self._origin(first, order)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradstore.errors import InvalidInputError
+from gradstore.runtime.floats import ieee_floats
 from gradstore.tensorlogic.arrays import PIECE_ELEMENTS, pieces, wide_type, widened
 from gradstore.values.dtypes import Array, from_numpy
 from gradstore.values.names import suggestion
@@ -84,7 +85,7 @@ class Reduction:
 
     def apply(self, inputs: Iterable[Mapping[str, Array]], scales: Sequence[float]) -> dict[str, Array]:
         """In float64; floats then return to their own dtype. `scales` apply to each input's floats."""
-        with np.errstate(all="ignore"):
+        with ieee_floats(), np.errstate(all="ignore"):
             if self.ranks is None:
                 return self._sums(inputs, scales)
             held = list(inputs)

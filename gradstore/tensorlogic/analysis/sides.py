@@ -6,6 +6,7 @@ from typing import Any
 
 from gradstore.errors import NoPayloadError
 from gradstore.history.node import Node
+from gradstore.history.payload import Loss
 from gradstore.history.summary import Summary
 from gradstore.ipld import dagcbor
 from gradstore.runtime.cache import Cache
@@ -46,6 +47,11 @@ class Side:
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None for a scalar."""
         return self.tensors[name].form.shape if name in self.tensors else None
+
+    def loss(self, name: str) -> Loss | None:
+        """None unless the tensor decodes to other values than were put."""
+        loss = self.content.entry(self.tensors[name].arrays[0]).loss if name in self.tensors else None
+        return loss if loss and loss.digest != self.summary(name).digest else None
 
     def summary(self, name: str) -> Summary:
         return self.content.summaries[self.tensors[name].arrays[0]]

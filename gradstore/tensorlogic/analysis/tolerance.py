@@ -7,12 +7,15 @@ from numbers import Real
 import numpy as np
 
 from gradstore.errors import InvalidInputError
+from gradstore.runtime.floats import ieee_floats
+from gradstore.tensorlogic.analysis.distances import distance
 from gradstore.tensorlogic.analysis.sides import Side, load_pairs
 from gradstore.tensorlogic.arrays import pieces, widened
 from gradstore.values.dtypes import Array
 
 SAMPLE_ROUNDING = 2.0**-23
-SUMMARY_ROUNDING = 1e-12
+SUMMARY_ROUNDING = 1e-11
+ERROR_ROUNDING = 1e-6
 
 
 class Tolerance:
@@ -25,7 +28,7 @@ class Tolerance:
         self._rtol, self._atol = float(rtol), float(atol)
         self.is_exact = not rtol and not atol
         self.unproven: set[str] = set()
-        """The tensors that were let pass on their statistics alone."""
+        """The tensors that were let pass on their statistics, or through a codec's error."""
 
     def differing(self, a: Side, b: Side, names: Sequence[str]) -> list[str]:
         """Those of the leaves in `names`, which both sides have, that do not agree."""
@@ -34,15 +37,27 @@ class Tolerance:
             return unequal
         verdicts = {name: self._nodes_differ(a, b, name) for name in unequal}
         doubtful = [name for name in unequal if not verdicts[name] and name in a.tensors]
-        proven = {name: self.exceeded(x, y) for name, x, y in load_pairs(a, b, doubtful)}
-        verdicts |= proven
-        self.unproven.update(name for name in doubtful if name not in proven)
+        unproven = set(doubtful)
+        for name, x, y in load_pairs(a, b, doubtful):
+            if losses := [(loss, side.summary(name)) for side in (a, b) if (loss := side.loss(name))]:
+                gap = distance(x, y)  # what was put is at least as far apart as this, less the codecs' errors
+                verdicts[name] = self._bounds_exceeded(
+                    a,
+                    b,
+                    name,
+                    gap.l2 - (1 + ERROR_ROUNDING) * sum(loss.error * summary.norm for loss, summary in losses),
+                    gap.max_abs - (1 + ERROR_ROUNDING) * sum(loss.max_error for loss, _ in losses),
+                )
+            else:
+                verdicts[name] = self.exceeded(x, y)
+                unproven.remove(name)
+        self.unproven.update(name for name in unproven if not verdicts[name])
         return [name for name in unequal if verdicts[name]]
 
     def exceeded(self, a: Array, b: Array, rounding: float = 0.0) -> bool:
         """A value that is not finite agrees only with its like."""
         a, b = a.reshape(-1), b.reshape(-1)
-        with np.errstate(all="ignore"):
+        with ieee_floats(), np.errstate(all="ignore"):
             for piece in pieces(len(a)):
                 x, y = widened(a[piece]), widened(b[piece])
                 gap = abs(x - y)
@@ -65,12 +80,17 @@ class Tolerance:
             ours, theirs = a.scalar(name), b.scalar(name)
             can_round = isinstance(ours, float | complex) and isinstance(theirs, float | complex)
             return not can_round or self.exceeded(np.array(ours), np.array(theirs))
+        x, y = a.summary(name), b.summary(name)
+        l2 = max(abs(x.norm - y.norm), abs(x.mean - y.mean) * _root(a, name))
+        return x.nonfinite != y.nonfinite or self._bounds_exceeded(a, b, name, l2, abs(x.max_abs - y.max_abs))
+
+    def _bounds_exceeded(self, a: Side, b: Side, name: str, l2: float, largest: float) -> bool:
+        """Whether tensors cannot agree if their difference has at least that norm, and that largest value."""
         x, y, rtol = a.summary(name), b.summary(name), self._rtol + SUMMARY_ROUNDING
-        root = math.sqrt(max(math.prod(a.spec(name).shape) - x.nonfinite, 1))
-        allowed = self._atol * root + rtol * math.hypot(x.norm, y.norm)
-        return (
-            x.nonfinite != y.nonfinite
-            or abs(x.max_abs - y.max_abs) > self._atol + rtol * max(x.max_abs, y.max_abs)
-            or abs(x.norm - y.norm) > allowed
-            or abs(x.mean - y.mean) > allowed / root
-        )
+        most_l2 = self._atol * _root(a, name) + rtol * math.hypot(x.norm, y.norm)
+        return l2 > most_l2 or largest > self._atol + rtol * max(x.max_abs, y.max_abs)
+
+
+def _root(side: Side, name: str) -> float:
+    """The square root of the number of finite values."""
+    return math.sqrt(max(math.prod(side.spec(name).shape) - side.summary(name).nonfinite, 0))
