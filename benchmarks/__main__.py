@@ -8,10 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import recording, scale, size, speed, startup
+from benchmarks import analysis, healthy, recording, scale, size, speed, startup
 from benchmarks.harness import print_bars
 
-SECTIONS = {"size": size, "speed": speed, "scale": scale, "startup": startup, "recording": recording}
+SECTIONS = {
+    "size": size,
+    "speed": speed,
+    "scale": scale,
+    "startup": startup,
+    "recording": recording,
+    "analysis": analysis,
+    "healthy": healthy,
+}
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 PRINTS = {
     "branches.py": ["fast: step 19", "30 versions", "sound: True"],
     "delta_coder.py": ["exact: True"],
+    "equations.py": ["largest error of W0 - sum(lr * G): below 1e-05", "cosine matrix of 40 x 40", "step 31 is unlike"],
+    "federated.py": ["round 20, mean: error 1", "round 20, median: error 0.0", "5 parents", "refused: "],
     "jax_optax.py": ["Adam's count: 20", "steps 0 to 50 follow from each other bit for bit"],
     "lightning_module.py": ["steps 0 to 30 follow from each other bit for bit"],
     "numpy_loop.py": ["steps 0 to 100 follow from each other bit for bit"],

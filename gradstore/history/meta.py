@@ -47,11 +47,14 @@ def _encode(value: Any, path: Path) -> Any:
 
 
 def _decode(data: Any) -> Any:
-    match data:
-        case list():
-            return [_decode(item) for item in data]
-        case {"tuple": items}:
-            return tuple(map(_decode, items))
-        case {"dict": items}:
-            return dict(zip(map(_decode, items[::2]), map(_decode, items[1::2]), strict=True))
+    """By exact types, not by `match`, which is slower: `table` decodes the meta of a whole run."""
+    if type(data) is str:
+        return data
+    if type(data) is list:
+        return list(map(_decode, data))
+    if type(data) is dict and "dict" in data:
+        items = map(_decode, data["dict"])
+        return dict(zip(items, items, strict=True))
+    if type(data) is dict and "tuple" in data:
+        return tuple(map(_decode, data["tuple"]))
     return scalars.decode(data)

@@ -24,7 +24,7 @@ HEAT_ROWS = 300
 HEAT_RANGE = 2
 """In powers of ten, either way."""
 MAX_MARKERS = 2000
-MAX_LABEL = 36
+MAX_LABEL = 60
 
 _SYMBOLS = {"nonfinite": "x", "spike": "triangle-up", "vanished": "triangle-down", "frozen": "square"}
 

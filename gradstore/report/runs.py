@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradstore.history.walk import Progress
-from gradstore.report.sizes import Size, count_sizes
+from gradstore.report.sizes import Owner, Size, Sizes
 from gradstore.tensorlogic import Finding
 from gradstore.tensorlogic.analysis.findings import FIELDS, findings_of
-from gradstore.tensorlogic.analysis.series import Series
+from gradstore.tensorlogic.analysis.series import Series, read_series
 from gradstore.tensorlogic.analysis.span import Span
 from gradstore.values.dtypes import Array
 
@@ -21,7 +21,7 @@ class Run:
     span: Span
     series: Series
     findings: list[Finding]
-    sizes: dict[tuple[str | None, str], Size]
+    sizes: dict[Owner, Size]
 
     def losses(self) -> dict[str, Array]:
         """The numbers in the meta whose key has "loss" in it, `loss` itself first."""
@@ -42,9 +42,10 @@ class Run:
 
 
 def read_run(span: Span, progress: Progress | None) -> Run:
-    series = span.series(FIELDS, None, progress)
+    sizes = Sizes()
+    series = read_series(span.head, span.height, FIELDS, None, progress, sizes.add)
     name = f"...{span.where[-8:]}" if span.where == str(span.head.link) else span.where
-    return Run(name, span, series, findings_of(series), count_sizes(span.context.database, series.links))
+    return Run(name, span, series, findings_of(series), sizes.totals())
 
 
 def norm_gaps(a: Series, b: Series) -> tuple[Array, Array]:

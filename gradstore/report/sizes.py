@@ -1,18 +1,20 @@
 """Raw and stored bytes by tensor along one line. `Store.stats` tallies far more, and is too slow for a long run."""
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradstore.blocks.database import Database
 from gradstore.errors import parsing
-from gradstore.history.content import Content
+from gradstore.history.bulk import items_of
 from gradstore.history.lists import StoredList
 from gradstore.history.node import Node
-from gradstore.ipld.link import Link
+
+Owner = tuple[str | None, str]
+"""None and the name of one of the value's tensors, or the name of a whole attachment and ""."""
 
 
 class Size(NamedTuple):
@@ -20,43 +22,57 @@ class Size(NamedTuple):
     stored: int
 
 
-class _Tally:
-    """Chunks that several versions share count once. They are told apart by a 64-bit hash, to keep memory small."""
+@dataclass(slots=True, eq=False)
+class _Layout:
+    """The arrays of the values that have one schema."""
+
+    schema: Any
+    owners: list[int]
+    raw: list[int]
+    payload: Any = None
+    """Of the latest of those values."""
+
+
+class Sizes:
+    """A chunk that versions share counts once. A 64-bit hash stands for each, to keep memory small."""
 
     def __init__(self) -> None:
-        self.raw, self.chunks, self.lengths = 0, array("q"), array("q")
+        self._owners: dict[Owner, int] = {}
+        self._layouts: dict[str | None, _Layout] = {}
+        self._raw: Counter[int] = Counter()
+        self._chunks = array("q")  # owner, hash, length
 
-    def size(self) -> Size:
-        return Size(self.raw, int(np.array(self.lengths)[np.unique(self.chunks, return_index=True)[1]].sum()))
+    def add(self, nodes: Sequence[Node]) -> None:
+        uses: Counter[_Layout] = Counter()
+        payloads: list[tuple[_Layout, Any]] = []
+        with parsing("a payload at or after version", nodes[0].link):
+            for node in nodes:
+                for attachment, field in (*node.fields.get("attachments", {}).items(), (None, node.fields["value"])):
+                    if field["payload"]:
+                        uses[layout := self._layout(node, attachment, field["schema"])] += 1
+                        if field["payload"] != layout.payload:
+                            layout.payload = field["payload"]
+                            payloads.append((layout, layout.payload))
+            database, chunks = nodes[0].database, self._chunks
+            for (layout, _), entries in zip(payloads, items_of(database, [each[1] for each in payloads]), strict=True):
+                for owner, entry in zip(layout.owners, entries, strict=True):
+                    rows = entry.get("chunks", [])
+                    for block, offset, length in rows if type(rows) is list else StoredList(database, rows).items():
+                        chunks.fromlist([owner, hash((owner, block, offset, length)), length])
+        for layout, count in uses.items():
+            for owner, raw in zip(layout.owners, layout.raw, strict=True):
+                self._raw[owner] += count * raw
 
+    def totals(self) -> dict[Owner, Size]:
+        owners, hashes, lengths = np.frombuffer(self._chunks, np.int64).reshape(-1, 3).T
+        first = np.unique(hashes, return_index=True)[1]
+        stored = np.bincount(owners[first], lengths[first], len(self._owners))
+        return {owner: Size(self._raw[number], int(stored[number])) for owner, number in self._owners.items()}
 
-def count_sizes(database: Database, links: Iterable[Link]) -> dict[tuple[str | None, str], Size]:
-    """By attachment, which is None for the value itself, and by tensor, which is "" for a whole attachment."""
-    tallies: dict[tuple[str | None, str], _Tally] = defaultdict(_Tally)
-    layouts: dict[str | None, tuple[object, list[tuple[_Tally, int]]]] = {}
-    for link in links:
-        fields = Node(database, link).fields
-        with parsing("the payload of version", link):
-            for attachment, field in (*fields.get("attachments", {}).items(), (None, fields["value"])):
-                if not field["payload"]:
-                    continue
-                if attachment not in layouts or layouts[attachment][0] != field["schema"]:
-                    schema = Content(database, field).schema
-                    owners = [
-                        name if attachment is None else "" for name, t in schema.tensors.items() for _ in t.arrays
-                    ]
-                    pairs = zip(owners, schema.arrays, strict=True)
-                    layouts[attachment] = (
-                        field["schema"],
-                        [(tallies[attachment, at], spec.nbytes) for at, spec in pairs],
-                    )
-                entries = StoredList(database, field["payload"]).items()
-                for (tally, raw), entry in zip(layouts[attachment][1], entries, strict=True):
-                    tally.raw += raw
-                    chunks = entry.get("chunks") or []
-                    for block, offset, length in (
-                        chunks if type(chunks) is list else StoredList(database, chunks).items()
-                    ):
-                        tally.chunks.append(hash((block, offset, length)))
-                        tally.lengths.append(length)
-    return {key: tally.size() for key, tally in tallies.items()}
+    def _layout(self, node: Node, attachment: str | None, stored_schema: Any) -> _Layout:
+        if attachment not in self._layouts or self._layouts[attachment].schema != stored_schema:
+            schema = node.content(attachment, str(node.link)).schema
+            names = (name if attachment is None else "" for name, each in schema.tensors.items() for _ in each.arrays)
+            owners = [self._owners.setdefault((attachment, name), len(self._owners)) for name in names]
+            self._layouts[attachment] = _Layout(stored_schema, owners, [spec.nbytes for spec in schema.arrays])
+        return self._layouts[attachment]

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradstore.errors import parsing, typed
-from gradstore.history.lists import StoredList
+from gradstore.errors import typed
 from gradstore.history.node import Node
 from gradstore.ipld import dagcbor
 from gradstore.values import scalars
@@ -28,14 +27,16 @@ def pack_backward(norms: Mapping[str, float]) -> dict[str, Any]:
     return {"names": "\0".join(norms), "norms": np.array(list(norms.values()), "<f8").tobytes()}
 
 
-def read_backward(node: Node) -> tuple[list[str], bytes] | None:
-    """The names and packed norms of a recorded step. It passes the schema by, which would double the time."""
-    with parsing("the backward statistics of version", node.link):
-        attachments = node.fields.get("attachments", {})
-        if BACKWARD not in attachments or MARKS not in attachments:
-            return None
-        joined, norms = dagcbor.decode_own(StoredList(node.database, attachments[BACKWARD]["scalars"]).joined())
-        names = typed(scalars.decode(joined), str).split("\0")
-        if len(typed(norms, bytes)) != 8 * len(names):
-            raise ValueError("it has another number of norms than of names")
-        return names, norms
+def backward_list(node: Node) -> Any:
+    """The stored bytes of a recorded step's backward statistics, if it has any."""
+    attachments = node.fields.get("attachments", {})
+    return attachments[BACKWARD]["scalars"] if BACKWARD in attachments and MARKS in attachments else None
+
+
+def unpack_backward(data: bytes) -> tuple[list[str], bytes]:
+    """The names and the packed norms; for use inside `parsing`. It passes the schema by, which is slow to read."""
+    joined, norms = dagcbor.decode_own(data)
+    names = typed(scalars.decode(joined), str).split("\0")
+    if len(typed(norms, bytes)) != 8 * len(names):
+        raise ValueError("a backward pass has another number of norms than of names")
+    return names, norms

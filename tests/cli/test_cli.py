@@ -4,30 +4,13 @@ import os
 import pty
 import subprocess
 import sys
-from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import gradstore
 from gradstore import files
-from gradstore.cli import main
 from tests.helpers import assert_same, block_key, first_block, flip, gradient
-
-Result = namedtuple("Result", "status out err")
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GRADSTORE", raising=False)
-
-    def call(line):
-        with pytest.raises(SystemExit) as exit_:
-            main(line.split())
-        return Result(exit_.value.code, *capsys.readouterr())
-
-    return call
 
 
 @pytest.fixture
@@ -121,6 +104,10 @@ def test_verify_exits_1_on_damage_and_get_3(run, steps):
         ("get run -o nowhere/x.npz", "folder"),
         ("fetch", "fetch"),
         *((verb, "no store") for verb in ("log", "show", "refs", "stats", "verify", "get run -o x.npz")),
+        *(
+            (verb, "no store")
+            for verb in ("diverge a b", "diff a b", "scan", "explain a", "aggregate a b", "report -o x.html")
+        ),
     ],
 )
 def test_a_mistake_gets_one_line_and_creates_no_store(run, steps, tmp_path, line, named):

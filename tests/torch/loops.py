@@ -26,6 +26,25 @@ def plain_step(model, optimizer):
     optimizer.step()
 
 
+class Poison(nn.Module):
+    """Passes its input on. While `armed`, its backward pass turns one value into NaN."""
+
+    armed = False
+
+    def forward(self, x):
+        x = x.clone()
+        if self.armed:
+            x.register_hook(
+                lambda gradient: gradient.index_put((torch.tensor(0), torch.tensor(0)), gradient[0, 0] * torch.nan)
+            )
+        return x
+
+
+def deep_network():
+    """A NaN from its `Poison`, which is layer 3, reaches layer 2 first, and then layer 0."""
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), Poison(), nn.Tanh(), nn.Linear(16, 3))
+
+
 def state_of(model, optimizer):
     return copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
 

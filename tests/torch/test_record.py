@@ -277,6 +277,7 @@ def test_training_waits_when_the_queue_is_full_and_no_sooner(store, monkeypatch)
     [
         ({"snapshot_evry": 5}, "did you mean 'snapshot_every'"),
         ({"every": 0}, "every must be"),
+        ({"backward": "yes"}, "backward must be"),
         ({"codec": "zip"}, "'zip'"),
         ({"names": "fc.*"}, "matches 'fc"),
         ({"extra": {"lr": 0.1}}, "'lr', a float"),

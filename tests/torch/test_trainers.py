@@ -4,11 +4,13 @@ import lightning
 import pytest
 import torch
 import transformers
+from lightning.pytorch.plugins import MixedPrecision
 
+from gradstore import tensorlogic as tl
 from gradstore.torch import audit, weights_at
 from gradstore.torch.lightning import GradStoreCallback as LightningCallback
 from gradstore.torch.transformers import GradStoreCallback as TrainerCallback
-from tests.torch.loops import assert_equal_bits, network
+from tests.torch.loops import assert_equal_bits, deep_network, network
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -83,3 +85,51 @@ def test_lightning_flushes_when_training_fails(store, tmp_path):
     with pytest.raises(ZeroDivisionError):
         fit(store, tmp_path, Regression(fail_at=5), 9)
     assert store.info("run").step == 5
+
+
+def assert_skipped_and_traced(store, steps):
+    """The step with the NaN has a version although the optimizer never saw it, and scan names its layer."""
+    assert [version.step for version in store.log("run") if version.meta.get("skipped")] == [4]
+    assert [store.info(f"run@{step}").meta["loss_scale"] for step in (4, 5)] == [1024, 512]
+    assert audit(store, "run").replayed == steps
+    first = tl.scan(store, "run")[0]
+    assert (first.step, first.tensor.split(".")[:2], first.origin) == (4, ["net", "2"], True)
+
+
+class Poisoned(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.calls = deep_network(), 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.net[3].armed = self.calls == 4
+        return {"loss": (self.net(x) - x[:, :3]).square().mean()}
+
+    def training_step(self, x, _):
+        return self(x)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def test_lightning_records_a_step_that_its_scaler_skips(store, tmp_path):
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    trainer = lightning.Trainer(
+        max_steps=7, gradient_clip_val=0.01, accelerator="cpu", default_root_dir=tmp_path, logger=False,
+        enable_progress_bar=False, enable_model_summary=False, plugins=[MixedPrecision("16-mixed", "cpu", scaler)],
+        callbacks=[LightningCallback(store, "run", backward=True)],
+    )  # fmt: skip
+    trainer.fit(Poisoned(), torch.utils.data.DataLoader(torch.randn(64, 8), 8))
+    assert_skipped_and_traced(store, trainer.global_step)
+
+
+def test_hugging_faces_trainer_records_a_step_that_its_scaler_skips(store, tmp_path):
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=7, save_strategy="no", use_cpu=True, report_to="none", disable_tqdm=True
+    )
+    data, callback = [{"x": x} for x in torch.randn(64, 8)], TrainerCallback(store, "run", backward=True)
+    trainer = transformers.Trainer(Poisoned(), arguments, train_dataset=data, callbacks=[callback])
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)  # Accelerate makes one only for a GPU
+    trainer.train()
+    assert_skipped_and_traced(store, trainer.state.global_step)

@@ -143,7 +143,8 @@ class StepComparison:
         if len({node.attachments[MARKS].digest for node in self._nodes}) == 1:
             return []
         a, b = self._marks(part)
-        names = [name for name in a if name in b and a[name][0] != b[name][0]]
+        order = dict.fromkeys([*self._values[0].names, *a])  # marks are sorted, and gradients in the model's order
+        names = [name for name in order if name in a and name in b and a[name][0] != b[name][0]]
         if names and not self._tolerance.is_exact and self._both_have(SNAPSHOT):
             x, y = self._sides(SNAPSHOT)
             paths = {f"{part}/{name}": name for name in names}

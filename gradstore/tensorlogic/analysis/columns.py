@@ -1,12 +1,13 @@
 """`table`: a history's steps, meta and statistics as columns."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
+from gradstore.ipld.link import Link
 from gradstore.runtime.text import as_text
 from gradstore.tensorlogic.analysis.series import Series, is_small_integer, total_norm
 from gradstore.tensorlogic.analysis.span import span_of
@@ -14,6 +15,8 @@ from gradstore.tensorlogic.context import StoreLike
 from gradstore.values.dtypes import Array
 
 STATISTICS = ("norm", "mean", "max_abs", "zeros", "nonfinite")
+
+_BASE32 = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 
 Column = Array | list[Any]
 
@@ -33,7 +36,7 @@ def table(
     `TENSOR/STATISTIC` for the tensors in `names`.
     """
     series = span_of(store, revision, start, stop).series(STATISTICS, names, progress)
-    columns: dict[str, Column] = {"step": series.steps, "cid": list(map(str, series.links))}
+    columns: dict[str, Column] = {"step": series.steps, "cid": _cid_texts(series.links)}
     statistics = statistic_columns(series)
     for key, values in _meta_columns(series.metas).items():
         name = _valid("/".join(map(as_text, key)))
@@ -54,6 +57,13 @@ def statistic_columns(series: Series) -> dict[str, Column]:
         if name in series.backward.rows:
             columns[f"{_valid(name)}/backward_norm"] = series.backward["norm"][series.backward.rows[name]]
     return columns
+
+
+def _cid_texts(links: Sequence[Link]) -> list[str]:
+    """`str` of each. Python's own base32 would take a sixth of the whole table's time."""
+    bits = np.unpackbits(np.frombuffer(b"".join(link.binary for link in links), np.uint8).reshape(-1, 36), 1, count=290)
+    letters = _BASE32[np.packbits(bits.reshape(-1, 58, 5), axis=2)[:, :, 0] >> 3].tobytes().decode()
+    return ["b" + letters[start : start + 58] for start in range(0, len(letters), 58)]
 
 
 def _meta_columns(metas: list[dict[Any, Any]]) -> dict[tuple[Any, ...], list[Any]]:

@@ -53,11 +53,12 @@ def diverge(
 
 def _shared_steps(a: Node, b: Node, height: int) -> Iterator[tuple[Node, Node]]:
     """The pairs of versions of one step, from `height` up."""
-    if height > min(a.height, b.height):
-        return
-    start = max(at_height(a, height).step, at_height(b, height).step)
-    ours, theirs = (onward(head, oldest_where(head, lambda each: each.step >= start).height) for head in (a, b))
+    ours, theirs = onward(a, height), onward(b, height)
     x, y = next(ours, None), next(theirs, None)
+    if x and y and x.step != y.step:  # one may begin far later, as when it was resumed under a new name
+        start = max(x.step, y.step)
+        ours, theirs = (onward(head, oldest_where(head, lambda each: each.step >= start).height) for head in (a, b))
+        x, y = next(ours, None), next(theirs, None)
     while x and y:
         if x.step == y.step:
             yield x, y

@@ -4,24 +4,24 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from numbers import Real
 from typing import Literal
 
 import numpy as np
 
-from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.runtime.text import counted
 from gradstore.tensorlogic.analysis import signals
-from gradstore.tensorlogic.analysis.series import Series
+from gradstore.tensorlogic.analysis.options import number
+from gradstore.tensorlogic.analysis.overflows import provoked
+from gradstore.tensorlogic.analysis.series import Series, total_norm
 from gradstore.tensorlogic.analysis.span import span_of
 from gradstore.tensorlogic.context import StoreLike
-from gradstore.tensorlogic.recorded import LOSS_SCALE, SKIPPED
+from gradstore.tensorlogic.recorded import SKIPPED
 from gradstore.values.dtypes import Array
 
 FIELDS = ("norm", "nonfinite", "digest")
-SPIKE_FACTOR = 10.0
+SPIKE_FACTOR = 8.0
 FALSE_ALARMS = 0.01
 """How often in a whole scan chance may leave a tensor idle for long enough to be reported."""
 
@@ -57,9 +57,8 @@ def scan(
 
     `all_overflows` also reports those that a GradScaler provokes while it searches for its scale.
     """
-    if not isinstance(spike_factor, Real) or not spike_factor > 1:
-        raise InvalidInputError(f"spike_factor must be a number above 1, not {spike_factor!r}")
-    return findings_of(span_of(store, revision).series(FIELDS, names, progress), float(spike_factor), all_overflows)
+    factor = number("spike_factor", spike_factor, "above 1", math.nextafter(1, 2))
+    return findings_of(span_of(store, revision).series(FIELDS, names, progress), factor, all_overflows)
 
 
 def findings_of(series: Series, spike_factor: float = SPIKE_FACTOR, all_overflows: bool = False) -> list[Finding]:
@@ -83,12 +82,24 @@ class _Scanner:
         self._series, self._spike_factor = series, spike_factor
         count = len(series.steps)
         self._skipped = np.array([meta.get(SKIPPED) is True for meta in series.metas], bool)
-        self._counts = np.ones(count, bool) if all_overflows else ~_provoked(series, self._skipped)
+        self._counts = np.ones(count, bool) if all_overflows else ~provoked(series, self._skipped)
         self._chance = FALSE_ALARMS / max(count * len(series.tensors.rows), 1)
         # A step that was skipped, or is not finite, says nothing of how large a healthy gradient is.
         self._is_sound = ~self._skipped & ~(series.tensors["nonfinite"] > 0).any(axis=0)
         self._is_sound &= ~np.isnan(series.tensors["norm"]).all(axis=0)
         self._largest = np.fmax.reduce(series.tensors["norm"], axis=0, initial=0.0)
+        self._is_general = np.zeros(count, bool)
+        for total in self._before_and_after_clipping(total_norm(series.backward), total_norm(series.tensors)):
+            columns = self._measured(total)
+            self._is_general[columns] = ~np.isnan(signals.spikes(total[columns], spike_factor, np.ones(count, bool)))
+
+    @staticmethod
+    def _before_and_after_clipping(raw: Array, norms: Array) -> tuple[Array, Array]:
+        """Clipping hides a spike, so the backward pass's norms count where there are any. The two share no baseline."""
+        return raw, np.where(np.isnan(raw), norms, np.nan)
+
+    def _measured(self, norms: Array) -> Array:
+        return np.flatnonzero(self._is_sound & (norms > 0) & np.isfinite(norms))
 
     def examine(self, name: str) -> Iterator[_Ranked]:
         series, nothing = self._series, np.full(len(self._series.steps), np.nan)
@@ -97,8 +108,8 @@ class _Scanner:
         raw = nothing if backward_row is None else series.backward["norm"][backward_row]
         is_raw_bad = np.isinf(raw)
         yield from self._nonfinite(name, counts, is_raw_bad)
-        yield from self._spikes(name, raw, "backward norm")
-        yield from self._spikes(name, np.where(np.isnan(raw), norms, np.nan), "norm")
+        for which, each in zip(("backward norm", "norm"), self._before_and_after_clipping(raw, norms), strict=True):
+            yield from self._spikes(name, each, which)
         yield from self._vanished(name, norms)
         yield from self._frozen(name, norms, digests)
 
@@ -126,16 +137,15 @@ class _Scanner:
         return next((name for name in order if name in backward.rows and np.isinf(norms[backward.rows[name]])), None)
 
     def _spikes(self, name: str, norms: Array, which: str) -> Iterator[_Ranked]:
-        columns = np.flatnonzero(self._is_sound & (norms > 0) & np.isfinite(norms))
-        baselines = signals.spikes(norms[columns], self._spike_factor)
+        columns = self._measured(norms)
+        baselines = signals.spikes(norms[columns], self._spike_factor, self._is_general[columns])
         for first, last in signals.stretches(~np.isnan(baselines)):
             norm, baseline = norms[columns[first]], baselines[first]
-            what = f"its {which}, {norm:.3g}, is {norm / baseline:.3g} times the running median"
+            what = f"its {which}, {norm:.3g}, is {_ratio(norm / baseline)} times the running median"
             yield (1, -norm / baseline), self._finding(name, "spike", columns[first], columns[last], what)
 
     def _vanished(self, name: str, norms: Array) -> Iterator[_Ranked]:
-        is_alive = self._is_sound & (norms > 0) & np.isfinite(norms)
-        if not len(alive := np.flatnonzero(is_alive)):
+        if not len(alive := self._measured(norms)):
             return
         is_gone = ~(norms > 0)
         is_gone[alive] = signals.collapses(norms[alive]) | signals.fades(norms[alive], self._largest[alive])
@@ -157,27 +167,9 @@ class _Scanner:
         return Finding(int(self._series.steps[first]), name, kind, int(self._series.steps[last]), message, origin)
 
 
+def _ratio(ratio: float) -> str:
+    return f"{ratio:,.0f}" if 100 <= ratio < 1e6 else f"{ratio:.3g}"
+
+
 def _spans(columns: Array, stretches: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     return ((int(columns[first]), int(columns[last])) for first, last in stretches)
-
-
-def _provoked(series: Series, skipped: Array) -> Array:
-    """The steps that a GradScaler skipped at a scale above the one on which it had last settled.
-
-    It starts too high on purpose and keeps trying higher ones, so these overflows are a healthy run's.
-    """
-    provoked = np.zeros(len(skipped), bool)
-    if not skipped.any():
-        return provoked
-    scales = series.numbers(LOSS_SCALE)
-    applied = np.flatnonzero(~skipped & ~np.isnan(scales))
-    settled = scales[applied[0]] if len(applied) else math.inf
-    for first, last in signals.stretches(skipped):
-        following = applied[np.searchsorted(applied, last) :][:1]
-        provoked[first : last + 1] = scales[first : last + 1] > settled
-        settled = scales[following[0]] if len(following) else settled
-    return np.where([_is_finite(meta.get("loss")) for meta in series.metas], provoked, False)
-
-
-def _is_finite(loss: object) -> bool:
-    return not isinstance(loss, float) or math.isfinite(loss)

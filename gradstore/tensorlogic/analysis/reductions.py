@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gradstore.errors import InvalidInputError
 from gradstore.runtime.floats import ieee_floats
+from gradstore.tensorlogic.analysis.options import number
 from gradstore.tensorlogic.arrays import PIECE_ELEMENTS, pieces, wide_type, widened
 from gradstore.values.dtypes import Array, from_numpy
 from gradstore.values.names import suggestion
@@ -53,12 +53,12 @@ class Reduction:
         self.ranks: slice | None = None
         self._factors, self._divisor = [1.0] * count, 1.0
         if method == "momentum":
-            beta = self.record["beta"] = _number("beta", DEFAULT_BETA if beta is None else beta, "from 0 to 1", 0, 1)
+            beta = self.record["beta"] = number("beta", DEFAULT_BETA if beta is None else beta, "from 0 to 1", 0, 1)
             self._factors = [beta**age for age in reversed(range(count))]
         elif method == "median":
             self.ranks = slice((count - 1) // 2, count // 2 + 1)
         elif method == "trimmed_mean":
-            trim = _number(
+            trim = number(
                 "trim", DEFAULT_TRIM if trim is None else trim, "from 0 to below 0.5", 0, math.nextafter(0.5, 0)
             )
             dropped = min(math.floor(round(trim * count, 9)), (count - 1) // 2)  # 0.29 * 100 is just below 29
@@ -67,7 +67,7 @@ class Reduction:
         else:
             self._weigh(method, count, weights)
         if clip is not None:
-            self.record["clip"] = _number("clip", clip, "above 0", math.ulp(0), math.inf)
+            self.record["clip"] = number("clip", clip, "above 0", math.ulp(0))
 
     def _weigh(self, method: str, count: int, weights: Iterable[float] | None) -> None:
         if weights is not None or method == "weighted_mean":
@@ -75,9 +75,7 @@ class Reduction:
             if not isinstance(given, Iterable) or len(given := list(given)) != count:
                 raise InvalidInputError(f"weights must be a list of {count} numbers, one for each input")
             least, words = (-math.inf, "") if method == "sum" else (0, "from 0 up")
-            self._factors = self.record["weights"] = [
-                _number("a weight", each, words, least, math.inf) for each in given
-            ]
+            self._factors = self.record["weights"] = [number("a weight", each, words, least) for each in given]
         if method != "sum":
             self._divisor = math.fsum(self._factors)
             if not self._divisor:
@@ -119,9 +117,3 @@ class Reduction:
 
 def _result_type(array: Array) -> np.dtype[Any]:
     return array.dtype if is_float(array) else np.dtype(np.float64)
-
-
-def _number(name: str, value: object, words: str, least: float, most: float) -> float:
-    if not isinstance(value, Real) or not math.isfinite(number := float(value)) or not least <= number <= most:
-        raise InvalidInputError(f"{name} must be a finite number {words}".rstrip() + f", not {value!r:.80}")
-    return number

@@ -1,26 +1,27 @@
 """Read the steps, meta and statistics of a whole line of versions into arrays, without a payload."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
+from gradstore.errors import parsing
 from gradstore.history.ancestry import onward
-from gradstore.history.lists import StoredList
+from gradstore.history.bulk import items_of
 from gradstore.history.meta import decode_meta
 from gradstore.history.node import Node
 from gradstore.history.summary import RECORD, checked
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
-from gradstore.tensorlogic.recorded import read_backward
+from gradstore.tensorlogic.recorded import backward_list, unpack_backward
 from gradstore.values.dtypes import Array
 from gradstore.values.names import matching
 
 BATCH_BYTES = 4 << 20
-PROGRESS_VERSIONS = 500
+VERSIONS_AT_ONCE = 32
 
 _BACKWARD_RECORD = np.dtype([("norm", "<f8")])
 
@@ -108,39 +109,59 @@ def total_norm(tensors: Matrices) -> Array:
 
 
 def read_series(
-    head: Node, height: int, fields: Sequence[str], patterns: list[str] | None = None, progress: Progress | None = None
+    head: Node,
+    height: int,
+    fields: Sequence[str],
+    patterns: list[str] | None = None,
+    progress: Progress | None = None,
+    visit: Callable[[list[Node]], None] | None = None,
 ) -> Series:
-    """Of the line of `head` from `height` up, and of the tensors that match `patterns`."""
-    length = max(head.height + 1 - height, 0)
-    tensors, backward = Matrices(RECORD, fields, length), Matrices(_BACKWARD_RECORD, ["norm"], length)
-    series = Series(np.empty(length, np.int64), [], [], tensors, backward, {}, [])
-    schema, arrays, order = None, 0, None
+    """Of the line of `head` from `height` up, and of the tensors that match `patterns`. `visit` sees every node."""
+    length, line = max(head.height + 1 - height, 0), onward(head, height)
+    reader = _Reader(length, fields, patterns)
     with no_fork():
-        for column, node in enumerate(onward(head, height)):
-            series.steps[column] = node.step
-            series.links.append(node.link)
-            series.metas.append(decode_meta(node.fields["meta"]) if "meta" in node.fields else {})
-            if len(node.parents) > 1:
-                series.merges.append(column)
-            value = node.fields["value"]
-            if not column or value.get("schema") != schema:
-                schema, arrays = value.get("schema"), len(node.value.schema.arrays)
-                places = {name: tensor.arrays[0] for name, tensor in node.value.schema.tensors.items()}
-                tensors.expect(_chosen(places, patterns))
-            tensors.add(column, checked(StoredList(node.database, value.get("summary")).joined(), arrays))
-            if measured := read_backward(node):
-                if order is None or measured[0] != order:
-                    order = measured[0]
-                    backward.expect(_chosen({name: place for place, name in enumerate(order)}, patterns))
-                backward.add(column, measured[1])
-                series.backward_orders[column] = order
-            if progress and (column % PROGRESS_VERSIONS == 0 or column + 1 == length):
-                progress(column + 1, length)
-    return series
+        while nodes := list(islice(line, VERSIONS_AT_ONCE)):
+            with parsing("the statistics at or after version", nodes[0].link):
+                reader.read(nodes)
+            if visit:
+                visit(nodes)
+            if progress:
+                progress(len(reader.series.links), length)
+    return reader.series
 
 
-def _chosen(places: dict[str, int], patterns: list[str] | None) -> dict[str, int]:
-    if patterns is None:
-        return places
-    names = set(chain.from_iterable(matching(pattern, places) for pattern in patterns))
-    return {name: place for name, place in places.items() if name in names}
+class _Reader:
+    def __init__(self, length: int, fields: Sequence[str], patterns: list[str] | None) -> None:
+        tensors, backward = Matrices(RECORD, fields, length), Matrices(_BACKWARD_RECORD, ["norm"], length)
+        self.series = Series(np.empty(length, np.int64), [], [], tensors, backward, {}, [])
+        self._patterns = patterns
+        self._schema, self._arrays, self._order = object(), 0, list[str]()
+
+    def read(self, nodes: list[Node]) -> None:
+        series, database, first = self.series, nodes[0].database, len(self.series.links)
+        series.steps[first : first + len(nodes)] = [node.step for node in nodes]
+        series.links.extend(node.link for node in nodes)
+        series.metas.extend(decode_meta(node.fields["meta"]) if "meta" in node.fields else {} for node in nodes)
+        series.merges.extend(column for column, node in enumerate(nodes, first) if len(node.parents) > 1)
+        summaries = items_of(database, [node.fields["value"]["summary"] for node in nodes])
+        for column, (node, slices) in enumerate(zip(nodes, summaries, strict=True), first):
+            if node.fields["value"]["schema"] != self._schema:
+                schema = node.value.schema
+                self._schema, self._arrays = node.fields["value"]["schema"], len(schema.arrays)
+                series.tensors.expect(self._chosen({name: each.arrays[0] for name, each in schema.tensors.items()}))
+            series.tensors.add(column, checked(b"".join(slices), self._arrays))
+
+        measured = {column: field for column, node in enumerate(nodes, first) if (field := backward_list(node))}
+        for column, slices in zip(measured, items_of(database, list(measured.values())), strict=True):
+            order, norms = unpack_backward(b"".join(slices))
+            if order != self._order:
+                self._order = order
+                series.backward.expect(self._chosen({name: place for place, name in enumerate(order)}))
+            series.backward.add(column, norms)
+            series.backward_orders[column] = self._order
+
+    def _chosen(self, places: dict[str, int]) -> dict[str, int]:
+        if self._patterns is None:
+            return places
+        names = set(chain.from_iterable(matching(pattern, places) for pattern in self._patterns))
+        return {name: place for name, place in places.items() if name in names}

@@ -19,25 +19,34 @@ _MAD_TO_DEVIATION = 1.4826
 _WINDOWS_AT_ONCE = 1 << 14
 
 
-def spikes(norms: Array, factor: float) -> Array:
+def spikes(norms: Array, factor: float, is_general: Array) -> Array:
     """The baseline at each norm that is a spike, and NaN elsewhere. The norms are positive and finite.
 
     A spike is `factor` times the running median, and also far outside the running spread of the logarithms,
-    since a converged network's healthy gradients range over several powers of ten.
+    since a converged network's healthy gradients range over several powers of ten. Where `is_general` does not
+    say that the whole gradient spiked, it is also `factor` times the window's highest norm that was no spike:
+    when a network leaves a plateau, single layers' gradients grow a hundredfold within a few steps.
     """
     logs, least = np.log(norms), math.log(factor)
     places = _judged(logs - _running(logs, np.minimum) > least)
     medians, deviations = _baselines(logs, places)
     rise = logs[places] - medians
-    return _at(places, np.exp(medians), (rise > least) & (rise > SPIKE_DEVIATIONS * deviations), len(norms))
+    is_high = (rise > least) & (rise > SPIKE_DEVIATIONS * deviations)
+    baselines = np.full(len(norms), np.nan)
+    for place, median in zip(places[is_high].tolist(), medians[is_high].tolist(), strict=True):
+        if is_general[place] or logs[place] - logs[max(place - WINDOW, 0) : place].max() > least:
+            baselines[place], logs[place] = math.exp(median), median
+    return baselines
 
 
 def collapses(norms: Array) -> Array:
-    """Whether each norm is a vanishing part of the running median. The norms are positive and finite."""
+    """Whether each norm is a vanishing part of the running median, since a sudden drop. All are positive and finite."""
     logs, most = np.log(norms), math.log(VANISHING)
     places = _judged(logs - _running(logs, np.maximum) < most)
     found = np.zeros(len(norms), bool)
     found[places] = logs[places] - _baselines(logs, places)[0] < most
+    for first, last in list(stretches(found)):
+        found[first : last + 1] = logs[first] - logs[first - 1] < most / 2
     return found
 
 
@@ -96,9 +105,3 @@ def _baselines(logs: Array, places: Array) -> tuple[Array, Array]:
 def _median(rows: Array) -> Array:
     ordered, width = np.sort(rows), rows.shape[1]  # several times as fast as np.median, on short rows
     return np.asarray((ordered[:, (width - 1) // 2] + ordered[:, width // 2]) / 2)
-
-
-def _at(places: Array, values: Array, wanted: Array, length: int) -> Array:
-    result = np.full(length, np.nan)
-    result[places[wanted]] = values[wanted]
-    return result

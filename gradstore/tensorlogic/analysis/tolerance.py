@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 
 import numpy as np
 
-from gradstore.errors import InvalidInputError
 from gradstore.runtime.floats import ieee_floats
 from gradstore.tensorlogic.analysis.distances import distance
+from gradstore.tensorlogic.analysis.options import number
 from gradstore.tensorlogic.analysis.sides import Side, load_pairs
 from gradstore.tensorlogic.arrays import pieces, widened
 from gradstore.values.dtypes import Array
@@ -22,10 +21,7 @@ class Tolerance:
     """Values x and y agree if `|x - y| <= atol + rtol * max(|x|, |y|)`. With both zero, their bits must."""
 
     def __init__(self, rtol: float, atol: float) -> None:
-        for name, value in (("rtol", rtol), ("atol", atol)):
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-                raise InvalidInputError(f"{name} must be a finite number from 0 up, not {value!r}")
-        self._rtol, self._atol = float(rtol), float(atol)
+        self._rtol, self._atol = number("rtol", rtol, "from 0 up", 0), number("atol", atol, "from 0 up", 0)
         self.is_exact = not rtol and not atol
         self.unproven: set[str] = set()
         """The tensors that were let pass on their statistics, or through a codec's error."""

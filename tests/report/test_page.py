@@ -1,0 +1,115 @@
+"""The page, in a real browser."""
+
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from gradstore import report
+from gradstore import tensorlogic as tl
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not path:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser, store, tmp_path):
+    """Opens a report. At the end, it has asked for no other file and has logged no error."""
+    context, events, file = browser.new_context(offline=True), [], tmp_path / "report.html"
+
+    def open_report(*revisions):
+        report.write(store, *revisions, path=file)
+        page = context.new_page()
+        page.on(
+            "request",
+            lambda request: request.url.startswith(("blob:", "data:", file.as_uri())) or events.append(request.url),
+        )
+        page.on("console", lambda message: message.type == "error" and events.append(message.text))
+        page.on("pageerror", events.append)
+        page.goto(file.as_uri())
+        page.wait_for_selector("body.drawn")
+        return page
+
+    yield open_report
+    context.close()
+    assert events == []
+
+
+def section(page, title):
+    return page.locator("section", has=page.locator("h2", has_text=title)).first
+
+
+def drawn(page, chart):
+    return page.evaluate(f"document.getElementById('{chart}').data")
+
+
+def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
+    for step in range(40):
+        value, meta = {"w": rng.normal(size=(40, 40)), "b": rng.normal(size=40)}, {"loss": 4 - step / 10}
+        store.put(value, ref="good", meta=meta)
+        value["b"][3] += {20: 1e3, 30: np.nan}.get(step, 0)
+        store.put(value, ref="bad", meta=meta)
+    store.put(value, parent=["good", store.put(value, parent="good@35", ref="side")], ref="good")
+    page = visit("good", "bad")
+
+    assert "At step 20: 'b' differs." in section(page, "Where they part").inner_text()
+    assert section(page, "Where they part").locator("td").all_inner_texts()[3:6] == ["1", "[3]", "1e+03"]
+    assert [trace["y"][10] for trace in drawn(page, "loss")] == [3, 3]
+    assert drawn(page, "norm")[1]["y"][20] == pytest.approx(tl.table(store, "bad")["norm"][20], rel=1e-5)
+    assert drawn(page, "norm")[2]["x"] == [30]
+    assert drawn(page, "heat-1")[0]["z"][1][20] > 2
+    assert [row.split()[:3] for row in section(page, "Findings").locator("tbody tr").all_inner_texts()] == [
+        ["20", "spike", "b"],
+        ["30", "nonfinite", "b"],
+    ]
+    assert section(page, "Bytes by tensor").locator("td").all_inner_texts()[3] == "524.8 kB"
+    assert {"good", "bad", "side"} <= set(page.locator("#dag .textpoint").all_text_contents())
+    assert page.locator("#dag .xtick").all_text_contents() == ["0", "19", "20", "35", "36", "39", "40"]
+    assert sum(trace.get("line", {}).get("dash") == "dot" for trace in drawn(page, "dag")) == 1
+    assert (page.locator("#loss path.js-line").count(), page.locator(".hm image").count()) == (2, 2)
+
+    box = page.locator("#loss .nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.6, box["y"] + 50, steps=4)
+    page.mouse.up()
+    for chart in ("#norm", "#heat-1"):  # they zoom along
+        expect(page.locator(f"{chart} .xtick").first).to_have_text(re.compile(r"^1[5-8]$"))
+
+
+def test_names_and_meta_stay_text(store, visit):
+    names = [
+        "</script><script>document.title='owned'</script>",
+        "<img src=x onerror=alert(1)><b>b</b>",
+        "<!--&lt;\x1b\ud800",
+    ]
+    ref = "<a/href='//x'>%{y}$x$</a>"
+    for step in range(2):
+        store.put(dict.fromkeys(names, np.array([np.nan if step else 1])), ref=ref, meta={"<b>loss</b>": 1.0})
+    store.put(dict.fromkeys(names, names[1]), parent=f"{ref}@0", ref="other", meta={"loss": "<b>"})
+    page = visit(ref, "other")
+    shown = [*names[:2], "<!--&lt;\\x1b\\ud800"]
+    assert page.title() == f"{ref} and other - gradstore"
+    assert page.locator("#heat-0 .ytick").all_text_contents() == shown
+    assert section(page, "Bytes by tensor").locator("td:first-child").all_inner_texts() == shown
+    assert ref in page.locator("#dag .textpoint").all_text_contents()
+    assert page.locator("main img, main b, main a[href], main tspan[style*=bold]").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict"),
+    [(None, np.ones(1), "'' differs"), ({}, {"x": 1}, "no tensor in common"), (np.zeros(0), np.zeros(0), "Nowhere")],
+)
+def test_degenerate_runs_make_a_page_too(store, visit, a, b, verdict):
+    page = visit(store.put(a), store.put(b))
+    assert verdict in section(page, "Where they part").inner_text()
+    assert "No version has a loss" in section(page, "Loss").inner_text()
