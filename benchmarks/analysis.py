@@ -1,14 +1,25 @@
 """Questions about long runs: diverge, scan, table, report and einsum."""
 
+import json
+import re
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
 import gradstore
+from benchmarks.harness import Bar, print_table, timed
+from benchmarks.scale import status_bytes
+from gradstore import report
+from gradstore import tensorlogic as tl
+from gradstore.store import DEFAULT_CACHE_BYTES
 
 VERSIONS, TENSORS = 100_000, 20
 FLIP_STEP, FLIP_TENSOR = 73_219, "layers.7.weight"
 SPIKES = {step: f"layers.{step % TENSORS}.weight" for step in range(1009, VERSIONS, 4001)}
+HISTORY_SHAPE = (512, 1024, 1024)
 
 
 def write_steps(folder: Path, ref: str, steps: range) -> None:
@@ -23,3 +34,70 @@ def write_steps(folder: Path, ref: str, steps: range) -> None:
                 value[FLIP_TENSOR].view(np.uint32)[5] ^= 1
             meta = {"loss": 1 + 3 / (1 + step / 5000) + 0.1 * rng.random(), "lr": 3e-4, "run": ref}
             store.put(value, ref=ref, meta=meta, codec="lossless" if ref == "good" else "fingerprint")
+
+
+def fresh(folder: Path, question, *arguments: str, **options: object) -> tuple[float, object]:
+    """The time on a new handle, which has parsed nothing yet."""
+    with gradstore.open(folder, "r") as store:
+        return timed(question, store, *arguments, **options)
+
+
+def spikes_shown(page: str) -> set[tuple[int, str]]:
+    """The cells of the first heat map that are over ten times their median; scan's markers do not count."""
+    heat = json.loads(re.search(r'id="heat-0".*?json">(.*?)</script>', page)[1])["data"][0]
+    rows, columns = np.nonzero(np.array(heat["z"]) > 1)
+    return {(heat["customdata"][row][column], heat["y"][row]) for row, column in zip(rows, columns, strict=True)}
+
+
+def long_runs(folder: Path, page: Path) -> list[Bar]:
+    searches = [fresh(folder, tl.diverge, "good", "bad") for _ in range(21)]
+    scans, tables = ([fresh(folder, each, "good") for _ in range(3)] for each in (tl.scan, tl.table))
+    found, findings = searches[0][1], {(each.step, each.tensor) for each in scans[0][1]}
+    if (found.step, found.tensors) != (FLIP_STEP, [FLIP_TENSOR]) or findings != set(SPIKES.items()):
+        raise AssertionError("diverge or scan did not find just what was planted")
+    bars = [
+        Bar("diverge, ms", 1e3 * median(time for time, _ in searches), at_most=50),
+        Bar("scan, thousand versions a second", VERSIONS / 1e3 / median(time for time, _ in scans), at_least=10),
+        Bar("table, thousand versions a second", VERSIONS / 1e3 / median(time for time, _ in tables), at_least=10),
+    ]
+    del scans, tables
+    for runs in (["good"], ["good", "bad"]):
+        what = "report on both runs" if runs[1:] else "report on one run"
+        bars.append(Bar(f"{what}, s", fresh(folder, report.write, *runs, path=page)[0], at_most=30))
+        bars.append(Bar(f"{what}, MB", page.stat().st_size / 1e6, at_most=10))
+    lost = set(SPIKES.items()) - spikes_shown(page.read_text("utf-8"))
+    return [*bars, Bar(f"Of {len(SPIKES)} spikes, lost from the heat map", len(lost), at_most=0)]
+
+
+def equation_cost(folder: Path, subscripts: str, cache_bytes: int) -> tuple[float, float]:
+    """Seconds, and the rise of a new process's resident size in MB, with numba, mapped files and the result."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status_bytes("VmRSS")
+    with gradstore.open(folder, "r", cache_bytes=cache_bytes) as store:
+        steps = tl.history(store, "run")
+        time, _ = timed(tl.einsum, subscripts, np.ones(len(steps)) if subscripts.startswith("t,") else steps, steps)
+    return time, (status_bytes("VmHWM") - before) / 1e6
+
+
+def equations(folder: Path) -> list[Bar]:
+    rng = np.random.default_rng(0)
+    with gradstore.open(folder) as store:
+        for _ in range(HISTORY_SHAPE[0]):
+            store.put(rng.standard_normal(HISTORY_SHAPE[1:], np.float32), ref="run")
+    rows, bars = [], []
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for subscripts, cache_bytes in (("t,tij->ij", 0), ("sij,tij->st", 0), ("sij,tij->st", DEFAULT_CACHE_BYTES)):
+            time, peak = pool.submit(equation_cost, folder, subscripts, cache_bytes).result()
+            rows.append((f"`{subscripts}`", f"{cache_bytes / 1e6:.0f}", f"{time:.1f}", f"{peak:.0f}"))
+            if not cache_bytes:
+                bars.append(Bar(f"Peak MB of `{subscripts}` over 2 GiB, with no cache", peak, at_most=300))
+    print_table("einsum over 512 versions of 4 MiB", ("Equation", "Cache, MB", "Seconds", "Peak MB"), rows)
+    return bars
+
+
+def run(traces: Path, scratch: Path) -> list[Bar]:
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        for written in [pool.submit(write_steps, scratch / "long", ref, range(VERSIONS)) for ref in ("good", "bad")]:
+            written.result()
+    bars = long_runs(scratch / "long", scratch / "report.html")
+    return bars + (equations(scratch / "wide") if Path("/proc/self/clear_refs").exists() else [])

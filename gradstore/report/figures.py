@@ -37,12 +37,20 @@ class Line(NamedTuple):
     dash: str = "solid"
 
 
+class StepAxis(NamedTuple):
+    """What all charts over steps share."""
+
+    first: int
+    last: int
+    parting: int | None
+
+
 def label(text: str, most: int = 200) -> str:
     """Plotly reads tags and entities in every string that it shows."""
     return html.escape(shortened(printable(text), most), quote=False) or '""'
 
 
-def lines(drawn: Sequence[Line], parting: int | None, alarms: Sequence[int] = (), log: bool | None = None) -> Figure:
+def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = (), log: bool | None = None) -> Figure:
     """Over steps. The scale is logarithmic if `log` says so or, by default, if the values span more than 100 times."""
     data: list[Figure] = []
     least, most = math.inf, -math.inf
@@ -65,15 +73,13 @@ def lines(drawn: Sequence[Line], parting: int | None, alarms: Sequence[int] = ()
         data.append({"name": "non-finite", "x": list(alarms), "y": [0.97] * len(alarms), "yaxis": "y2"})
         data[-1] |= {"mode": "markers", "marker": marker, "hoverinfo": "x+name"}
     is_log = (least > 0 and most / 100 > least) if log is None else log
-    layout = _layout(250, parting, hovermode="x unified", showlegend=len(data) > 1)
+    layout = _layout(250, axis, hovermode="x unified", showlegend=len(data) > 1)
     layout["yaxis"] |= {"type": "log" if is_log else "linear", "exponentformat": "e", "minorloglabels": "complete"}
     layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
     return {"data": data, "layout": layout}
 
 
-def heat_map(
-    names: Sequence[str], steps: Array, norms: Array, findings: Sequence[Finding], parting: int | None
-) -> Figure:
+def heat_map(names: Sequence[str], steps: Array, norms: Array, findings: Sequence[Finding], axis: StepAxis) -> Figure:
     """Each tensor's norm against its own median. `norms` is infinite where a tensor is not finite."""
     edges, bands = edges_of(len(steps), HEAT_COLUMNS), edges_of(len(names), HEAT_ROWS)
     levels = np.array([_levels(row) for row in norms], np.float32)
@@ -101,11 +107,10 @@ def heat_map(
     heat["colorbar"] |= {"thickness": 10, "outlinewidth": 0, "lenmode": "pixels", "len": 130, "y": 1, "yanchor": "top"}
     row_of = {name: text for group, text in zip(groups, labels, strict=True) for name in group}
     height = min(max(22 * len(labels), 130), max(600, 4 * len(labels)))
-    layout, every = _layout(height + 70, parting), math.ceil(13 * len(labels) / height)
+    layout, every = _layout(height + 70, axis), math.ceil(13 * len(labels) / height)
     layout["yaxis"] |= {"type": "category", "categoryarray": labels, "range": [len(labels) - 0.5, -0.5]}
     layout["yaxis"] |= {"tickvals": labels[::every], "ticktext": [label(g[0], MAX_LABEL) for g in groups[::every]]}
     layout["yaxis"]["showgrid"] = layout["xaxis"]["showgrid"] = False
-    layout["xaxis"]["range"] = [int(steps[0]) - 0.5, int(steps[-1]) + 0.5]
     return {"data": [heat, *_markers(findings, row_of)], "layout": layout | {"showlegend": bool(findings)}}
 
 
@@ -180,16 +185,20 @@ def dag(graph: Graph, runs: Sequence[str]) -> Figure:
     return {"data": data, "layout": layout}
 
 
-def _layout(height: int, parting: int | None, **more: Any) -> Figure:
+def _layout(height: int, steps: StepAxis | None, **more: Any) -> Figure:
     axis = {"gridcolor": GRID, "zeroline": False, "automargin": True}
-    mark = {"type": "line", "x0": parting, "x1": parting, "yref": "paper", "y0": 0, "y1": 1}
-    return {
+    layout: Figure = {
         "height": height,
         "margin": {"l": 10, "r": 10, "t": 28, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 11, "color": INK},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
         "xaxis": axis | {"title": {"text": "step", "standoff": 4}, "exponentformat": "none"},
         "yaxis": dict(axis),
-        "shapes": [] if parting is None else [mark | {"line": {"color": ALARM, "width": 1.5, "dash": "dash"}}],
-        **more,
     }
+    if steps:
+        layout["xaxis"]["range"] = [steps.first - 0.5, steps.last + 0.5]
+        layout["xaxis"] |= {"dtick": 1} if steps.last - steps.first < 6 else {}
+    if steps and steps.parting is not None:
+        mark = {"type": "line", "x0": steps.parting, "x1": steps.parting, "yref": "paper", "y0": 0, "y1": 1}
+        layout["shapes"] = [mark | {"line": {"color": ALARM, "width": 1.5, "dash": "dash"}}]
+    return layout | more

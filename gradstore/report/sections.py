@@ -6,7 +6,7 @@ import numpy as np
 
 from gradstore.report import figures
 from gradstore.report.downsampling import edges_of
-from gradstore.report.figures import RUN_COLOURS, Line
+from gradstore.report.figures import RUN_COLOURS, Line, StepAxis
 from gradstore.report.graph import graph_around
 from gradstore.report.page import Markup, chart, note, table, tag
 from gradstore.report.runs import Run, norm_gaps
@@ -56,10 +56,12 @@ def parting(found: Divergence | str, differences: Sequence[Difference]) -> Marku
     parts = [tag("p", f"At {found.message}.", class_="verdict")]
     if differences:
         parts.append(table(DIFFERENCE_HEADER, map(difference_row, differences[:MAX_ROWS]), "differences"))
+    if any(each.kind == "changed" and each.differing is None for each in differences):
+        parts.append(note("A difference is measured only between tensors of which both runs keep the payload."))
     return _section("Where they part", *parts, *_rest(len(differences), "diff"))
 
 
-def curves(runs: Sequence[Run], parted: int | None) -> Markup:
+def curves(runs: Sequence[Run], axis: StepAxis) -> Markup:
     losses, norms, alarms = [], [], []
     for place, (run, colour) in enumerate(zip(runs, RUN_COLOURS, strict=False)):
         series, dashes = run.series, _DASHES[place:] + _DASHES[:place]  # or equal runs would hide each other
@@ -74,20 +76,20 @@ def curves(runs: Sequence[Run], parted: int | None) -> Markup:
         bad_steps = series.steps[is_bad]
         buckets = np.searchsorted(series.steps[edges_of(len(series.steps), MAX_ALARMS)[:-1]], bad_steps, "right")
         alarms += bad_steps[np.unique(buckets, return_index=True)[1]].tolist()
-    loss = chart("loss", figures.lines(losses, parted)) if losses else note("No version has a loss in its meta.")
-    sections = [_section("Loss", loss), _section("Gradient norm", chart("norm", figures.lines(norms, parted, alarms)))]
-    if parted is not None and np.isfinite((gaps := norm_gaps(runs[0].series, runs[1].series))[1]).any():
-        figure = figures.lines([Line("relative difference", figures.ALARM, *gaps)], parted, log=True)
+    loss = chart("loss", figures.lines(losses, axis)) if losses else note("No version has a loss in its meta.")
+    sections = [_section("Loss", loss), _section("Gradient norm", chart("norm", figures.lines(norms, axis, alarms)))]
+    if axis.parting is not None and np.isfinite((gaps := norm_gaps(runs[0].series, runs[1].series))[1]).any():
+        figure = figures.lines([Line("relative difference", figures.ALARM, *gaps)], axis, log=True)
         sections.append(_section("Widest gap in a tensor's norm", chart("gap", figure)))
     return tag("div", *sections, class_="pair curves")
 
 
-def heat_maps(runs: Sequence[Run], parted: int | None) -> Markup:
+def heat_maps(runs: Sequence[Run], axis: StepAxis) -> Markup:
     parts = [note("Each tensor's norm against its own median. Where steps share a cell, it shows their extreme.")]
     for place, run in enumerate(runs):
         parts += [tag("h3", run.name)] * (len(runs) > 1)
         if names := list(run.series.tensors.rows):
-            figure = figures.heat_map(names, run.series.steps, run.marked_norms(), run.findings, parted)
+            figure = figures.heat_map(names, run.series.steps, run.marked_norms(), run.findings, axis)
             parts.append(chart(f"heat-{place}", figure))
         else:
             parts.append(note("It holds no tensor."))

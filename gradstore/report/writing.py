@@ -8,6 +8,7 @@ from gradstore.errors import InvalidInputError, StorageError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.report import sections
+from gradstore.report.figures import StepAxis
 from gradstore.report.page import Markup, document
 from gradstore.report.runs import Run, read_run
 from gradstore.runtime.forks import no_fork
@@ -39,13 +40,14 @@ def write(
         if len(runs) == 2 and runs[0].name == runs[1].name:
             runs[1].name += " (second)"
         parted, parting = _parting(store, other, *runs) if len(runs) == 2 else (None, Markup())
+        axis = StepAxis(min(int(run.series.steps[0]) for run in runs), max(span.head.step for span in spans), parted)
         title = " and ".join(run.name for run in runs)
         page = document(
             f"{title} - gradstore",
             sections.header(title, runs),
             parting,
-            sections.curves(runs, parted),
-            sections.heat_maps(runs, parted),
+            sections.curves(runs, axis),
+            sections.heat_maps(runs, axis),
             sections.findings(runs),
             sections.sizes(runs),
             sections.branches(runs),

@@ -9,13 +9,15 @@ from gradstore.report.runs import read_run
 from gradstore.tensorlogic.analysis.span import span_of
 from tests.helpers import gradient, trajectory
 
+AXIS = figures.StepAxis(0, 300_000, None)
+
 
 def test_no_spike_or_dip_of_a_long_line_is_lost(rng):
     values, steps = rng.uniform(1, 2, 100_000), np.arange(100_000) * 3
     odd = np.arange(1, 100_000, 997)
     values[odd] = np.where(odd % 2, 50 + odd, 0.01)
     values[5000] = np.nan
-    [line] = figures.lines([figures.Line("run", "blue", steps, values)], None)["data"]
+    [line] = figures.lines([figures.Line("run", "blue", steps, values)], AXIS)["data"]
     assert len(line["x"]) <= 2002
     assert dict(zip(line["x"], line["y"], strict=True)).items() >= set(zip(steps[odd], values[odd], strict=True))
 
@@ -26,7 +28,7 @@ def test_no_spike_is_lost_in_the_heat_map_even_beside_a_zero(rng, tensors, lengt
     spikes = {step: step % tensors for step in range(7, length, length // 50)}
     for step, row in spikes.items():
         norms[row, step : step + 2] *= [30, 0]
-    [heat] = figures.heat_map([f"t{n}" for n in range(tensors)], np.arange(length), norms, [], None)["data"]
+    [heat] = figures.heat_map([f"t{n}" for n in range(tensors)], np.arange(length), norms, [], AXIS)["data"]
     levels, steps = np.array(heat["z"]), np.array(heat["customdata"])
     assert levels.shape == (min(tensors, 300), 400)
     assert sorted(steps[levels > 1]) == sorted(spikes)

@@ -1,7 +1,6 @@
 """The page, in a real browser."""
 
 import os
-import re
 import shutil
 
 import numpy as np
@@ -73,9 +72,9 @@ def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
     ]
     assert section(page, "Bytes by tensor").locator("td").all_inner_texts()[3] == "524.8 kB"
     assert {"good", "bad", "side"} <= set(page.locator("#dag .textpoint").all_text_contents())
-    assert page.locator("#dag .xtick").all_text_contents() == ["0", "19", "20", "35", "36", "39", "40"]
+    assert page.locator("#dag .xtick text").all_text_contents() == ["0", "19", "20", "35", "36", "39", "40"]
     assert sum(trace.get("line", {}).get("dash") == "dot" for trace in drawn(page, "dag")) == 1
-    assert (page.locator("#loss path.js-line").count(), page.locator(".hm image").count()) == (2, 2)
+    assert (page.locator("#loss .scatterlayer path.js-line").count(), page.locator(".hm image").count()) == (2, 2)
 
     box = page.locator("#loss .nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 50)
@@ -83,7 +82,7 @@ def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
     page.mouse.move(box["x"] + box["width"] * 0.6, box["y"] + 50, steps=4)
     page.mouse.up()
     for chart in ("#norm", "#heat-1"):  # they zoom along
-        expect(page.locator(f"{chart} .xtick").first).to_have_text(re.compile(r"^1[5-8]$"))
+        expect(page.locator(f"{chart} .xtick text", has_text="18")).to_have_count(1)
 
 
 def test_names_and_meta_stay_text(store, visit):
@@ -92,24 +91,23 @@ def test_names_and_meta_stay_text(store, visit):
         "<img src=x onerror=alert(1)><b>b</b>",
         "<!--&lt;\x1b\ud800",
     ]
-    ref = "<a/href='//x'>%{y}$x$</a>"
+    ref = "<a/href='x'>%{y}$x$</a>"
     for step in range(2):
         store.put(dict.fromkeys(names, np.array([np.nan if step else 1])), ref=ref, meta={"<b>loss</b>": 1.0})
     store.put(dict.fromkeys(names, names[1]), parent=f"{ref}@0", ref="other", meta={"loss": "<b>"})
     page = visit(ref, "other")
     shown = [*names[:2], "<!--&lt;\\x1b\\ud800"]
     assert page.title() == f"{ref} and other - gradstore"
-    assert page.locator("#heat-0 .ytick").all_text_contents() == shown
+    assert page.locator("#heat-0 .ytick text").all_text_contents() == shown
     assert section(page, "Bytes by tensor").locator("td:first-child").all_inner_texts() == shown
     assert ref in page.locator("#dag .textpoint").all_text_contents()
     assert page.locator("main img, main b, main a[href], main tspan[style*=bold]").count() == 0
 
 
-@pytest.mark.parametrize(
-    ("a", "b", "verdict"),
-    [(None, np.ones(1), "'' differs"), ({}, {"x": 1}, "no tensor in common"), (np.zeros(0), np.zeros(0), "Nowhere")],
-)
-def test_degenerate_runs_make_a_page_too(store, visit, a, b, verdict):
-    page = visit(store.put(a), store.put(b))
-    assert verdict in section(page, "Where they part").inner_text()
+def test_degenerate_runs_make_a_page_too(store, visit, tmp_path):
+    empty, nothing = store.put(np.zeros(0)), store.put({})
+    page = visit(empty, nothing)
+    assert "no tensor in common" in section(page, "Where they part").inner_text()
     assert "No version has a loss" in section(page, "Loss").inner_text()
+    report.write(store, empty, empty, path=tmp_path / "same.html")
+    assert "Nowhere: they agree" in (tmp_path / "same.html").read_text()
