@@ -8,7 +8,7 @@ import gradstore
 from benchmarks.harness import Bar, print_table, timed
 from gradstore import tensorlogic as tl
 
-SEED = 1
+SEED = 2
 SPIKE = 100
 
 

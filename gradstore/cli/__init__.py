@@ -3,50 +3,21 @@
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 import click
 
 import gradstore
-from gradstore.cli import (
-    aggregate,
-    audit,
-    demo,
-    diff,
-    diverge,
-    explain,
-    get,
-    log,
-    put,
-    refs,
-    report,
-    restore,
-    scan,
-    show,
-    stats,
-    verify,
-)
 from gradstore.cli.common import FAILED, WRONG_CALL
 from gradstore.cli.output import printable
+from gradstore.values.names import suggestion
 
 _VERBS = (
-    aggregate,
-    audit,
-    demo,
-    diff,
-    diverge,
-    explain,
-    get,
-    log,
-    put,
-    refs,
-    report,
-    restore,
-    scan,
-    show,
-    stats,
-    verify,
+    *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "restore", "audit"),
+    *("diverge", "diff", "scan", "explain", "aggregate", "report", "demo"),
 )
+"""Each is a module with a `command`."""
 
 _CALLERS_FAULT = (
     gradstore.NotFoundError,
@@ -57,8 +28,20 @@ _CALLERS_FAULT = (
 )
 
 
+class _Verbs(click.Group):
+    """Imports only the verb that is called, so that none pays for starting the others."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS and not ctx.resilient_parsing:
+            ctx.fail(f"there is no verb {cmd_name!r}{suggestion(cmd_name, _VERBS) or '; --help lists them'}")
+        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _VERBS else None
+
+
 @click.group(
-    commands=[verb.command for verb in _VERBS],
+    cls=_Verbs,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(

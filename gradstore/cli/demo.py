@@ -11,7 +11,7 @@ from gradstore.demo import run_demo
 @click.option("--steps", type=click.IntRange(1), default=40, show_default=True, help="How long to train.")
 @json_option
 def command(steps: int, as_json: bool) -> int:
-    """Train twice, once with a flipped bit; find it, and write a report."""
+    """Find one flipped bit between two runs, and write a report."""
     with progress_bar("Training") as progress:
         result = run_demo(open_store("a"), steps, progress)
     if as_json:

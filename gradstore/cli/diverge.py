@@ -25,7 +25,7 @@ from gradstore.cli.output import print_json, printable, say
 @click.option("--atol", type=float, default=0.0, help="The absolute difference of a value to put down to rounding.")
 @json_option
 def command(a: str, b: str, other: str | None, rtol: float, atol: float, as_json: bool) -> int:
-    """Find the first step at which two runs differ; exit 1 if they do.
+    """Find the first step at which two runs differ; exit 1 if any.
 
     Only the steps and tensors that both runs have count. Without a tolerance, every bit does.
     """

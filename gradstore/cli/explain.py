@@ -23,7 +23,7 @@ def command(revision: str, names: tuple[str, ...], attachment: str | None, as_js
     if as_json:
         print_json(asdict(plan))
         return
-    if names or len(plan.tensors) == 1:
+    if names or len(plan.tensors) <= 1:
         for tensor in plan.tensors:
             _operations(tensor)
     else:

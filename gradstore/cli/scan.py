@@ -28,7 +28,7 @@ from gradstore.tensorlogic.analysis.findings import SPIKE_FACTOR, grouped
 def command(
     revision: str | None, names: tuple[str, ...], spike_factor: float, all_overflows: bool, as_json: bool
 ) -> int:
-    """Find NaNs, spikes, and tensors that vanished or froze; exit 1 on a finding.
+    """Find NaNs, spikes, vanished and frozen tensors; exit 1 if any.
 
     Findings of one step and kind share a row, led by the likeliest cause; --json lists each.
     """

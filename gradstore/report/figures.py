@@ -75,6 +75,7 @@ def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = (), log
     is_log = (least > 0 and most / 100 > least) if log is None else log
     layout = _layout(250, axis, hovermode="x unified", showlegend=len(data) > 1)
     layout["yaxis"] |= {"type": "log" if is_log else "linear", "exponentformat": "e", "minorloglabels": "complete"}
+    layout["yaxis"] |= {"dtick": "D2"} if is_log and most / 300 < least else {}  # at 1, 2 and 5, not at every digit
     layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
     return {"data": data, "layout": layout}
 
@@ -94,7 +95,9 @@ def heat_map(names: Sequence[str], steps: Array, norms: Array, findings: Sequenc
         "type": "heatmap",
         "x": (np.append(steps, steps[-1] + 1)[edges] - 0.5).tolist(),
         "y": labels,
-        "z": [[None if math.isnan(level) else round(level, 2) for level in row] for row in levels.tolist()],
+        "z": [
+            [None if math.isnan(level) else round(level, 2) for level in row] for row in levels.clip(-99, 99).tolist()
+        ],
         "customdata": steps[columns].tolist(),
         "hovertemplate": "%{y}<br>step %{customdata}<br>10<sup>%{z}</sup> times its median<extra></extra>",
         "hoverongaps": False,
@@ -111,13 +114,26 @@ def heat_map(names: Sequence[str], steps: Array, norms: Array, findings: Sequenc
     layout["yaxis"] |= {"type": "category", "categoryarray": labels, "range": [len(labels) - 0.5, -0.5]}
     layout["yaxis"] |= {"tickvals": labels[::every], "ticktext": [label(g[0], MAX_LABEL) for g in groups[::every]]}
     layout["yaxis"]["showgrid"] = layout["xaxis"]["showgrid"] = False
-    return {"data": [heat, *_markers(findings, row_of)], "layout": layout | {"showlegend": bool(findings)}}
+    return {
+        "data": [heat, *_non_finite(heat, levels), *_markers(findings, row_of)],
+        "layout": layout | {"showlegend": bool(findings)},
+    }
 
 
 def _levels(norms: Array) -> Array:
     usable = norms[np.isfinite(norms) & (norms > 0)]
     with np.errstate(all="ignore"):
-        return np.asarray(np.log10(norms) - (np.median(np.log10(usable)) if len(usable) else 0)).clip(-99, 99)
+        return np.asarray(np.log10(norms) - (np.median(np.log10(usable)) if len(usable) else 0))
+
+
+def _non_finite(heat: Figure, levels: Array) -> list[Figure]:
+    """A black layer over the cells that are not finite."""
+    if not (is_bad := np.isposinf(levels)).any():
+        return []
+    cells = [[1 if each else None for each in row] for row in is_bad.tolist()]
+    style = {"colorscale": [[0, "black"], [1, "black"]], "showscale": False, "zmin": 0, "zmax": 1}
+    shared = {key: heat[key] for key in ("type", "x", "y", "customdata", "hoverongaps", "ygap")}
+    return [shared | style | {"z": cells, "hovertemplate": "%{y}<br>step %{customdata}<br>not finite<extra></extra>"}]
 
 
 def _distinct(labels: Sequence[str]) -> list[str]:
@@ -139,7 +155,7 @@ def _markers(findings: Sequence[Finding], row_of: dict[str, str]) -> list[Figure
                     "text": [label(each.message) for each in chosen],
                     "hovertemplate": "%{y}<br>step %{x}: %{text}<extra></extra>",
                     "mode": "markers",
-                    "marker": {"symbol": symbol, "size": 8, "color": INK, "line": {"color": "white", "width": 1}},
+                    "marker": {"symbol": symbol, "size": 9, "color": "white", "line": {"color": INK, "width": 1}},
                 }
             )
     return traces

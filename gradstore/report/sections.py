@@ -72,7 +72,9 @@ def curves(runs: Sequence[Run], axis: StepAxis) -> Markup:
             Line(run.name, colour, series.steps, np.where(is_bad, np.nan, total_norm(series.tensors)), dashes[0])
         )
         if series.backward.rows:
-            norms.append(Line(f"{run.name}: in backward", colour, series.steps, total_norm(series.backward), dashes[2]))
+            norms.append(
+                Line(f"{run.name}: in backward", colour, series.steps, total_norm(series.backward), "longdash")
+            )
         bad_steps = series.steps[is_bad]
         buckets = np.searchsorted(series.steps[edges_of(len(series.steps), MAX_ALARMS)[:-1]], bad_steps, "right")
         alarms += bad_steps[np.unique(buckets, return_index=True)[1]].tolist()
@@ -85,7 +87,7 @@ def curves(runs: Sequence[Run], axis: StepAxis) -> Markup:
 
 
 def heat_maps(runs: Sequence[Run], axis: StepAxis) -> Markup:
-    parts = [note("Each tensor's norm against its own median. Where steps share a cell, it shows their extreme.")]
+    parts = [note("Each tensor's norm against its own median. A cell shows its steps' extreme; black is not finite.")]
     for place, run in enumerate(runs):
         parts += [tag("h3", run.name)] * (len(runs) > 1)
         if names := list(run.series.tensors.rows):

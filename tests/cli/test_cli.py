@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,6 +44,12 @@ def test_several_files_make_a_chain_and_come_back(run, steps, ref):
     assert files.metadata("out.safetensors") == {"format": "pt"}
     run(f"get {cids[2]}@8 --name w -o w.npy")
     assert_same(np.load("w.npy"), steps[1]["w"])
+
+
+def test_the_help_lists_every_verb_that_has_a_file(run):
+    sources = Path(gradstore.cli.__file__).parent.glob("*.py")
+    verbs = [source.stem for source in sources if "@click.command(" in source.read_text()]
+    assert sorted(line.split()[0] for line in run("--help").out.split("Commands:\n")[1].splitlines()) == sorted(verbs)
 
 
 def test_the_store_is_the_option_then_the_environment_then_the_default(run, steps, monkeypatch):
@@ -103,6 +110,8 @@ def test_verify_exits_1_on_damage_and_get_3(run, steps):
         ("get run -o x.txt", "x.txt"),
         ("get run -o nowhere/x.npz", "folder"),
         ("fetch", "fetch"),
+        ("divrge a b", "did you mean 'diverge'"),
+        ("common", "no verb"),
         *((verb, "no store") for verb in ("log", "show", "refs", "stats", "verify", "get run -o x.npz")),
         *(
             (verb, "no store")

@@ -66,6 +66,7 @@ def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
     assert drawn(page, "norm")[1]["y"][20] == pytest.approx(tl.table(store, "bad")["norm"][20], rel=1e-5)
     assert drawn(page, "norm")[2]["x"] == [30]
     assert drawn(page, "heat-1")[0]["z"][1][20] > 2
+    assert [step for step, cell in enumerate(drawn(page, "heat-1")[1]["z"][1]) if cell] == [30]
     assert [row.split()[:3] for row in section(page, "Findings").locator("tbody tr").all_inner_texts()] == [
         ["20", "spike", "b"],
         ["30", "nonfinite", "b"],
@@ -74,7 +75,7 @@ def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
     assert {"good", "bad", "side"} <= set(page.locator("#dag .textpoint").all_text_contents())
     assert page.locator("#dag .xtick text").all_text_contents() == ["0", "19", "20", "35", "36", "39", "40"]
     assert sum(trace.get("line", {}).get("dash") == "dot" for trace in drawn(page, "dag")) == 1
-    assert (page.locator("#loss .scatterlayer path.js-line").count(), page.locator(".hm image").count()) == (2, 2)
+    assert (page.locator("#loss .scatterlayer path.js-line").count(), page.locator(".hm image").count()) == (2, 3)
 
     box = page.locator("#loss .nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 50)

@@ -1,5 +1,6 @@
 """`diff`: what differs between two versions, tensor by tensor."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -17,7 +18,8 @@ from gradstore.values.names import patterns_of, select
 class Difference:
     """One leaf that differs. The measures are those of a changed tensor, and None where a side has no payload.
 
-    `max_abs`, `relative_l2` and `cosine` cover the places where both sides are finite.
+    A difference that is not finite makes `max_abs` infinite. `relative_l2` and `cosine` cover the other places; if
+    those are equal, `relative_l2` is infinite too.
     """
 
     name: str
@@ -60,6 +62,8 @@ def diff(
         for name, x, y in load_pairs(before, after, changed):
             measures = distance(x, y)._asdict()
             del measures["l2"]
+            if measures["nonfinite"]:  # or a NaN among equal values would look like no difference
+                measures["max_abs"], measures["relative_l2"] = math.inf, measures["relative_l2"] or math.inf
             found[name] = replace(found[name], **measures, lossy=bool(before.loss(name) or after.loss(name)))
         return list(found.values())
 

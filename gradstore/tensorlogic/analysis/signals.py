@@ -11,7 +11,7 @@ from gradstore.values.dtypes import Array
 WINDOW = 64
 """How many earlier norms make a baseline; a power of two."""
 MIN_WINDOW = 5
-SPIKE_DEVIATIONS = 6
+SPIKE_DEVIATIONS = 5
 VANISHING = 1e-4
 MIN_STRETCH = 3
 

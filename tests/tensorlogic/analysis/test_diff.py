@@ -47,7 +47,8 @@ def test_odd_values_are_measured_truly(store):
     zero = only(store, np.array([1.0, 0.0]), np.array([1.0, -0.0]))
     assert (zero.first_index, zero.max_abs, zero.cosine) == ((1,), 0, 1)
     nan = only(store, np.array([np.nan, 1, 3, 4]), np.array([np.nan, np.inf, 3, 5]))
-    assert (nan.first_index, nan.differing, nan.nonfinite, nan.max_abs, nan.relative_l2) == ((1,), 2, 1, 1, 0.2)
+    assert (nan.first_index, nan.differing, nan.nonfinite, nan.max_abs, nan.relative_l2) == ((1,), 2, 1, np.inf, 0.2)
+    assert only(store, np.ones(2), np.array([1, np.nan])).relative_l2 == np.inf
     huge = only(store, np.array([3e300, 0]), np.array([3e300, 4e300]))
     assert (huge.relative_l2, huge.cosine) == pytest.approx((4 / 3, 0.6))
     assert only(store, np.array([2**62]), np.array([2**62 + 1])).max_abs == 1

@@ -84,7 +84,7 @@ def test_the_shortcuts_of_the_spike_detector_miss_nothing(rng):
     for place in range(signals.MIN_WINDOW, 3000):
         window = np.log(norms[max(place - signals.WINDOW, 0) : place])
         rise, spread = np.log(norms[place]) - np.median(window), 1.4826 * np.median(abs(window - np.median(window)))
-        expected[place] = np.exp(np.median(window)) if rise > max(np.log(8), 6 * spread) else np.nan
+        expected[place] = np.exp(np.median(window)) if rise > max(np.log(8), 5 * spread) else np.nan
     assert np.isfinite(expected).sum() > 30
     np.testing.assert_allclose(signals.spikes(norms, 8, np.ones(3000, bool)), expected)
 
