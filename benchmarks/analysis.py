@@ -12,11 +12,12 @@ import numpy as np
 import gradstore
 from benchmarks.harness import Bar, print_table, timed
 from benchmarks.scale import status_bytes
-from gradstore import report
+from gradstore import recording, report
 from gradstore import tensorlogic as tl
 from gradstore.store import DEFAULT_CACHE_BYTES
 
 VERSIONS, TENSORS = 100_000, 20
+RECORDED_VERSIONS = 10_000
 FLIP_STEP, FLIP_TENSOR = 73_219, "layers.7.weight"
 SPIKES = {step: f"layers.{step % TENSORS}.weight" for step in range(1009, VERSIONS, 4001)}
 HISTORY_SHAPE = (512, 1024, 1024)
@@ -34,6 +35,32 @@ def write_steps(folder: Path, ref: str, steps: range) -> None:
                 value[FLIP_TENSOR].view(np.uint32)[5] ^= 1
             meta = {"loss": 1 + 3 / (1 + step / 5000) + 0.1 * rng.random(), "lr": 3e-4, "run": ref}
             store.put(value, ref=ref, meta=meta, codec="lossless" if ref == "good" else "fingerprint")
+
+
+def write_recorded(folder: Path) -> None:
+    """`record` adds settings and marks to each node, which makes it slower to read."""
+    rng = np.random.default_rng(0)
+    state = {"weights": {f"layers.{n}.weight": np.zeros(64, np.float32) for n in range(TENSORS)}}
+
+    def update(state, gradients, settings):
+        return {"weights": {name: each - settings["lr"] * gradients[name] for name, each in state["weights"].items()}}
+
+    with (
+        gradstore.open(folder) as store,
+        recording.record(store, "run", state, update, codec="fingerprint") as recorder,
+    ):
+        for _ in range(RECORDED_VERSIONS - 1):
+            gradients = dict(zip(state["weights"], rng.standard_normal((TENSORS, 64), np.float32), strict=True))
+            state = recorder.update(state, gradients, {"lr": 3e-4})
+            recorder.log(loss=rng.random())
+
+
+def recorded_run(folder: Path) -> list[Bar]:
+    times = {each.__name__: median(fresh(folder, each, "run")[0] for _ in range(3)) for each in (tl.scan, tl.table)}
+    return [
+        Bar(f"{name} of a recorded run, thousand versions a second", RECORDED_VERSIONS / 1e3 / time, at_least=10)
+        for name, time in times.items()
+    ]
 
 
 def fresh(folder: Path, question, *arguments: str, **options: object) -> tuple[float, object]:
@@ -79,11 +106,14 @@ def equation_cost(folder: Path, subscripts: str, cache_bytes: int) -> tuple[floa
     return time, (status_bytes("VmHWM") - before) / 1e6
 
 
-def equations(folder: Path) -> list[Bar]:
+def write_wide(folder: Path) -> None:
     rng = np.random.default_rng(0)
     with gradstore.open(folder) as store:
         for _ in range(HISTORY_SHAPE[0]):
             store.put(rng.standard_normal(HISTORY_SHAPE[1:], np.float32), ref="run")
+
+
+def equations(folder: Path) -> list[Bar]:
     rows, bars = [], []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for subscripts, cache_bytes in (("t,tij->ij", 0), ("sij,tij->st", 0), ("sij,tij->st", DEFAULT_CACHE_BYTES)):
@@ -99,5 +129,7 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         for written in [pool.submit(write_steps, scratch / "long", ref, range(VERSIONS)) for ref in ("good", "bad")]:
             written.result()
-    bars = long_runs(scratch / "long", scratch / "report.html")
+    write_recorded(scratch / "recorded")
+    write_wide(scratch / "wide")
+    bars = long_runs(scratch / "long", scratch / "report.html") + recorded_run(scratch / "recorded")
     return bars + (equations(scratch / "wide") if Path("/proc/self/clear_refs").exists() else [])

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import gradstore
-from benchmarks.harness import Bar, print_table, timed
+from benchmarks.harness import Bar, print_table
 from gradstore import tensorlogic as tl
 
 SEED = 2
@@ -73,16 +73,12 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     with gradstore.open(scratch / "healthy") as store:
         for number, (name, (set_up, steps)) in enumerate(set_ups().items()):
             train(store, ref := f"run{number}", set_up, steps, "GradScaler" in name)
-            (time, findings), columns = timed(tl.scan, store, f"{ref}~1"), tl.table(store, f"{ref}~1", start=1)
+            findings, columns = tl.scan(store, f"{ref}~1"), tl.table(store, f"{ref}~1", start=1)
             false_findings += len(findings)
             losses = " to ".join(f"{np.mean(part):.2g}" for part in (columns["loss"][:10], columns["loss"][-10:]))
-            skipped, is_seen = (
-                sum(map(bool, columns.get("skipped", []))),
-                any(each.step > steps for each in tl.scan(store, ref)),
-            )
-            rows.append(
-                (name, steps, losses, skipped, len(findings), "yes" if is_seen else "no", f"{steps / time:,.0f}")
-            )
-    header = ("Run", "Steps", "Loss", "Skipped", "Findings", f"Sees a loss times {SPIKE}", "Versions scanned a second")
+            skipped = sum(map(bool, columns.get("skipped", [])))
+            is_seen = any(each.step > steps for each in tl.scan(store, ref))
+            rows.append((name, steps, losses, skipped, len(findings), "yes" if is_seen else "no"))
+    header = ("Run", "Steps", "Loss", "Skipped", "Findings", f"Sees a loss times {SPIKE}")
     print_table("Healthy runs", header, rows)
     return [Bar("Findings in healthy runs", false_findings, at_most=0)]

@@ -89,6 +89,18 @@ def test_diff_names_the_flipped_value_and_scan_the_nan(store):
     assert {(each.step, each.kind) for each in spread} == {(10, "nonfinite")}
 
 
+def test_two_models_that_begin_alike_are_not_said_to_have_had_equal_weights(store):
+    for depth in (1, 2):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(depth)))
+        optimizer = optim.SGD(model.parameters())
+        with record(store, f"depth{depth}", model, optimizer):
+            model(torch.ones(3)).sum().backward()
+            optimizer.step()
+    found = tl.diverge(store, "depth1", "depth2")
+    assert (found.step, found.tensors, found.cause) == (1, ["0.weight", "0.bias"], None)
+
+
 def test_a_learning_rate_that_is_a_tensor_is_named_with_its_values(store):
     for fault in ("good", "rate"):
         train(store, fault, fault, adam={"lr": torch.tensor(2.0**-7)})

@@ -66,8 +66,10 @@ class StepComparison:
         self._runs, self._nodes, self._tolerance = (ours, theirs), (a, b), tolerance
         self._step = a.step
         self._values = self._sides(None)
-        self._is_recorded = self._both_have(MARKS)
-        self.has_overlap = self._is_recorded or any(name in self._values[1].names for name in self._values[0].names)
+        self._is_recorded = _is_recorded(a) and _is_recorded(b)
+        names = self._marks("weights") if self._is_recorded else [side.names for side in self._values]
+        self._is_one_model = set(names[0]) == set(names[1])
+        self.has_overlap = any(name in names[1] for name in names[0])
 
     def divergence(self, agreed: int | None) -> Divergence | None:
         tensors = self._differing(*self._values) + self._differing_attachments()
@@ -79,7 +81,7 @@ class StepComparison:
             return Divergence(self._step, state, "initial weights", {}, agreed) if state else None
 
         a, b = self._sides(SETTINGS)
-        is_whole = all("whole" in side.names and side.scalar("whole") for side in (a, b))
+        is_whole = self._is_one_model and all("whole" in side.names and side.scalar("whole") for side in (a, b))
         if is_whole:  # then a gradient that one run lacks is no gap in its record
             tensors += self._unshared(*self._values)
         settings = [name for name in self._differing(a, b) + self._unshared(a, b) if name.split("/")[0] == "given"]
@@ -128,7 +130,7 @@ class StepComparison:
     def _differing_attachments(self) -> list[str]:
         """In those that the user chained to the history."""
         a, b = (node.fields.get("attachments", {}) for node in self._nodes)
-        own = (SETTINGS, MARKS, EDITS) if any(MARKS in each for each in (a, b)) else ()
+        own = (SETTINGS, MARKS, EDITS) if any(map(_is_recorded, self._nodes)) else ()
         shared = (
             name for name in a if name in b and name not in own and a[name].get("chained") and b[name].get("chained")
         )
@@ -161,6 +163,11 @@ class StepComparison:
             edited = [name for edits in holders for name in edits.schema.names]
         marks = self._marks("weights")
         return [name for name in edited if is_whole or all(name in each for each in marks)]
+
+
+def _is_recorded(node: Node) -> bool:
+    """A user may have an attachment of that name too."""
+    return MARKS in node.attachments and set(node.attachments[MARKS].schema.scalars) == {"weights", "buffers"}
 
 
 def _setting(side: Side, name: str) -> Any:

@@ -73,6 +73,7 @@ def test_scalars_shapes_and_chained_attachments_count_and_other_attachments_do_n
     assert parted(({"x": x, "n": 1}, None), ({"x": x.reshape(2, 2), "n": 2}, None), rtol=1) == ["x", "n"]
     assert parted(({"lr": 0.1}, None), ({"lr": 0.1 + 1e-12}, None), rtol=1e-6) is None
     assert parted((x, {"w": x}), (x, {"w": 2 * x})) is None
+    assert parted((x, {"marks": x}), (2 * x, {"marks": 2 * x})) == [""]
     chained = [{"w": gradstore.Attachment({"k": each}, chained=True)} for each in (x, 2 * x)]
     assert parted((x, chained[0]), (x, chained[1])) == ["w:k"]
 
