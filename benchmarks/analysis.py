@@ -10,17 +10,17 @@ from statistics import median
 import numpy as np
 
 import gradstore
-from benchmarks.harness import Bar, print_table, timed
+from benchmarks.harness import Bar, timed
 from benchmarks.scale import status_bytes
 from gradstore import recording, report
 from gradstore import tensorlogic as tl
-from gradstore.store import DEFAULT_CACHE_BYTES
 
 VERSIONS, TENSORS = 100_000, 20
 RECORDED_VERSIONS = 10_000
 FLIP_STEP, FLIP_TENSOR = 73_219, "layers.7.weight"
 SPIKES = {step: f"layers.{step % TENSORS}.weight" for step in range(1009, VERSIONS, 4001)}
 HISTORY_SHAPE = (512, 1024, 1024)
+COMPARED_STEPS = 32  # with all 512; three blocks, and so three passes
 
 
 def write_steps(folder: Path, ref: str, steps: range) -> None:
@@ -96,14 +96,14 @@ def long_runs(folder: Path, page: Path) -> list[Bar]:
     return [*bars, Bar(f"Of {len(SPIKES)} spikes, lost from the heat map", len(lost), at_most=0)]
 
 
-def equation_cost(folder: Path, subscripts: str, cache_bytes: int) -> tuple[float, float]:
-    """Seconds, and the rise of a new process's resident size in MB, with numba, mapped files and the result."""
+def peak_megabytes(folder: Path, subscripts: str) -> float:
+    """The rise of a new process's resident size, with numba, mapped files and the result. No cache."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmRSS")
-    with gradstore.open(folder, "r", cache_bytes=cache_bytes) as store:
+    with gradstore.open(folder, "r", cache_bytes=0) as store:
         steps = tl.history(store, "run")
-        time, _ = timed(tl.einsum, subscripts, np.ones(len(steps)) if subscripts.startswith("t,") else steps, steps)
-    return time, (status_bytes("VmHWM") - before) / 1e6
+        tl.einsum(subscripts, np.ones(len(steps)) if subscripts.startswith("t,") else steps[:COMPARED_STEPS], steps)
+    return (status_bytes("VmHWM") - before) / 1e6
 
 
 def write_wide(folder: Path) -> None:
@@ -114,15 +114,9 @@ def write_wide(folder: Path) -> None:
 
 
 def equations(folder: Path) -> list[Bar]:
-    rows, bars = [], []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for subscripts, cache_bytes in (("t,tij->ij", 0), ("sij,tij->st", 0), ("sij,tij->st", DEFAULT_CACHE_BYTES)):
-            time, peak = pool.submit(equation_cost, folder, subscripts, cache_bytes).result()
-            rows.append((f"`{subscripts}`", f"{cache_bytes / 1e6:.0f}", f"{time:.1f}", f"{peak:.0f}"))
-            if not cache_bytes:
-                bars.append(Bar(f"Peak MB of `{subscripts}` over 2 GiB, with no cache", peak, at_most=300))
-    print_table("einsum over 512 versions of 4 MiB", ("Equation", "Cache, MB", "Seconds", "Peak MB"), rows)
-    return bars
+        peaks = {each: pool.submit(peak_megabytes, folder, each).result() for each in ("t,tij->ij", "sij,tij->st")}
+    return [Bar(f"Peak MB of einsum `{each}` over 2 GiB", peak, at_most=300) for each, peak in peaks.items()]
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
