@@ -43,7 +43,7 @@ class Decoding:
     chunks: int
     chunk_bytes: int
     modes: dict[str, int]
-    """How many of the chunks take each mode of `lossless`."""
+    """How many of the chunks take each mode of `lossless`, or hold the `factors` of its level max."""
     blocks: list[str]
     """The CIDs of the raw blocks that hold the chunks."""
 
@@ -147,7 +147,7 @@ def _chain(database: _Watched, top: Operation) -> list[_Level]:
         for chunk in lossy.chunks:
             database.chunk(chunk)
         first_tiled += 1
-    for tile in range(len(levels[first_tiled].operation.chunks) if first_tiled < len(levels) else 0):
+    for tile in range(top.grid.count if first_tiled < len(levels) else 0):
         depth, count = first_tiled, 1
         while count and (exact := level(depth)):
             depth, count = depth + 1, max(count - 1, _note_tile(database, exact, tile))
@@ -157,10 +157,15 @@ def _chain(database: _Watched, top: Operation) -> list[_Level]:
 def _note_tile(database: _Watched, level: _Level, tile: int) -> int:
     """How many bases the tile's chunk needs."""
     operation, (rows, columns) = level.operation, level.operation.grid.shape(tile)
+    if not level.chunks:
+        for chunk in operation.shared_chunks:
+            level.chunks.append(chunk)
+            level.modes["factors"] += 1
+            database.chunk(chunk)
     level.chunks.append(operation.chunks[tile])
     data, tile_bytes = database.chunk(level.chunks[-1]), rows * columns * operation.spec.dtype.word_size
     if isinstance(operation.codec, Lossless):
-        level.modes["raw" if len(data) == tile_bytes else _MODES[modes.header(data)[0]]] += 1
+        level.modes["raw" if len(data) == tile_bytes else _MODES[modes.header(data).mode]] += 1
     return operation.tile_codec.reach(data, tile_bytes)
 
 

@@ -40,6 +40,16 @@ def test_a_tile_that_needs_no_base_does_not_count_its_bases_blocks(store, rng, r
     assert [each.chunks for each in tensor.operations] == [1, 2]
 
 
+def test_the_factors_that_all_tiles_share_are_counted_once(store, rng, reads):
+    low_rank = rng.normal(size=(600, 4)) @ rng.normal(size=(4, 512)) + 0.01 * rng.normal(size=(600, 512))
+    cid = store.put(low_rank.astype("f4"), codec="lossless:level=max")
+    [operation] = assert_tells_what_a_get_reads(store, reads, cid).tensors[0].operations
+    assert (operation.modes, operation.chunk_bytes) == (
+        {"factors": 1, "predicted": 2},
+        store.info(cid).tensors[""].stored_bytes,
+    )
+
+
 def test_a_lossy_chain_shows_its_keyframe_and_the_measured_error(store, rng, reads):
     steps = trajectory(rng, 3)
     store.put(steps[0], ref="run")
