@@ -9,9 +9,11 @@ import gradstore
 from gradstore import tensorlogic
 from gradstore.cli.common import given_or_only, json_option, open_store, optional_revision, progress_bar
 from gradstore.cli.output import meta_text, print_csv, print_json_list, table, version_fields
-from gradstore.tensorlogic.analysis.columns import Column
+from gradstore.values.dtypes import Array
 
 ROWS_AT_ONCE = 1000
+
+Column = Array | list[Any]
 
 
 @click.command("log")

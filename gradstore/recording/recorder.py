@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
 from gradstore.history.refs import check_name
@@ -29,7 +30,7 @@ from gradstore.values.names import patterns_of, select
 class Options:
     """The keywords of every `record`; docs/recording.md explains them."""
 
-    codec: CodecLike = "lossless"
+    codec: CodecLike | Compressor = "lossless"
     snapshot_every: int = 1000
     every: int = 1
     names: str | Iterable[str] | None = None
@@ -40,7 +41,8 @@ class Options:
     queue_bytes: int = 1 << 30
 
     def __post_init__(self) -> None:
-        codec_chooser(self.codec)
+        if not isinstance(self.codec, Compressor):
+            codec_chooser(self.codec)
         for name, least in (("snapshot_every", 1), ("every", 1), ("window", 0), ("start_step", 0), ("queue_bytes", 0)):
             value = getattr(self, name)
             if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):

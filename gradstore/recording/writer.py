@@ -8,6 +8,7 @@ from typing import Any
 
 from multiformats import CID
 
+from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured
@@ -86,7 +87,7 @@ class Queue:
 class Writer:
     """Appends steps to a ref. With a window, they go there as fingerprints, and the last few are held back."""
 
-    def __init__(self, store: Store, ref: str, codec: CodecLike, window: int) -> None:
+    def __init__(self, store: Store, ref: str, codec: CodecLike | Compressor, window: int) -> None:
         self._store, self._ref, self._codec = store, ref, codec
         self._window: deque[tuple[CID | None, Step]] = deque(maxlen=window)
         self._was_finite = True
@@ -117,7 +118,7 @@ class Writer:
         self._store.set_ref(ref, str(parent))
         return ref
 
-    def _put(self, step: Step, parent: CID | None, ref: str | None, codec: CodecLike) -> CID:
+    def _put(self, step: Step, parent: CID | None, ref: str | None, codec: CodecLike | Compressor) -> CID:
         parents = [parent] if parent else []
         return self._store.put(
             step.gradients,

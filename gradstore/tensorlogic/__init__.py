@@ -1,14 +1,18 @@
 """Tensors to versions and back, and questions about whole histories: where runs part, and what went wrong."""
 
-from gradstore.tensorlogic.analysis.aggregation import aggregate
-from gradstore.tensorlogic.analysis.causes import Divergence
-from gradstore.tensorlogic.analysis.columns import table
-from gradstore.tensorlogic.analysis.contraction import einsum
-from gradstore.tensorlogic.analysis.differences import Difference, diff
-from gradstore.tensorlogic.analysis.divergence import diverge
-from gradstore.tensorlogic.analysis.explanation import Decoding, Explanation, TensorPlan, explain
-from gradstore.tensorlogic.analysis.findings import Finding, scan
-from gradstore.tensorlogic.analysis.histories import History, history
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradstore.tensorlogic.analysis.aggregation import aggregate
+    from gradstore.tensorlogic.analysis.causes import Divergence
+    from gradstore.tensorlogic.analysis.columns import table
+    from gradstore.tensorlogic.analysis.contraction import einsum
+    from gradstore.tensorlogic.analysis.differences import Difference, diff
+    from gradstore.tensorlogic.analysis.divergence import diverge
+    from gradstore.tensorlogic.analysis.explanation import Decoding, Explanation, TensorPlan, explain
+    from gradstore.tensorlogic.analysis.findings import Finding, scan
+    from gradstore.tensorlogic.analysis.histories import History, history
 
 __all__ = [
     "Decoding",
@@ -27,3 +31,27 @@ __all__ = [
     "scan",
     "table",
 ]
+
+_HOMES = {
+    "aggregation": ("aggregate",),
+    "causes": ("Divergence",),
+    "columns": ("table",),
+    "contraction": ("einsum",),
+    "differences": ("Difference", "diff"),
+    "divergence": ("diverge",),
+    "explanation": ("Decoding", "Explanation", "TensorPlan", "explain"),
+    "findings": ("Finding", "scan"),
+    "histories": ("History", "history"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each analysis is imported when it is first used, so that `import gradstore` stays light."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.analysis.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
