@@ -1,7 +1,8 @@
 """A content-addressed store for gradients: every step of a training run, exact to the bit.
 
 Guarantees: a put that has returned is on disk, and one that fails leaves no visible trace; every block is
-checked against its CID when it is read; versions are never rewritten; reading runs no code from the store.
+checked against its CID when it is read; versions are never rewritten; nothing is deleted that was not dropped or
+expired; reading runs no code from the store.
 
 Vocabulary: a *version* is one stored value with its step, meta and *parents*. A *revision* is any way to
 name one, such as a CID, a *ref* or `ref@step`. A *digest* names content, whatever its *codec*. A tensor may
@@ -9,6 +10,7 @@ be coded against a *base*, an earlier tensor. All of it lies in *blocks* of at m
 """
 
 from gradstore import codecs, tensorlogic
+from gradstore.blocks.compaction import CompactReport
 from gradstore.codecs.compressed import Compressed
 from gradstore.codecs.compressor import Compressor
 from gradstore.errors import (
@@ -23,10 +25,15 @@ from gradstore.errors import (
     StorageError,
 )
 from gradstore.history.content import TensorInfo
+from gradstore.history.retention.dropping import DropReport
+from gradstore.history.retention.expiring import ExpireReport
+from gradstore.history.retention.rescuing import RescueReport
+from gradstore.history.retention.sweeping import GcReport
 from gradstore.history.usage import Stats, Usage
 from gradstore.history.version import AttachmentInfo, Version
 from gradstore.store import Store, open
-from gradstore.tensorlogic.verify import Problem, VerifyReport
+from gradstore.tensorlogic.checks import Problem
+from gradstore.tensorlogic.verify import VerifyReport
 from gradstore.tensorlogic.write import Attachment
 
 __version__ = "0.1.0"
@@ -34,17 +41,22 @@ __version__ = "0.1.0"
 __all__ = [
     "Attachment",
     "AttachmentInfo",
+    "CompactReport",
     "Compressed",
     "Compressor",
     "ConflictError",
     "CorruptError",
+    "DropReport",
+    "ExpireReport",
     "FormatVersionError",
+    "GcReport",
     "GradStoreError",
     "InvalidInputError",
     "LimitError",
     "NoPayloadError",
     "NotFoundError",
     "Problem",
+    "RescueReport",
     "Stats",
     "StorageError",
     "Store",

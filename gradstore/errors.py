@@ -23,11 +23,11 @@ class InvalidInputError(GradStoreError, ValueError):
 
 
 class NoPayloadError(GradStoreError):
-    """The version exists, but holds only a fingerprint of the tensor: pick another version."""
+    """The version exists, but has expired, or holds only a fingerprint of the tensor: pick another version."""
 
 
 class ConflictError(GradStoreError):
-    """A ref is not where the caller expected: read it again and decide."""
+    """A ref is not where the caller expected, or another process is in the way: look again and decide."""
 
 
 class CorruptError(GradStoreError):

@@ -8,12 +8,17 @@ from typing import Any, Literal
 
 from multiformats import CID
 
+from gradstore.blocks.compaction import CompactReport, compact
 from gradstore.blocks.database import Database
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history import commit, refs
 from gradstore.history.ancestry import line
+from gradstore.history.retention.dropping import DropReport, drop
+from gradstore.history.retention.expiring import ExpireReport, expire
+from gradstore.history.retention.rescuing import RescueReport, rescue
+from gradstore.history.retention.sweeping import GcReport, gc
 from gradstore.history.revisions import Revision, label, locate, resolve
 from gradstore.history.usage import Stats, count_usage
 from gradstore.history.version import Version, loaded_version
@@ -136,6 +141,32 @@ class Store:
     def set_ref(self, name: str, revision: Revision, *, expect: Revision | EllipsisType | None = ...) -> None:
         """Point a ref at a version. With `expect`, only if it is there now; `expect=None` means it must be new."""
         commit.set_ref(self._database, name, resolve(self._database, revision), expect)
+
+    def drop(self, *names: Revision, heads: bool = False, dry_run: bool = False) -> DropReport:
+        """Remove refs, or unnamed heads by CID, or with `heads` all of those. `gc` then frees what only they kept."""
+        return drop(self._database, names, heads, dry_run)
+
+    def expire(
+        self, name: Revision, *, keep_last: int | None = None, keep_every: int | None = None, dry_run: bool = False
+    ) -> ExpireReport:
+        """Let the payloads of a ref or unnamed head go, for good. Nodes, digests, statistics and meta stay.
+
+        It keeps the newest `keep_last` versions (by default one), the steps that are multiples of `keep_every`, what
+        restoring those needs in a recorded run, and what other refs and heads need. `gc` then frees the rest.
+        """
+        return expire(self._database, name, keep_last, keep_every, dry_run)
+
+    def gc(self, *, dry_run: bool = False, progress: Progress | None = None) -> GcReport:
+        """Delete what was dropped or has expired, and what failed puts left behind. Writers may go on meanwhile."""
+        return gc(self._database, dry_run, progress)
+
+    def compact(self, *, dry_run: bool = False) -> CompactReport:
+        """Give the room that `gc` has made back to the file system. No other process may have the store open."""
+        return compact(self._database, dry_run)
+
+    def rescue(self) -> RescueReport:
+        """Rebuild damaged records, and keep each version to which nothing leads as an unnamed head."""
+        return rescue(self._database)
 
     def close(self) -> None:
         """Let go of the files and the cache; harmless to repeat."""

@@ -139,7 +139,7 @@ def test_closing_under_readers_gives_them_an_error_and_no_crash(store):
             handle.close()
             for reader in readers:
                 reader.result()
-    assert not any(each.folder == store.path for each in gradstore.blocks.environment._environments.values())
+    assert not any(each.folder == store.path for each in gradstore.blocks.environment._environments)
 
 
 WRITER = """

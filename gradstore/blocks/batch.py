@@ -6,9 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gradstore.blocks.database import Database
-from gradstore.blocks.records import Records
-from gradstore.errors import InvalidInputError
+from gradstore.blocks.database import Database, View
+from gradstore.blocks.leases import Lease
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
@@ -16,6 +15,7 @@ from gradstore.runtime.forks import no_fork
 MIN_COMMIT_BYTES = 1 << 19
 MAX_COMMIT_BYTES = 8 << 20  # LMDB holds a copy of a transaction until it commits
 MAX_QUEUED_BYTES = 16 << 20
+UNLEASED_BYTES = 16 << 20  # a smaller put is seldom met by a gc, and is soon done again
 
 
 def node_block(node: Any) -> tuple[Link, bytes]:
@@ -26,10 +26,11 @@ def node_block(node: Any) -> tuple[Link, bytes]:
 class Batch:
     """Use it in a `with` block, inside `no_fork`. Blocks reach the disk early; nothing leads to them until `commit`."""
 
-    def __init__(self, database: Database) -> None:
-        if not database.writable:
-            raise InvalidInputError(f"the store at {database.folder} was opened with mode='r'")
+    def __init__(self, database: Database, leased_at_once: bool = False) -> None:
+        database.check_writable()
         self._database = database
+        self._lease, self._unleased_bytes = Lease(database.folder), 0 if leased_at_once else UNLEASED_BYTES
+        self._unleased: list[Link] = []
         self._writer: threading.Thread | None = None
         self._changed = threading.Condition(threading.Lock())  # guards all that follows
         self._queue: deque[tuple[Link, bytes]] = deque()
@@ -44,7 +45,10 @@ class Batch:
         with self._changed:
             self._queue.clear()
             self._queued_bytes = 0
-        self._stop_writer()
+        try:
+            self._stop_writer()
+        finally:
+            self._lease.end()
 
     def add(self, link: Link, data: bytes) -> Link:
         with self._changed:
@@ -57,13 +61,13 @@ class Batch:
             if worth_a_commit := self._queued_bytes >= MIN_COMMIT_BYTES:
                 self._changed.notify_all()
         if worth_a_commit and not self.start_writer():
-            self._database.write(self._take())
+            self._write_early()
         return link
 
     def add_node(self, node: Any) -> Link:
         return self.add(*node_block(node))
 
-    def commit(self, update: Callable[[Records], None], *last: tuple[Link, bytes]) -> None:
+    def commit(self, update: Callable[[View], None], *last: tuple[Link, bytes]) -> None:
         """Write the `last` blocks and run `update`, both or neither, after all others; wait for the disk."""
         self._stop_writer()
         if self._error:
@@ -94,11 +98,20 @@ class Batch:
                     self._changed.wait_for(lambda: self._closing or self._queued_bytes >= MIN_COMMIT_BYTES)
                     if self._closing and self._queued_bytes <= MAX_COMMIT_BYTES:  # `commit` takes the rest along
                         return
-                self._database.write(self._take())
+                self._write_early()
         except BaseException as error:
             with self._changed:
                 self._error = error
                 self._changed.notify_all()
+
+    def _write_early(self) -> None:
+        blocks = self._take()
+        self._unleased += [link for link, _ in blocks]
+        self._unleased_bytes -= sum(len(data) for _, data in blocks)
+        if self._unleased_bytes < 0:
+            self._lease.add(self._unleased)
+            self._unleased = []
+        self._database.write(blocks)
 
     def _take(self) -> list[tuple[Link, bytes]]:
         blocks = []

@@ -2,29 +2,37 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import lmdb
 
-from gradstore.blocks import environment
-from gradstore.blocks.records import Records, keys_under, seal
-from gradstore.errors import CorruptError, FormatVersionError, LimitError, StorageError
+from gradstore.blocks import environment, leases, locks, mounts, pages
+from gradstore.blocks.folder import DATA_FILE, remove_asides
+from gradstore.blocks.records import Records, first_records, keys_under
+from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError, LimitError, StorageError
 from gradstore.ipld import dagcbor
-from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
+from gradstore.ipld.link import LINK_BYTES, MAX_BLOCK_BYTES, Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.memory import unmap_file_pages
 
 T = TypeVar("T")
 
 FORMAT = 1
+FORMAT_KEY = b"format"
 
-_FORMAT_KEY = b"format"
 _BLOCK_PREFIX = b"b"
 _UNMAP_BYTES = 1 << 16
 _PARSED_BYTES = 16 << 20
 _RESIDENT_BYTES = 32 << 20
+
+
+class BadBlockError(CorruptError):
+    """Its arguments are the block's link, and what is wrong with it."""
+
+    def __str__(self) -> str:
+        return "block {} is {}".format(*self.args)
 
 
 def _key(binary: bytes) -> bytes:
@@ -32,10 +40,14 @@ def _key(binary: bytes) -> bytes:
     return _BLOCK_PREFIX + binary[::-1]
 
 
+def _is_block(key: bytes) -> bool:
+    return key.startswith(_BLOCK_PREFIX) and len(key) == len(_BLOCK_PREFIX) + LINK_BYTES
+
+
 def _find(txn: lmdb.Transaction, link: Link) -> memoryview:
     block = cast("memoryview | None", txn.get(_key(link.binary)))
     if block is None or len(block) > MAX_BLOCK_BYTES:
-        raise CorruptError(f"block {link} is {'missing' if block is None else 'damaged: it is too long'}")
+        raise BadBlockError(link, "missing" if block is None else "damaged: it is too long")
     return block
 
 
@@ -56,7 +68,7 @@ class Database:
         self.parsed: Cache[Any] = Cache(_PARSED_BYTES)
         """What higher layers have made of blocks that many versions share, by those blocks' links."""
         self._bytes_read = 0
-        initial = {_FORMAT_KEY: seal(_FORMAT_KEY, b"gradstore %d" % FORMAT)}
+        initial = first_records(FORMAT_KEY, b"gradstore %d" % FORMAT)
         self._environment = environment.attach(folder, initial if writable else None)
         self._attached = weakref.finalize(self, environment.abandoned.append, self._environment)
         self._attached.atexit = False
@@ -64,6 +76,7 @@ class Database:
             self._check_format()
             if writable and not self._environment.writable:
                 raise StorageError(f"the store at {folder} is read-only; open it with mode='r'")
+            mounts.warn_if_remote(folder)
         except BaseException:
             self.close()
             raise
@@ -77,18 +90,36 @@ class Database:
             raise environment.closed(self.folder)
         return self._environment.transact(work, write, durable)
 
-    def write(self, blocks: Sequence[tuple[Link, bytes]], update: Callable[[Records], None] | None = None) -> None:
-        """Add blocks and update records, in one transaction. With an update, it and all before it are on disk."""
+    def check_writable(self, dry_run: bool = False) -> None:
+        if not self.writable and not dry_run:
+            raise InvalidInputError(f"the store at {self.folder} was opened with mode='r'")
+
+    def read(self, work: Callable[["View"], T]) -> T:
+        """Run `work` on one consistent view of the blocks and records."""
+        return self.transact(lambda txn: work(View(self, txn)))
+
+    def change(self, work: Callable[["View"], T]) -> T:
+        """Run `work` while other writers wait. Its changes are made whole, and are on disk, or not at all."""
+        self.check_writable()
+        return self.transact(lambda txn: View(self, txn).apply(work), write=True, durable=True)
+
+    def alone(self, work: Callable[[environment.Environment], T]) -> T:
+        if not self._attached.alive:
+            raise environment.closed(self.folder)
+        return self._environment.alone(work)
+
+    def write(self, blocks: Sequence[tuple[Link, bytes]], update: Callable[["View"], None] | None = None) -> None:
+        """Add blocks and then update records, in one transaction. With an update, it and all before it are on disk."""
 
         def work(txn: lmdb.Transaction) -> None:
-            if update:
-                update(Records(txn))
             for link, data in blocks:
                 if len(data) > MAX_BLOCK_BYTES:
                     raise LimitError(f"a block of {len(data)} bytes is over the limit of {MAX_BLOCK_BYTES}")
                 key = _key(link.binary)
                 if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: len(data) + 1]) != data:
                     txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
+            if update:
+                View(self, txn).apply(update)
 
         self.transact(work, write=True, durable=update is not None)
 
@@ -107,7 +138,7 @@ class Database:
             if not _pair_matches(links, blocks):
                 for link, block in zip(links, blocks, strict=True):
                     if not link.matches(block):
-                        raise CorruptError(f"block {link} is damaged: its bytes do not match its CID")
+                        raise BadBlockError(link, "damaged: its bytes do not match its CID")
             result = use(blocks)
             for block in blocks:
                 self._bytes_read += len(block)
@@ -120,6 +151,9 @@ class Database:
     def node(self, link: Link) -> Any:
         return dagcbor.decode_own(self.get(link))
 
+    def has(self, link: Link) -> bool:
+        return self.size(link) is not None
+
     def size(self, link: Link) -> int | None:
         """The length of a block, or None if it is not here."""
         return self.transact(lambda txn: None if (data := txn.get(_key(link.binary))) is None else len(data))
@@ -128,11 +162,33 @@ class Database:
         """The links of all blocks whose binary CID ends so."""
         return self.transact(lambda txn: [Link(key[:0:-1]) for key in keys_under(txn, _key(ending))])
 
+    def check_pages(self) -> None:
+        """Check LMDB's own pages, in which damage can hide keys, or make a write destroy others."""
+        self.transact(lambda _: pages.check_pages(str(self.folder / DATA_FILE)))
+
+    def sizes(self, use: Callable[[Iterator[tuple[Link, int]]], T]) -> T:
+        """Call `use` with the link and length of every block, none of which is read. Call `check_pages` first."""
+        found = pages.sizes(str(self.folder / DATA_FILE))
+        blocks = ((Link(key[:0:-1]), size) for key, size in found if _is_block(key))
+        return self.transact(lambda _: use(blocks))
+
+    def clear_leftovers(self) -> None:
+        """Remove what killed processes have left, apart from blocks."""
+
+        def work(_: lmdb.Transaction) -> None:
+            leases.remove_abandoned(self.folder)
+            with locks.exclusive(self.folder) as is_locked:
+                if is_locked:
+                    remove_asides(self.folder)
+
+        self.transact(work)
+        self._environment.free_dead_readers()
+
     def disk_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.folder.glob("*.mdb"))
 
     def _check_format(self) -> None:
-        name, _, number = (self.records(lambda records: records.get(_FORMAT_KEY)) or b"").partition(b" ")
+        name, _, number = (self.records(lambda records: records.get(FORMAT_KEY)) or b"").partition(b" ")
         if name != b"gradstore" or not number.isdigit():
             raise CorruptError(f"{self.folder} has no format record: it is damaged, or another program's database")
         if int(number) > FORMAT:
@@ -140,3 +196,32 @@ class Database:
                 f"the store at {self.folder} has format {int(number)}, and this release reads up to {FORMAT}; "
                 "upgrade gradstore"
             )
+
+
+class View(Database):
+    """A database as one transaction sees it. It must not outlive that."""
+
+    def __init__(self, database: Database, txn: lmdb.Transaction) -> None:
+        self.__dict__.update(database.__dict__)
+        self._txn = txn
+        self.held = Records(txn)
+
+    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
+        return work(self._txn)
+
+    def records(self, work: Callable[[Records], T]) -> T:
+        return work(self.held)
+
+    def apply(self, change: Callable[["View"], T]) -> T:
+        result = change(self)
+        self.held.save()
+        return result
+
+    def require(self, link: Link) -> None:
+        """Fail the change unless the block is here. It asks by writing, since py-lmdb's `get` reads a block whole."""
+        if self._txn.put(_key(link.binary), b"", overwrite=False):
+            raise BadBlockError(link, "missing")
+
+    def delete(self, link: Link) -> bool:
+        """Whether the block was here."""
+        return bool(self._txn.delete(_key(link.binary)))

@@ -1,16 +1,20 @@
 """One LMDB environment for each store in a process, shared by all its handles and closed around a fork."""
 
+import errno
 import os
+import shutil
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import lmdb
 
-from gradstore.blocks.folder import DATA_FILE, LOCK_FILE, identify
+from gradstore.blocks import locks, pages
+from gradstore.blocks.folder import DATA_FILE, LOCK_FILE, identify, reserve_lock_file
 from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, StorageError
 from gradstore.runtime.forks import SharedLock, before_fork, no_fork
 
@@ -19,6 +23,8 @@ T = TypeVar("T")
 MAP_BYTES = 1 << 36  # address space only; it doubles when it is full
 CAPPED_MAP_BYTES = 1 << 26
 MAX_READERS = 2048
+READER_BYTES = 64
+NEARLY_FULL_BYTES = 1 << 20
 
 _DAMAGE = (
     lmdb.CorruptedError,
@@ -34,10 +40,11 @@ _DAMAGE = (
 class Environment:
     """Runs transactions. Get one from `attach`, and give it back with `detach`."""
 
-    def __init__(self, folder: Path, identity: tuple[int, int]) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.identity = identity
         self.handles = 0
+        self._folder_identity = _identity(folder)
+        self._data_identity = (0, 0)
         self._lmdb: lmdb.Environment | None = None
         self._opening = threading.Lock()
         self._in_use = SharedLock()
@@ -60,17 +67,46 @@ class Environment:
                         with self._open().begin(write=write, buffers=True) as txn:
                             result = work(txn)
                         if durable:
-                            self._open().sync(True)
+                            self._sync()
                         return result
                 except (lmdb.MapFullError, lmdb.MapResizedError):
                     self._map_bytes = 2 * map_bytes
                     self.close()
                 except (lmdb.Error, OSError) as error:
                     _forget_locals(error)
+                    if write:  # LMDB refuses all work once it has failed to write its header
+                        self.close()
                     raise _translate(error, self.folder) from error
                 except BaseException as error:
                     _forget_locals(error)
                     raise
+
+    def alone(self, work: Callable[["Environment"], T]) -> T:
+        """Run `work` with the files closed, while other threads, and processes that want to open them, wait."""
+        with no_fork(), self._in_use.seize():
+            self.close()
+            try:
+                with locks.exclusive(self.folder) as is_locked:
+                    if not is_locked:
+                        raise StorageError(f"the file system of {self.folder} has no locks to keep others out with")
+                    self._check_folder()
+                    return work(self)
+            except (lmdb.Error, OSError) as error:
+                raise _translate(error, self.folder) from error
+
+    def free_dead_readers(self) -> None:
+        """A reader that was killed keeps its pages from being used again."""
+        self.transact(lambda _: self._open().reader_check())
+
+    def serves(self, folder: Path) -> bool:
+        """Whether this is the environment of the store in `folder`. While it is closed, its file may be compacted."""
+        with suppress(OSError):
+            if _identity(folder) == self._folder_identity:
+                with self._opening:
+                    if self._lmdb is None:
+                        return self.folder.samefile(folder)
+                    return _identity(folder / DATA_FILE) == self._data_identity
+        return False
 
     def close(self) -> None:
         """Let go of the files until the next transaction."""
@@ -86,37 +122,55 @@ class Environment:
                     self._lmdb = self._connect()
         return self._lmdb
 
+    def _sync(self) -> None:
+        try:
+            self._open().sync(True)
+        except lmdb.Error as error:
+            raise StorageError(
+                f"{_translate(error, self.folder)}. The change has been made, but a power cut may undo it"
+            ) from error
+
+    def _check_folder(self) -> None:
+        if not self.handles:
+            raise closed(self.folder)
+        if _identity(self.folder) != self._folder_identity:
+            raise StorageError(f"the store at {self.folder} was replaced by another; open it again")
+
     def _lockable(self) -> bool:
         lock = os.path.join(self.folder, LOCK_FILE)
         return os.access(lock if os.path.exists(lock) else self.folder, os.W_OK)
 
     def _connect(self) -> lmdb.Environment:
-        if not self.handles:
-            raise closed(self.folder)
-        data = os.path.join(self.folder, DATA_FILE)
-        status = os.stat(data)
-        if (status.st_dev, status.st_ino) != self.identity:
-            raise StorageError(f"the store at {self.folder} was replaced by another; open it again")
-        while self._map_bytes < status.st_size:
-            self._map_bytes *= 2
-        writable = self.writable
-        environment = lmdb.open(
-            str(self.folder),
-            map_size=self._map_bytes,
-            readonly=not writable,
-            lock=writable or self._lockable(),
-            create=False,
-            mode=0o666,
-            metasync=False,
-            max_readers=MAX_READERS,
-        )
+        data, writable = self.folder / DATA_FILE, self.writable
+        with locks.exclusive(self.folder):  # the gate: nobody opens the files while they are being compacted
+            self._check_folder()
+            self._data_identity = identify(self.folder, None)
+            while self._map_bytes < data.stat().st_size:
+                self._map_bytes *= 2
+            if lockable := writable or self._lockable():
+                reserve_lock_file(self.folder, MAX_READERS * READER_BYTES)
+            environment = lmdb.open(
+                str(self.folder),
+                map_size=self._map_bytes,
+                readonly=not writable,
+                lock=lockable,
+                create=False,
+                mode=0o666,
+                metasync=False,
+                max_readers=MAX_READERS,
+            )
         try:
-            _refuse_cut_file(environment, data)
+            pages.check_header(str(data))
             environment.reader_check()
         except BaseException:
             environment.close()
             raise
         return environment
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
 
 
 def closed(folder: Path) -> InvalidInputError:
@@ -130,22 +184,6 @@ def _forget_locals(error: BaseException | None) -> None:
         error = error.__cause__
 
 
-def _refuse_cut_file(environment: lmdb.Environment, data: str) -> None:
-    """LMDB opens a cut file and later dies of SIGBUS. A healthy file can be short too, by its free pages."""
-    with open(data, "rb", buffering=0) as file:
-        page_bytes = int.from_bytes(file.read(44)[40:], "little")  # `stat()` would read pages that may be gone
-    expected = (environment.info()["last_pgno"] + 1) * page_bytes
-    if os.path.getsize(data) < expected:
-        from lmdb import verify
-
-        try:
-            problems = verify.verify(data)
-        except verify.VerifyError as error:
-            problems = [str(error)]
-        if problems and os.path.getsize(data) < expected:
-            raise CorruptError(f"{data} is cut short: it has {os.path.getsize(data)} of {expected} bytes")
-
-
 def _address_space_is_capped() -> bool:
     if os.name != "posix":
         return True  # Windows gives the file the whole size of the map
@@ -156,14 +194,27 @@ def _address_space_is_capped() -> bool:
 
 def _translate(error: Exception, folder: Path) -> GradStoreError:
     if isinstance(error, _DAMAGE):
+        with suppress(OSError):
+            try:
+                pages.check_header(str(folder / DATA_FILE))
+            except CorruptError as plainer:
+                return plainer
         return CorruptError(f"{folder / DATA_FILE} is damaged, or is no LMDB file: {error}")
-    cause = error.strerror if isinstance(error, OSError) else error
-    if "Input/output error" in str(error):  # what LMDB makes of a short write
-        cause = f"{cause}; is the disk full?"
+    cause = error.strerror if isinstance(error, OSError) else str(error)
+    if os.strerror(errno.ENOSPC) in str(error) or (os.strerror(errno.EIO) in str(error) and _is_full(folder)):
+        cause = "the disk is full; make room on it, or inside the store with drop or expire, and gc"
+    elif os.strerror(errno.EIO) in str(error):  # also what LMDB makes of a short write
+        cause = f"{cause}; is the disk failing, or a quota used up?"
     return StorageError(f"cannot use the store at {folder}: {cause}")
 
 
-_environments: dict[tuple[int, int], Environment] = {}
+def _is_full(folder: Path) -> bool:
+    with suppress(OSError):
+        return shutil.disk_usage(folder).free < NEARLY_FULL_BYTES
+    return False
+
+
+_environments: list[Environment] = []
 _registry_lock = threading.Lock()
 abandoned: deque[Environment] = deque()
 """Environments whose handle was never closed. The collector, which may take no lock, leaves them here."""
@@ -175,10 +226,13 @@ def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> Environment:
         detach()
     with no_fork(), _registry_lock:
         try:
-            identity = identify(folder, initial)
+            identify(folder, initial)
+            if environment := next((each for each in _environments if each.serves(folder)), None):
+                pages.check_header(str(folder / DATA_FILE))  # it may have been cut since it was opened
+            else:
+                _environments.append(environment := Environment(folder))
         except (lmdb.Error, OSError) as error:
             raise _translate(error, folder) from error
-        environment = _environments[identity] = _environments.get(identity) or Environment(folder, identity)
         environment.folder = folder
         environment.handles += 1
         return environment
@@ -193,12 +247,12 @@ def detach(*environments: Environment) -> None:
             environment.handles -= 1
             if not environment.handles:
                 environment.close()
-                del _environments[environment.identity]
+                _environments.remove(environment)
 
 
 def _close_all() -> None:
     # A child that closes an inherited environment frees its parent's reader slots.
-    for environment in _environments.values():
+    for environment in _environments:
         environment.close()
 
 

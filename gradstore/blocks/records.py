@@ -1,6 +1,13 @@
-"""Records: the small mutable values of a store. LMDB has no checksums, so each carries its own."""
+"""Records: the small mutable values of a store. LMDB has no checksums, so each carries its own.
 
+A checksum cannot speak for a record that damage has hidden, so the record `state` keeps a tally of all the others.
+"""
+
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
 
 import lmdb
 from blake3 import blake3
@@ -8,6 +15,25 @@ from blake3 import blake3
 from gradstore.errors import CorruptError
 
 CHECK_BYTES = 16
+STATE_KEY = b"state"
+
+_FIRST_KEY = b"c"  # blocks lie below it, and records from it on
+_STATE = struct.Struct(f"<{CHECK_BYTES}s2Q")
+_WAY_OUT = "restore the store from a copy, or let `rescue` rebuild its records"
+
+
+class State(NamedTuple):
+    tally: bytes = bytes(CHECK_BYTES)
+    """The XOR of the checksums of all other records."""
+    sweeps: int = 0
+    """How many transactions have deleted blocks."""
+    collector: int = 0
+    """The random number of the gc that is under way, or 0."""
+
+    def toggled(self, sealed: bytes) -> "State":
+        """With a record added to the tally, or taken out of it."""
+        tally = int.from_bytes(self.tally) ^ int.from_bytes(sealed[-CHECK_BYTES:])
+        return State(tally.to_bytes(CHECK_BYTES), self.sweeps, self.collector)
 
 
 def seal(key: bytes, value: bytes) -> bytes:
@@ -18,28 +44,106 @@ def seal(key: bytes, value: bytes) -> bytes:
 def unseal(key: bytes, sealed: bytes) -> bytes:
     value = sealed[:-CHECK_BYTES]
     if seal(key, value) != sealed:
-        raise CorruptError(f"the record {key.decode(errors='backslashreplace')!r} fails its checksum")
+        raise CorruptError(f"the record {key.decode(errors='backslashreplace')!r} fails its checksum; {_WAY_OUT}")
     return value
 
 
+def first_records(key: bytes, value: bytes) -> dict[bytes, bytes]:
+    """The keys and values of a database that holds one record, and its tally."""
+    sealed = seal(key, value)
+    return {key: sealed, STATE_KEY: seal(STATE_KEY, _STATE.pack(*State().toggled(sealed)))}
+
+
 class Records:
-    """The records as one transaction sees them."""
+    """The records as one transaction sees them. One that changes them ends with `save`."""
 
     def __init__(self, txn: lmdb.Transaction) -> None:
         self._txn = txn
+        self._state: State | None = None
+        self._changed = False
 
     def get(self, key: bytes) -> bytes | None:
         sealed = self._txn.get(key)
         return None if sealed is None else unseal(key, bytes(sealed))
 
     def put(self, key: bytes, value: bytes) -> None:
-        self._txn.put(key, seal(key, value))
+        self.state = self.state.toggled(sealed := seal(key, value))
+        if (old := self._txn.replace(key, sealed)) is not None:
+            self.state = self.state.toggled(bytes(old))
 
-    def delete(self, key: bytes) -> None:
-        self._txn.delete(key)
+    def delete(self, key: bytes) -> bool:
+        """Whether it was there."""
+        if (old := self._txn.pop(key)) is not None:
+            self.state = self.state.toggled(bytes(old))
+        return old is not None
 
-    def keys(self, prefix: bytes) -> list[bytes]:
-        return list(keys_under(self._txn, prefix))
+    def keys(self, prefix: bytes, most: int | None = None) -> list[bytes]:
+        return list(islice(keys_under(self._txn, prefix), most))
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            if len(packed := self.get(STATE_KEY) or b"") != _STATE.size:
+                raise CorruptError(f"the record 'state' is missing; {_WAY_OUT}")
+            self._state = State._make(_STATE.unpack(packed))
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state, self._changed = state, True
+
+    def save(self) -> None:
+        if self._changed:
+            self._txn.put(STATE_KEY, seal(STATE_KEY, _STATE.pack(*self.state)))
+
+    def faults(self) -> list[CorruptError]:
+        """Each record that is damaged. If none is, whether one is hidden."""
+        damaged, found = self._survey()
+        if damaged:
+            return list(damaged.values())
+        try:
+            if found.tally != self.state.tally:
+                raise CorruptError(f"the records do not add up: a ref, head or expiry mark is lost; {_WAY_OUT}")
+        except CorruptError as error:
+            return [error]
+        return []
+
+    def check(self) -> None:
+        """Before anything is let go on the word of the records."""
+        if faults := self.faults():
+            raise faults[0]
+
+    def kinds(self) -> set[bytes]:
+        """What the keys begin with, up to and with their colons."""
+        return {b"".join(key.partition(b":")[:2]) for key, _ in self._items()}
+
+    def rebuild(self) -> list[bytes]:
+        """Delete the damaged records, whose keys it returns, and take the rest for all that there are."""
+        damaged, found = self._survey()
+        for key in damaged:
+            self._txn.delete(key)
+        sweeps = 0
+        with suppress(CorruptError):
+            sweeps = self.state.sweeps
+        self.state = State(found.tally, sweeps + 1)  # a put under way checks its blocks again, and a gc stops
+        return list(damaged)
+
+    def _survey(self) -> tuple[dict[bytes, CorruptError], State]:
+        damaged, found = {}, State()
+        for key, sealed in self._items():
+            try:
+                unseal(key, sealed)
+            except CorruptError as error:
+                damaged[key] = error
+            else:
+                found = found if key == STATE_KEY else found.toggled(sealed)
+        return damaged, found
+
+    def _items(self) -> Iterator[tuple[bytes, bytes]]:
+        cursor = self._txn.cursor()
+        if cursor.set_range(_FIRST_KEY):
+            for key, sealed in cursor.iternext():
+                yield bytes(key), bytes(sealed)
 
 
 def keys_under(txn: lmdb.Transaction, prefix: bytes) -> Iterator[bytes]:

@@ -29,8 +29,8 @@ def command(revision: str | None, as_json: bool) -> None:
         )
         table((title, "versions", "raw", "stored", "of raw"), rows)
         say()
-    total = stats.total
+    total, expired = stats.total, f", {stats.expired} of them expired," if stats.expired else ""
     say(
-        f"{total.versions} versions hold {size(total.raw_bytes)} in {size(total.stored_bytes)} "
+        f"{total.versions} versions{expired} hold {size(total.raw_bytes)} in {size(total.stored_bytes)} "
         f"({share(total.stored_bytes, total.raw_bytes)}); the store's folder takes {size(stats.disk_bytes)}"
     )

@@ -24,12 +24,14 @@ def command(revision: str | None, deep: bool, as_json: bool) -> int:
                 "step": p.step,
                 "attachment": p.attachment,
                 "tensor": p.tensor,
+                "block": p.block and str(p.block),
             }
             for p in report.problems
         ]
-        print_json({"ok": report.ok, "versions": report.versions, "problems": problems})
+        print_json({"ok": report.ok, "versions": report.versions, "expired": report.expired, "problems": problems})
     else:
         for problem in report.problems:
             say(str(problem))
-        say(f"versions checked: {report.versions}; problems: {len(report.problems) or 'none'}")
+        expired = f" ({report.expired} expired)" if report.expired else ""
+        say(f"versions checked: {report.versions}{expired}; problems: {len(report.problems) or 'none'}")
     return 0 if report.ok else PROBLEM_FOUND

@@ -7,12 +7,13 @@ from types import EllipsisType
 from typing import Any
 
 from gradstore.blocks.batch import Batch, node_block
-from gradstore.blocks.database import Database
+from gradstore.blocks.database import BadBlockError, Database, View
 from gradstore.blocks.records import Records
-from gradstore.errors import ConflictError, InvalidInputError, LimitError
-from gradstore.history import refs
+from gradstore.errors import ConflictError, InvalidInputError, LimitError, NotFoundError
+from gradstore.history import expiry, journal, refs
 from gradstore.history.ancestry import is_on_line
-from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node
+from gradstore.history.marking import Marker
+from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node, check_present
 from gradstore.history.revisions import Revision, resolve
 from gradstore.ipld.link import Link
 
@@ -27,15 +28,28 @@ class Place:
     step: int
     ref: str | None
     ref_was: Link | None
+    sweeps: int
+    """Their count before any parent was read. While it stands, no block has been deleted."""
+
+
+class SweptError(Exception):
+    """A gc has deleted a block that a put was counting on, so the put must start over."""
 
 
 def find_place(database: Database, parent: Parents, ref: str | None, step: int | None) -> Place:
-    ref_was = None
+    def read(records: Records) -> tuple[int, Link | None]:
+        return records.state.sweeps, None if ref is None else refs.read_ref(records, ref)
+
     if ref is not None:
         refs.check_name(ref)
-        ref_was = database.records(lambda records: refs.read_ref(records, ref))
+    sweeps, ref_was = database.records(read)
     if parent is None:
-        parents = [Node(database, ref_was)] if ref_was else []
+        try:
+            parents = [Node(database, ref_was)] if ref_was else []
+        except BadBlockError:
+            if database.records(read)[1] == ref_was:
+                raise
+            return find_place(database, parent, ref, step)  # it has just been dropped and swept
     else:
         revisions = parent if isinstance(parent, list | tuple) else [parent]
         if len(revisions) > MAX_PARENTS:
@@ -43,7 +57,7 @@ def find_place(database: Database, parent: Parents, ref: str | None, step: int |
         parents = [resolve(database, revision) for revision in revisions]  # type: ignore[arg-type]
         if ref and ref_was and all(node.link != ref_was for node in parents):
             raise refs.conflict(ref, ref_was, parents[0].link if parents else None)
-    return Place(parents, _step(step, parents[0].step + 1 if parents else 0), ref, ref_was)
+    return Place(parents, _step(step, parents[0].step + 1 if parents else 0), ref, ref_was, sweeps)
 
 
 def _step(step: Any, least: int) -> int:
@@ -60,17 +74,36 @@ def _step(step: Any, least: int) -> int:
 
 def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachments: dict[str, Any]) -> Link:
     """Write the version node and lead a ref or head to it, in one transaction."""
-    link, data = node_block(build_node(place.parents, place.step, meta, value, attachments))
+    try:
+        link, data = node_block(build_node(place.parents, place.step, meta, value, attachments))
+    except NotFoundError as error:  # the parent's history, which the skip link leads into
+        raise SweptError(error) from None
 
-    def update(records: Records) -> None:
+    def update(view: View) -> None:
+        records = view.held
         if place.ref is None:
             refs.keep_as_head(records, link)
         else:
             refs.move_ref(records, place.ref, place.ref_was, link)
         refs.forget_heads(records, [parent.link for parent in place.parents])
+        expiry.unmark(records, link)  # the same version may have been put before
+        if records.state.sweeps != place.sweeps:
+            _check_whole(view, link)
+        journal.note(records, link)
 
     batch.commit(update, (link, data))
     return link
+
+
+def _check_whole(view: View, link: Link) -> None:
+    """All that a new version leads to must still be here: what it wrote, found to be here already, or reuses."""
+    marker, node = Marker(view), Node(view, link)
+    try:
+        marker.mark_contents(node, with_payload=True)
+        for block in (*marker.live, *node.parents):  # a version that is here has its whole history
+            view.require(block)
+    except BadBlockError as error:
+        raise SweptError(error) from None
 
 
 def set_ref(database: Database, name: str, target: Node, expect: Revision | EllipsisType | None) -> None:
@@ -89,10 +122,14 @@ def set_ref(database: Database, name: str, target: Node, expect: Revision | Elli
 def _swap(database: Database, name: str, old: Link | None, target: Node) -> None:
     left_behind = old if old and not is_on_line(Node(database, old), target) else None
 
-    def update(records: Records) -> None:
+    def update(view: View) -> None:
+        records = view.held
+        check_present(view, target.link)
         refs.move_ref(records, name, old, target.link)
-        if left_behind and all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):
-            refs.keep_as_head(records, left_behind)
+        journal.note(records, target.link)
+        if left_behind:
+            records.delete(refs.POLICY_PREFIX + refs.ref_key(name))
+            if all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):
+                refs.keep_as_head(records, left_behind)
 
-    with Batch(database) as batch:
-        batch.commit(update)
+    database.change(update)

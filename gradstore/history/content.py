@@ -23,6 +23,7 @@ from gradstore.values.scalars import Scalar
 from gradstore.values.schema import Schema
 
 PARSED_TOKEN_BYTES = 1000
+LISTS = ("schema", "summary", "payload", "scalars")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +88,7 @@ class Content:
 
     @lazy
     def schema(self) -> Schema:
-        tokens = self._list("schema")
+        tokens = self.stored_list("schema")
         key = tuple(tokens.links())
         with no_fork():
             if not (schema := self._database.parsed.get(key)):
@@ -98,12 +99,12 @@ class Content:
 
     @lazy
     def summaries(self) -> list[Summary]:
-        return unpack_summaries(self._list("summary").joined(), len(self.schema.arrays))
+        return unpack_summaries(self.stored_list("summary").joined(), len(self.schema.arrays))
 
     @lazy
     def scalars(self) -> list[Scalar]:
         with parsing("a list of scalars"):
-            values = dagcbor.decode_own(self._list("scalars").joined()) if "scalars" in self._field else []
+            values = dagcbor.decode_own(self.stored_list("scalars").joined()) if "scalars" in self._field else []
             if len(typed(values, list)) != len(self.schema.scalars):
                 raise ValueError("the schema has another number of them")
             return [scalars.decode(value) for value in values]
@@ -117,17 +118,23 @@ class Content:
 
     def links(self) -> list[Link]:
         """The blocks of its four lists."""
-        keys = ("schema", "summary", "payload", "scalars")
-        return [link for key in keys if key in self._field for link in self._list(key).links()]
+        return [link for key in LISTS if key in self._field for link in self.stored_list(key).links()]
+
+    @lazy
+    def payload(self) -> StoredList:
+        """Its entries, which can be read without the schema."""
+        return self.stored_list("payload")
+
+    def check_lengths(self) -> None:
+        if len(self.payload) != len(self.schema.arrays):
+            raise CorruptError(f"a payload has {len(self.payload)} entries for {len(self.schema.arrays)} arrays")
 
     @lazy
     def _payload(self) -> StoredList:
-        payload = self._list("payload")
-        if len(payload) != len(self.schema.arrays):
-            raise CorruptError(f"a payload has {len(payload)} entries for {len(self.schema.arrays)} arrays")
-        return payload
+        self.check_lengths()
+        return self.payload
 
-    def _list(self, key: str) -> StoredList:
+    def stored_list(self, key: str) -> StoredList:
         return StoredList(self._database, self._field.get(key))
 
     def _info(self, name: str, form: Form, arrays: range) -> TensorInfo:

@@ -11,12 +11,15 @@ from typing import Any
 
 from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import Database
-from gradstore.errors import natural, parsing, typed
+from gradstore.errors import CorruptError, LimitError, natural, parsing, typed
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
 
 PAGE_BYTES = 1 << 18
 INLINE_BYTES = 256
+MAX_ITEMS = 1 << 22
+MAX_JOINED_BYTES = 1 << 31
+MAX_INDEX_LEVELS = 16
 
 
 def write_list(batch: Batch, items: list[Any], inline_bytes: int = INLINE_BYTES) -> Any:
@@ -30,7 +33,15 @@ def write_list(batch: Batch, items: list[Any], inline_bytes: int = INLINE_BYTES)
 
 def write_bytes(batch: Batch, data: bytes) -> Any:
     """A stored list of the slices of `data`."""
+    _check_joined(len(data))
     return write_list(batch, [data[at : at + PAGE_BYTES] for at in range(0, len(data), PAGE_BYTES)])
+
+
+def _check_joined(size: int) -> None:
+    if size > MAX_JOINED_BYTES:
+        raise LimitError(
+            f"a value's strings, bytes and numbers take {size} bytes, over the limit of {MAX_JOINED_BYTES}"
+        )
 
 
 def _pages(items: list[Any], data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -44,21 +55,29 @@ def _pages(items: list[Any], data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 class StoredList:
-    """Reads a stored list, a page at a time as its items are asked for."""
+    """Reads a stored list, a page at a time as its items are asked for.
 
-    def __init__(self, database: Database, field: Any) -> None:
+    An index may name one page many times, so that a few blocks declare a huge list. Each is read and kept only once.
+    """
+
+    def __init__(self, database: Database, field: Any, level: int = 0) -> None:
         self._database = database
-        self._pages: dict[int, list[Any]] = {}
+        self._inline: list[Any] = []
+        self._pages: dict[Link, list[Any]] = {}
         self._links: list[Link] = []
         self._index: StoredList | None = None
         if type(field) is list:
-            self._pages[0], self._starts = field, [0, len(field)]
+            self._inline, self._starts = field, [0, len(field)]
             return
         with parsing("a paged list"):
-            self._index = StoredList(database, field["pages"])
+            if level == MAX_INDEX_LEVELS:
+                raise ValueError("its index has too many levels")
+            self._index = StoredList(database, field["pages"], level + 1)
             index = self._index.items()
             self._links = [typed(link, Link) for _, link in index]
             self._starts = [0, *accumulate(natural(count) for count, _ in index)]
+        if self._starts[-1] > MAX_ITEMS:
+            raise LimitError(f"a stored list declares {self._starts[-1]} items, over the limit of {MAX_ITEMS}")
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -73,17 +92,19 @@ class StoredList:
     def joined(self) -> bytes:
         """Undo `write_bytes`."""
         with parsing("a list of bytes"):
-            return b"".join(self.items())
+            _check_joined(sum(map(len, slices := self.items())))
+            return b"".join(slices)
 
     def links(self) -> list[Link]:
         """The blocks that hold the list."""
         return self._links + (self._index.links() if self._index is not None else [])
 
     def _page(self, page: int) -> list[Any]:
-        if page not in self._pages:
+        if self._index is None:
+            return self._inline
+        if (link := self._links[page]) not in self._pages:
             with parsing("a page of a list"):
-                items = typed(self._database.node(self._links[page]), list)
-                if len(items) != self._starts[page + 1] - self._starts[page]:
-                    raise ValueError("its index gives another length")
-            self._pages[page] = items
-        return self._pages[page]
+                self._pages[link] = typed(self._database.node(link), list)
+        if len(items := self._pages[link]) != self._starts[page + 1] - self._starts[page]:
+            raise CorruptError(f"the page {link} of a list has another length than its index gives")
+        return items

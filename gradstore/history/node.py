@@ -6,7 +6,8 @@ from typing import Any
 from blake3 import blake3
 
 from gradstore.blocks.database import FORMAT, Database
-from gradstore.errors import FormatVersionError, NotFoundError, natural, parsing, typed
+from gradstore.errors import CorruptError, FormatVersionError, NotFoundError, natural, parsing, typed
+from gradstore.history import expiry
 from gradstore.history.content import Content
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
@@ -35,6 +36,8 @@ class Node:
                 )
             self.step, self.height = natural(fields["step"]), natural(fields["height"])
             self.parents: list[Link] = [typed(parent, Link) for parent in fields["parents"]]
+            if len(self.parents) > MAX_PARENTS or self.step > MAX_STEP or self.height > self.step:
+                raise ValueError("too many parents, or too large a step or height")
             self.skip = typed(fields["skip"], Link) if "skip" in fields else None
             self.history = typed(fields["history"], bytes)
             self.value = Content(database, fields["value"])
@@ -42,7 +45,15 @@ class Node:
     @lazy
     def attachments(self) -> dict[str, Content]:
         with parsing("version", self.link):
-            return {name: Content(self.database, field) for name, field in self.fields.get("attachments", {}).items()}
+            fields = self.fields.get("attachments", {})
+            if len(fields) > MAX_ATTACHMENTS:
+                raise ValueError("too many attachments")
+            return {typed(name, str): Content(self.database, field) for name, field in fields.items()}
+
+    @property
+    def contents(self) -> dict[str | None, Content]:
+        """Its own value under None, and its attachments by name."""
+        return {None: self.value, **self.attachments}  # type: ignore[dict-item]
 
     def content(self, attachment: str | None, where: str) -> Content:
         """The version's own value, or the named attachment."""
@@ -56,12 +67,36 @@ class Node:
 
     def parent(self) -> "Node | None":
         """The first parent."""
-        return Node(self.database, self.parents[0]) if self.parents else None
+        return self._ancestor(self.parents[0]) if self.parents else None
 
     def far(self) -> "Node":
         """The ancestor at `skip_height`. A node leaves `skip` out where that is its first parent."""
         with parsing("version", self.link):
-            return Node(self.database, self.skip or self.parents[0])
+            return self._ancestor(self.skip or self.parents[0])
+
+    def is_expired(self) -> bool:
+        """As of now, for it may change."""
+        return self.database.records(lambda records: expiry.is_expired(records, self.link))
+
+    def has_payload(self) -> bool:
+        """Whether it is still here, and has not expired. Then so is all that it leads to."""
+        try:
+            return self.database.read(lambda view: not expiry.is_expired(view.held, self.link) and view.has(self.link))
+        except CorruptError:
+            return False
+
+    def _ancestor(self, link: Link) -> "Node":
+        try:
+            return Node(self.database, link)
+        except CorruptError:
+            check_present(self.database, self.link)
+            raise
+
+
+def check_present(database: Database, version: Link) -> None:
+    """gc deletes a version before all that it leads to. So where it is gone, a missing block is no damage."""
+    if not database.has(version):
+        raise NotFoundError(f"version {version} has been dropped, and gc has removed it") from None
 
 
 def skip_height(height: int) -> int:

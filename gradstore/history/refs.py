@@ -12,6 +12,7 @@ from gradstore.ipld.link import Link
 
 REF_PREFIX = b"ref:"
 HEAD_PREFIX = b"head:"
+POLICY_PREFIX = b"policy:"  # followed by the key of a ref or head
 MAX_NAME_BYTES = 255
 
 _RULES = {
@@ -46,11 +47,11 @@ def read_root(records: Records, key: bytes) -> Link | None:
 
 
 def read_ref(records: Records, name: str) -> Link | None:
-    return read_root(records, REF_PREFIX + name.encode())
+    return read_root(records, ref_key(name))
 
 
 def ref_names(records: Records) -> list[str]:
-    return list(map(_name, records.keys(REF_PREFIX)))
+    return list(map(root_name, records.keys(REF_PREFIX)))
 
 
 def read_heads(records: Records) -> list[Link]:
@@ -61,12 +62,13 @@ def root_keys(records: Records) -> list[bytes]:
     return records.keys(REF_PREFIX) + records.keys(HEAD_PREFIX)
 
 
-def read_roots(records: Records) -> dict[str, Link]:
-    """Every ref by its name, and every unnamed head by its CID."""
-    return {_name(key): link for key in root_keys(records) if (link := read_root(records, key))}
+def read_roots(records: Records) -> dict[bytes, Link]:
+    """Every ref and unnamed head, by its key."""
+    return {key: link for key in root_keys(records) if (link := read_root(records, key))}
 
 
-def _name(key: bytes) -> str:
+def root_name(key: bytes) -> str:
+    """A ref's name, or an unnamed head's CID."""
     return key.partition(b":")[2].decode(errors="replace")
 
 
@@ -74,7 +76,7 @@ def move_ref(records: Records, name: str, expected: Link | None, target: Link) -
     """Compare and swap. The caller sees to it that `expected` stays reachable."""
     if (current := read_ref(records, name)) != expected:
         raise conflict(name, current, expected)
-    records.put(REF_PREFIX + name.encode(), target.binary)
+    records.put(ref_key(name), target.binary)
     forget_heads(records, [target])
 
 
@@ -85,16 +87,25 @@ def conflict(name: str, current: Link | None, expected: Link | None) -> Conflict
 
 
 def keep_as_head(records: Records, link: Link) -> None:
-    records.put(_head_key(link), link.binary)
+    records.put(head_key(link), link.binary)
 
 
 def forget_heads(records: Records, links: Iterable[Link]) -> None:
     """For versions that something else now leads to."""
     for link in links:
-        records.delete(_head_key(link))
+        remove_root(records, head_key(link))
 
 
-def _head_key(link: Link) -> bytes:
+def remove_root(records: Records, key: bytes) -> None:
+    if records.delete(key):
+        records.delete(POLICY_PREFIX + key)
+
+
+def ref_key(name: str) -> bytes:
+    return REF_PREFIX + name.encode()
+
+
+def head_key(link: Link) -> bytes:
     return HEAD_PREFIX + str(link).encode()
 
 

@@ -4,7 +4,7 @@ import re
 
 from multiformats import CID
 
-from gradstore.blocks.database import Database
+from gradstore.blocks.database import BadBlockError, Database
 from gradstore.errors import InvalidInputError, NotFoundError
 from gradstore.history import refs
 from gradstore.history.ancestry import oldest_where
@@ -26,7 +26,10 @@ def label(revision: Revision) -> str:
 
 
 def resolve(database: Database, revision: Revision) -> Node:
-    return Node(database, locate(database, revision))
+    try:
+        return Node(database, locate(database, revision))
+    except BadBlockError:  # a drop and a gc may have come between the ref and its version
+        return Node(database, locate(database, revision))
 
 
 def locate(database: Database, revision: Revision) -> Link:
@@ -61,7 +64,7 @@ def _by_name(database: Database, name: str) -> Link:
 
 
 def _present(database: Database, link: Link) -> Link:
-    if not link.is_node or database.size(link) is None:
+    if not link.is_node or not database.has(link):
         raise NotFoundError(f"there is no version {link} in this store")
     return link
 

@@ -1,22 +1,23 @@
 """Count raw and stored bytes, by run, tensor and codec, from nodes alone."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 from gradstore.blocks.database import Database
 from gradstore.codecs import compression_ratio
+from gradstore.errors import CorruptError
 from gradstore.history import refs
-from gradstore.history.content import Content
 from gradstore.history.node import Node
-from gradstore.history.payload import Chunk
+from gradstore.history.payload import Chunk, Entry
 from gradstore.history.walk import Progress, reachable
 from gradstore.ipld.link import Link
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What was put, and what that takes. Bytes that several versions share count once."""
+    """What was put and has not expired, and what that takes. Bytes that several versions share count once."""
 
     versions: int
     raw_bytes: int
@@ -39,6 +40,8 @@ class Stats:
     codecs: dict[str, Usage]
     disk_bytes: int
     """Of the whole store's files, with LMDB's own pages."""
+    expired: int
+    """How many of the versions have expired."""
 
 
 @dataclass(slots=True)
@@ -46,11 +49,19 @@ class _Tally:
     versions: set[Link] = field(default_factory=set)
     raw_bytes: int = 0
     pieces: set[Chunk] = field(default_factory=set)
+    bases: set[Link] = field(default_factory=set)
 
     def add(self, version: Link, raw_bytes: int, pieces: list[Chunk]) -> None:
         self.versions.add(version)
         self.raw_bytes += raw_bytes
         self.pieces.update(pieces)
+
+    def add_bases(self, base: Link | None, read: Callable[[Link], tuple[Link | None, list[Chunk]]]) -> None:
+        """Their own versions may have expired, or belong to another run."""
+        while base and base not in self.bases:
+            self.bases.add(base)
+            base, pieces = read(base)
+            self.pieces.update(pieces)
 
     def usage(self) -> Usage:
         return Usage(len(self.versions), self.raw_bytes, sum(piece.length for piece in self.pieces))
@@ -58,7 +69,15 @@ class _Tally:
 
 def count_usage(database: Database, runs: Mapping[str, Link] | None, progress: Progress | None) -> Stats:
     """The usage of the histories of `runs`, or of every ref and unnamed head."""
-    runs = database.records(refs.read_roots) if runs is None else runs
+    try:
+        return _count(runs, progress, database)
+    except CorruptError:  # once more on one view, in case a gc took a dropped history away meanwhile
+        return database.read(partial(_count, runs, progress))
+
+
+def _count(runs: Mapping[str, Link] | None, progress: Progress | None, database: Database) -> Stats:
+    if runs is None:
+        runs = {refs.root_name(key): link for key, link in database.records(refs.read_roots).items()}
     members: dict[Link, list[_Tally]] = defaultdict(list)
     total, by_run = _Tally(), {name: _Tally() for name in runs}
     for name, head in runs.items():
@@ -66,27 +85,43 @@ def count_usage(database: Database, runs: Mapping[str, Link] | None, progress: P
             members[link].append(by_run[name])
     by_tensor: dict[str, _Tally] = defaultdict(_Tally)
     by_codec: dict[str, _Tally] = defaultdict(_Tally)
+    read_base, expired = lru_cache(16)(partial(_read_base, database)), 0
     for done, (link, run_tallies) in enumerate(members.items(), 1):
-        node = Node(database, link)
-        nodes, raw_bytes, pieces = [link], 0, []
-        contents: dict[str, Content] = {"": node.value} | {f"{name}:": each for name, each in node.attachments.items()}
-        for prefix, content in contents.items():
+        node, tallies = Node(database, link), (total, *run_tallies)
+        nodes, raw_bytes, pieces, is_expired = [link], 0, [], node.is_expired()
+        expired += is_expired
+        for attachment, content in node.contents.items():
             nodes += content.links()
             for name, (_, arrays) in content.schema.tensors.items():
                 for array in arrays:
                     entry, size = content.entry(array), content.schema.arrays[array].nbytes
+                    nodes += entry._replace(base=None).links(database)
+                    if is_expired:
+                        continue
                     chunks = entry.read_chunks(database)
-                    by_tensor[prefix + name].add(link, size, chunks)
-                    by_codec[entry.codec].add(link, size, chunks)
-                    nodes += entry.links(database)
+                    for tally in (by_tensor[f"{attachment}:{name}" if attachment else name], by_codec[entry.codec]):
+                        tally.add(link, size, chunks)
+                        tally.add_bases(entry.base, partial(read_base, with_nodes=False))
+                    for tally in tallies:
+                        tally.add_bases(entry.base, partial(read_base, with_nodes=True))
                     raw_bytes += size
                     pieces += chunks
-        pieces += [Chunk(each, 0, database.size(each) or 0) for each in nodes]
-        for tally in (total, *run_tallies):
+        pieces += _whole(database, nodes)
+        for tally in tallies:
             tally.add(link, raw_bytes, pieces)
         if progress:
             progress(done, len(members))
-    return Stats(total.usage(), _usages(by_run), _usages(by_tensor), _usages(by_codec), database.disk_bytes())
+    return Stats(total.usage(), _usages(by_run), _usages(by_tensor), _usages(by_codec), database.disk_bytes(), expired)
+
+
+def _read_base(database: Database, base: Link, with_nodes: bool) -> tuple[Link | None, list[Chunk]]:
+    entry = Entry.from_node(database.node(base))
+    nodes = [base, *entry._replace(base=None).links(database)] if with_nodes else []
+    return entry.base, entry.read_chunks(database) + _whole(database, nodes)
+
+
+def _whole(database: Database, nodes: list[Link]) -> list[Chunk]:
+    return [Chunk(link, 0, database.size(link) or 0) for link in nodes]
 
 
 def _usages(tallies: Mapping[str, _Tally]) -> dict[str, Usage]:

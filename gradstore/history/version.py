@@ -6,31 +6,40 @@ from typing import Any
 
 from multiformats import CID
 
+from gradstore.errors import CorruptError
 from gradstore.history.content import Content, TensorInfo
 from gradstore.history.meta import decode_meta
-from gradstore.history.node import Node
+from gradstore.history.node import Node, check_present
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
+
+
+def _tensors(node: Node, content: Content) -> Mapping[str, TensorInfo]:
+    with no_fork():
+        try:
+            return content.tensors
+        except CorruptError:
+            check_present(node.database, node.link)
+            raise
 
 
 class AttachmentInfo:
     """What is known of an attachment without decoding it."""
 
-    def __init__(self, content: Content) -> None:
-        self._content = content
+    def __init__(self, node: Node, content: Content) -> None:
+        self._node, self._content = node, content
         self.digest = content.digest.hex()
 
     @lazy
     def tensors(self) -> Mapping[str, TensorInfo]:
-        with no_fork():
-            return self._content.tensors
+        return _tensors(self._node, self._content)
 
     def __repr__(self) -> str:
         return f"<AttachmentInfo {self.digest}>"
 
 
 class Version:
-    """One step of a history. `tensors` and `attachments` are read from the store when first used."""
+    """One step of a history. `tensors`, `attachments` and `expired` are read from the store when first used."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -68,12 +77,17 @@ class Version:
 
     @lazy
     def tensors(self) -> Mapping[str, TensorInfo]:
-        with no_fork():
-            return self._node.value.tensors
+        return _tensors(self._node, self._node.value)
 
     @lazy
     def attachments(self) -> Mapping[str, AttachmentInfo]:
-        return MappingProxyType({name: AttachmentInfo(each) for name, each in self._node.attachments.items()})
+        node = self._node
+        return MappingProxyType({name: AttachmentInfo(node, each) for name, each in node.attachments.items()})
+
+    @lazy
+    def expired(self) -> bool:
+        """Whether `expire` had let its payload go when this was first asked."""
+        return self._node.is_expired()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Version) and self._node.link == other._node.link
@@ -91,5 +105,5 @@ class Version:
 def loaded_version(node: Node) -> Version:
     """A version that has read all it describes, and so outlives its store."""
     version = Version(node)
-    _ = version.tensors, [attachment.tensors for attachment in version.attachments.values()]
+    _ = version.expired, version.tensors, [attachment.tensors for attachment in version.attachments.values()]
     return version

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from multiformats import CID
 
 MAX_BLOCK_BYTES = 1 << 20
+LINK_BYTES = 36
 
 # CIDv1, the block's codec, sha2-256, 32 bytes
 _RAW = b"\x01\x55\x12\x20"
@@ -65,7 +66,9 @@ class Link(NamedTuple):
         return hashlib.sha256(data).digest() == self.digest
 
     def cid(self) -> CID:
-        """The link to a node, as the API gives it."""
+        """The link as the API gives it."""
+        if not self.is_node:
+            return CID.decode(self.binary).set(base="base32")
         # The public constructor's checks leave tracebacks in reference cycles, and those would keep the
         # caller's frames, and so its tensors, alive until the next collection.
         return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])

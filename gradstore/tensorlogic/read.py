@@ -1,7 +1,8 @@
 """Get values back: revision -> plan -> tensors -> tree."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile
@@ -10,7 +11,7 @@ from typing import Any
 from gradstore.codecs.tiles import grid
 from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError
 from gradstore.history.ancestry import line, newest_before
-from gradstore.history.node import Node
+from gradstore.history.node import Node, check_present
 from gradstore.history.payload import Entry
 from gradstore.history.version import Version
 from gradstore.ipld.link import Link
@@ -19,11 +20,14 @@ from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
+from gradstore.tensorlogic.room import room_for
 from gradstore.values import frameworks
 from gradstore.values.names import matching, patterns_of, select
 from gradstore.values.tree import shaped_like
 
 PAYLOAD_SEARCH_VERSIONS = 100
+
+_NO_PAYLOAD = "info() gives its digest and statistics, and names= can leave it out"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +41,20 @@ class Request:
 
 
 def get(context: Context, node: Node, where: str, request: Request) -> Any:
-    content = node.content(request.attachment, where)
-    names = None if request.names is None else select(patterns_of(request.names), content.schema.names, where)
-    return _build(context, node, Plan(context.database, content, names), _is_delta, where, request)
+    with _beside_gc(context, node.link):
+        content = node.content(request.attachment, where)
+        names = None if request.names is None else select(patterns_of(request.names), content.schema.names, where)
+        return _build(context, node, Plan(context.database, content, names), _is_delta, where, request)
+
+
+@contextmanager
+def _beside_gc(context: Context, version: Link) -> Iterator[None]:
+    """A block that goes missing is no damage if its version has been dropped meanwhile."""
+    try:
+        yield
+    except CorruptError:
+        check_present(context.database, version)
+        raise
 
 
 def _is_delta(name: str, entry: Entry) -> bool:
@@ -84,7 +99,7 @@ def _replay(
 
     upcoming = None
     for link, following in zip(links, [*links[1:], None], strict=False):
-        with no_fork():
+        with no_fork(), _beside_gc(context, link):
             node, plan = upcoming or prepare(link)
             upcoming, needed = None, set()
             with suppress(GradStoreError):  # raised again in its turn, once this version has been given
@@ -118,29 +133,50 @@ def _build(
     context: Context, node: Node, plan: Plan, keep: Callable[[str, Entry], bool], where: str, request: Request
 ) -> Any:
     make = frameworks.builder(request.framework)
-    try:
-        arrays = Decoder(context).run(plan, keep, where)
-    except NoPayloadError as error:
-        raise NoPayloadError(f"{error}; {_way_to_payload(node, plan, request.attachment)}") from None
     leaves: dict[str, Any] = dict(plan.scalars)
-    for name, tensor in plan.tensors.items():
+    if plan.tensors or request.attachment is None:  # an attachment's scalars, such as a run's marks, never expire
+        _refuse_expired(node, plan, where, request.attachment)
+    with room_for(_decoded_bytes(plan, request.framework), where):
         try:
-            leaves[name] = make(tensor.form, arrays.pop(name))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"cannot return {name!r}: {error}") from None
+            arrays = Decoder(context).run(plan, keep, where)
+        except NoPayloadError as error:
+            name = next((name for name, array in plan.arrays() if plan.content.entry(array).chunks is None), None)
+            raise NoPayloadError(f"{error}; {_way_to_payload(node, name, request.attachment, _NO_PAYLOAD)}") from None
+        except CorruptError:
+            _refuse_expired(node, plan, where, request.attachment)  # it may have, and been swept, just now
+            raise
+        for name, tensor in plan.tensors.items():
+            try:
+                leaves[name] = make(tensor.form, arrays.pop(name))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"cannot return {name!r}: {error}") from None
     tree = plan.content.schema.build(leaves)
     return tree if request.like is None else shaped_like(tree, request.like)
 
 
-def _way_to_payload(node: Node, plan: Plan, attachment: str | None) -> str:
-    name = next(name for name, array in plan.arrays() if plan.content.entry(array).chunks is None)
+def _decoded_bytes(plan: Plan, framework: str) -> int:
+    size = sum(plan.content.schema.array_bytes[array] for tensor in plan.tensors.values() for array in tensor.arrays)
+    if framework != "torch":  # the others get sparse and quantized tensors as dense ones
+        forms = (tensor.form for tensor in plan.tensors.values() if tensor.form.layout != "dense")
+        size += sum(math.prod(filter(None, form.shape)) * max(form.dtype.itemsize, 4) for form in forms)
+    return size
+
+
+def _refuse_expired(node: Node, plan: Plan, where: str, attachment: str | None) -> None:
+    if node.is_expired():
+        way_out = _way_to_payload(node, next(iter(plan.tensors), None), attachment, "`log` shows which have not")
+        raise NoPayloadError(f"{where} has expired, and keeps only digests and statistics; {way_out}") from None
+
+
+def _way_to_payload(node: Node, name: str | None, attachment: str | None, otherwise: str) -> str:
     with suppress(CorruptError):
-        for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS):
+        for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS) if name is not None else ():
             content = earlier.value if attachment is None else earlier.attachments.get(attachment)
             if (
                 content
+                and not earlier.is_expired()
                 and name in content.schema.tensors
                 and content.entry(content.schema.tensors[name].arrays[0]).chunks
             ):
                 return f"the nearest earlier version with a payload is at step {earlier.step}"
-    return "info() gives its digest and statistics, and names= can leave it out"
+    return otherwise

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gradstore.blocks.batch import Batch
@@ -14,7 +14,7 @@ from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy.message import Feedback, can_lose, is_lossy
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError, LimitError
-from gradstore.history.commit import Parents, Place, commit_version, find_place
+from gradstore.history.commit import Parents, Place, SweptError, commit_version, find_place
 from gradstore.history.content import Content, write_content
 from gradstore.history.meta import encode_meta
 from gradstore.history.node import MAX_ATTACHMENTS, Node
@@ -33,6 +33,7 @@ from gradstore.values.tree import Flat, flatten
 
 MAX_ATTACHMENT_NAME = 255
 MAX_RECODINGS = 2  # then a put keeps the bases that it has, or a faster writer could starve it
+MAX_SWEEPS = 4  # the last two tries reuse nothing, in case what is missing was lost to damage
 SMALL_BYTES = 8192
 SLIGHT_SHARE = 0.005
 
@@ -73,26 +74,45 @@ def put(
     draft, attached = _Draft(flatten(value), start_coding(codec, feedback)), _attachment_drafts(context, attachments)
     _refuse_shared_compressor([codec, *(getattr(each, "codec", None) for each in (attachments or {}).values())])
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
-    conflicts = 0
+    conflicts = sweeps = 0
     while True:
-        with Batch(context.database) as batch:
+        with Batch(context.database, leased_at_once=bool(sweeps)) as batch:
             place = find_place(context.database, parent, ref, step)
-            before = place.parents[0].value if place.parents else None
-            value_field = _write_value(context, batch, draft, before, place.step)
-            fields = {name: _write_attachment(context, batch, name, each, place) for name, each in attached.items()}
-            while True:
-                try:
-                    link = commit_version(batch, place, meta_field, value_field, fields)
-                except ConflictError:  # when appending, another writer came first: go on top of that one
-                    if parent is not None:
-                        raise
-                else:
-                    for each in (draft, *attached.values()):
-                        each.coding.done(each.coding)
-                    return link
-                if (conflicts := conflicts + 1) <= MAX_RECODINGS:
-                    break
-                place = find_place(context.database, parent, ref, step)
+            try:
+                value_field, fields = _write_values(context, batch, place, draft, attached, sweeps < MAX_SWEEPS - 1)
+                while True:
+                    try:
+                        link = commit_version(batch, place, meta_field, value_field, fields)
+                    except ConflictError:  # when appending, another writer came first: go on top of that one
+                        if parent is not None:
+                            raise
+                    else:
+                        for each in (draft, *attached.values()):
+                            each.coding.done(each.coding)
+                        return link
+                    if (conflicts := conflicts + 1) <= MAX_RECODINGS:
+                        break
+                    place = replace(find_place(context.database, parent, ref, step), sweeps=place.sweeps)
+            except SweptError as error:
+                if (sweeps := sweeps + 1) > MAX_SWEEPS:
+                    raise ConflictError(f"a gc has overtaken this put {sweeps} times ({error}); try again") from None
+
+
+def _write_values(
+    context: Context, batch: Batch, place: Place, draft: _Draft, attached: dict[str, _Draft], may_reuse: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of the value and of its attachments, coded against versions that still have their payloads."""
+
+    def usable(node: Node | None) -> Node | None:
+        return node if node and may_reuse and node.has_payload() else None
+
+    parent = usable(place.parents[0] if place.parents else None)
+    value, fields = _write_value(context, batch, draft, parent.value if parent else None, place.step), {}
+    for name, each in attached.items():
+        earlier = usable(each.against) if each.against else parent
+        field = _write_value(context, batch, each, earlier.attachments.get(name) if earlier else None, place.step)
+        fields[name] = field | {"chained": True} if each.chained else field
+    return value, fields
 
 
 def _refuse_shared_compressor(codecs: list[object]) -> None:
@@ -122,15 +142,9 @@ def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) 
     return drafts
 
 
-def _write_attachment(context: Context, batch: Batch, name: str, draft: _Draft, place: Place) -> dict[str, Any]:
-    earlier = draft.against or next(iter(place.parents), None)
-    field = _write_value(context, batch, draft, earlier.attachments.get(name) if earlier else None, place.step)
-    return field | {"chained": True} if draft.chained else field
-
-
 def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None, step: int) -> dict[str, Any]:
     schema, decoder, chunks = _schema(draft.flat, before), Decoder(context), ChunkWriter(batch)
-    sizes = [spec.nbytes for spec in schema.arrays]
+    sizes = schema.array_bytes
     encoders: list[ArrayEncoder | LossyEncoder] = []
     slight_bytes = _slight_bytes(sizes)
     if sum(sizes) > tiles.TILE_BYTES:

@@ -1,11 +1,12 @@
 """A value's schema: its structure, keys, dtypes and shapes, without any of its numbers."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from gradstore.errors import natural, parsing
+from gradstore.errors import LimitError, natural, parsing, typed
 from gradstore.ipld import dagcbor
 from gradstore.values import scalars
 from gradstore.values.dtypes import Spec
@@ -15,6 +16,10 @@ from gradstore.values.scalars import Scalar
 
 CONTAINERS = ("dict", "list", "tuple")
 MAX_NESTING = 100
+MAX_TOKENS = 1 << 21
+MAX_KEY_LENGTH = 4000
+MAX_NAMES_LENGTH = 1 << 28
+MAX_ARRAY_BYTES = 1 << 40
 
 Token = list[Any]
 """One node of the tree, in preorder: [key, container, length], [key, "scalar"] or [key, *form]."""
@@ -35,11 +40,15 @@ class Schema:
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, int] = {}
         """Each scalar's place among the scalars."""
+        check_token_count(len(tokens))
         with parsing("a schema"):
             self._paths = _paths(tokens)
             places = [place for place, token in enumerate(tokens) if token[1] not in CONTAINERS]
             self._names = dict(zip(places, unique_names([self._paths[place] for place in places]), strict=True))
             self._index_leaves()
+            self.array_bytes = [spec.nbytes for spec in self.arrays]
+            if len(set(self._paths)) != len(tokens):
+                raise ValueError("a dict has a key twice")
 
     def _index_leaves(self) -> None:
         known: dict[str, tuple[Form, tuple[Spec, ...]]] = {}  # layers repeat, so most forms do
@@ -50,6 +59,7 @@ class Schema:
                 continue
             if (key := repr(fields)) not in known:
                 known[key] = (form := Form.from_fields(fields)), form.arrays
+                _check_form(form, name)
             (form, arrays), first = known[key], len(self.arrays)
             self.arrays += arrays
             self.tensors[name] = Tensor(form, range(first, first + len(arrays)))
@@ -91,25 +101,51 @@ class Schema:
         return built[0][2]
 
 
+def check_token_count(count: int) -> None:
+    if count > MAX_TOKENS:
+        raise LimitError(f"a value has more than {MAX_TOKENS} tensors, scalars and containers; store it in parts")
+
+
+def _check_form(form: Form, name: str) -> None:
+    axes, options = len(form.shape), form.options
+    match form.layout:
+        case "dense":
+            fits = not options
+        case "coo":
+            fits = options[0] <= axes and options[2] <= 1 and max(form.shape, default=0) < 1 << 63
+        case _:
+            fits = len(options) <= 1 and form.dtype.name.startswith("q")
+    if not fits:
+        raise ValueError(f"the options of {name!r:.80} do not fit its layout")
+    for spec in form.arrays:  # axes of length 0 count as 1, since NumPy refuses too large a shape even then
+        if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize > MAX_ARRAY_BYTES:
+            raise LimitError(f"{name!r:.80} is {spec!s:.80}, which is over the limit of {MAX_ARRAY_BYTES} bytes")
+
+
 def _paths(tokens: list[Token]) -> list[Path]:
     paths: list[Path] = []
-    parents: list[list[Any]] = []  # of each unfinished container: path, kind, length, children seen
+    parents: list[list[Any]] = []  # of each unfinished container: path, kind, length, children seen, name's length
+    names_length = 0
     for token in tokens:
         path: Path = ()
+        name_length = 0
         if paths:
             parent = parents[-1]
             key: Any = (
                 parent[3] if parent[1] != "dict" else token[0] if type(token[0]) is str else scalars.decode(token[0])
             )
-            if type(key) not in (str, int) or len(parent[0]) >= MAX_NESTING:
-                raise ValueError("a bad key, or too deep a tree")
+            key_length = len(key) if type(key) is str else typed(key, int).bit_length()
+            if key_length > MAX_KEY_LENGTH or len(parent[0]) >= MAX_NESTING:
+                raise ValueError("too long a key, or too deep a tree")
+            if (names_length := names_length + (name_length := parent[4] + key_length + 1)) > MAX_NAMES_LENGTH:
+                raise LimitError(f"a value's names together have more than {MAX_NAMES_LENGTH} characters")
             path = (*parent[0], key)
             parent[3] += 1
             if parent[3] == parent[2]:
                 parents.pop()
         paths.append(path)
         if token[1] in CONTAINERS and natural(token[2]):
-            parents.append([path, token[1], token[2], 0])
+            parents.append([path, token[1], token[2], 0, name_length])
     if parents or not paths:
         raise ValueError("the tree is cut short")
     return paths

@@ -13,9 +13,7 @@ from gradstore.values import frameworks, scalars
 from gradstore.values.forms import Source
 from gradstore.values.names import Key, Path, plain_name
 from gradstore.values.scalars import Scalar
-from gradstore.values.schema import MAX_NESTING, Token
-
-MAX_KEY_LENGTH = 4000
+from gradstore.values.schema import MAX_KEY_LENGTH, MAX_NESTING, Token, check_token_count
 
 
 @dataclass(slots=True)
@@ -38,10 +36,12 @@ def flatten(value: Any, what: str = "the value") -> Flat:
         try:
             if isinstance(node, Mapping):
                 fields: Token = ["dict", len(node)]
+                check_token_count(len(flat.tokens) + len(pending) + 1 + len(node))
                 children = [(_key(name), child) for name, child in node.items()]
                 pending += [((*path, name), name, child) for name, child in reversed(children)]
             elif isinstance(node, list | tuple):
                 fields = ["list" if isinstance(node, list) else "tuple", len(node)]
+                check_token_count(len(flat.tokens) + len(pending) + 1 + len(node))
                 pending += [((*path, index), None, node[index]) for index in reversed(range(len(node)))]
             else:
                 fields = _add_leaf(flat, node)

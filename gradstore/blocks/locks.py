@@ -1,0 +1,55 @@
+"""Advisory locks between processes. The kernel lets go of them when a process dies, however it dies."""
+
+import os
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+if POSIX := os.name == "posix":
+    import fcntl
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[bool]:
+    """Wait for the lock on a file or folder. It gives False, and holds nothing, where there are no such locks."""
+    with ExitStack() as held:
+        is_locked = False
+        if POSIX:
+            with suppress(OSError):
+                held.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+                is_locked = True
+        yield is_locked
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take an open file's lock, unless another has it. Closing the file lets go of it."""
+    if POSIX:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
+
+
+def other_user(lock_file: Path) -> str | None:
+    """A process that has the environment open: each locks the first byte of LMDB's lock file.
+
+    Ours must have closed it, for closing the file here would let go of its locks too.
+    """
+    is_linux = sys.platform == "linux"
+    layout = struct.Struct("hhqqi4x" if is_linux else "qqihh")
+    asked = (fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0) if is_linux else (0, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
+    with open(lock_file, "rb") as file:
+        found = layout.unpack(fcntl.fcntl(file, fcntl.F_GETLK, layout.pack(*asked)))
+    kind, process = (found[0], found[4]) if is_linux else (found[3], found[2])
+    if kind == fcntl.F_UNLCK:
+        return None
+    if process <= 0:
+        return "a process in another container or on another machine"
+    with suppress(OSError):
+        words = Path(f"/proc/{process}/cmdline").read_bytes().decode(errors="replace").replace("\0", " ").split()
+        return f"process {process} ({' '.join(words):.80})"
+    return f"process {process}"

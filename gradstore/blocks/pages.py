@@ -1,0 +1,123 @@
+"""Read LMDB's data file without LMDB, which trusts its pages and dies of a signal where they are cut or wrong.
+
+While others may write, call these inside a transaction: that keeps the pages from being used again.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from gradstore.errors import CorruptError
+
+_META = struct.Struct("<16xI20xI36xQ40xQQQ")
+_PAGE = struct.Struct("<10xHH2x")  # flags, the end of the offsets of its nodes
+_NODE = struct.Struct("<IHH")  # a value's length and flags, or a child's number; the key's length
+_MAGIC = 0xBEEFC0DE
+_BRANCH = _OVERFLOWS = 1  # flags of a page, and of a node
+_NO_PAGE = (1 << 64) - 1
+_READINGS = 4
+
+
+class _Meta(NamedTuple):
+    magic: int
+    page_bytes: int
+    free_root: int
+    root: int
+    last_page: int
+    transaction: int
+
+
+def _metas(file: BinaryIO) -> list[_Meta]:
+    """Both, the newer last. They are read until two readings agree, since a writer may be changing one."""
+    before: list[_Meta] = []
+    while True:
+        metas: list[_Meta] = []
+        for _ in range(2):
+            file.seek(metas[0].page_bytes if metas else 0)
+            if len(data := file.read(_META.size)) < _META.size:
+                raise CorruptError(f"{file.name} is cut short: not even its header is whole")
+            metas.append(_Meta._make(_META.unpack(data)))
+            if metas[-1].magic != _MAGIC or not metas[-1].page_bytes:
+                raise CorruptError(f"{file.name} is damaged, or is no LMDB file: its header is wrong")
+        if metas == before:
+            return sorted(metas, key=lambda meta: meta.transaction)
+        before = metas
+
+
+def check_header(path: str) -> None:
+    """Refuse a file that is cut, or whose header would lead LMDB to an older state of it."""
+    with open(path, "rb", buffering=0) as file:
+        older, newer = _metas(file)
+        if newer.transaction > older.transaction + 1 or newer.transaction == older.transaction != 0:
+            raise CorruptError(f"{path} is damaged: its header does not tell which state is the latest")
+        size, expected = os.fstat(file.fileno()).st_size, (newer.last_page + 1) * newer.page_bytes
+        # A healthy file can be short too, by its free pages. And one that is being written to is not cut.
+        if size < expected and not _is_free_from(file, newer, size // newer.page_bytes) and _metas(file)[1] == newer:
+            raise CorruptError(f"{path} is cut short: it has {size} of {expected} bytes; restore it from a copy")
+
+
+def _is_free_from(file: BinaryIO, meta: _Meta, first: int) -> bool:
+    free: set[int] = set()
+    with suppress(struct.error, OSError, OverflowError):  # the list of free pages is cut too, or damaged
+        for _, length, flags, data in _leaves(file, meta, meta.free_root):
+            if flags & _OVERFLOWS:
+                file.seek(int.from_bytes(data[:8], "little") * meta.page_bytes + _PAGE.size)
+                data = memoryview(file.read(min(length, first * meta.page_bytes)))
+            numbers = (number for (number,) in struct.iter_unpack("<Q", data[8:length]))  # after their count
+            free.update(number for number in numbers if first <= number <= meta.last_page)
+    return len(free) == meta.last_page + 1 - first
+
+
+def check_pages(path: str) -> None:
+    """Refuse a file unless its keys are in order, and each page is sound and either used once or free."""
+    check_header(path)
+    if faults := _faults(path):
+        more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
+        raise CorruptError(f"{path} is damaged ({faults[0]}{more}); restore it from a copy")
+
+
+def _faults(path: str) -> list[str]:
+    from lmdb import verify
+
+    faults: list[str] = []
+    for _ in range(_READINGS):  # a commit at the moment when the verifier starts can mislead it, but never twice alike
+        before = faults
+        try:
+            faults = verify.verify(path)
+        except verify.VerifyError as error:
+            faults = [str(error)]
+        if faults in ([], before):
+            break
+    return faults
+
+
+def sizes(path: str) -> Iterator[tuple[bytes, int]]:
+    """Each key of a file that has passed `check_pages`, and its value's length.
+
+    A cursor would do, but that py-lmdb reads every value it passes from the disk, which is the whole store.
+    """
+    with open(path, "rb", buffering=0) as file:
+        meta = _metas(file)[1]
+        for key, length, _, _ in _leaves(file, meta, meta.root):
+            yield key, length
+
+
+def _leaves(file: BinaryIO, meta: _Meta, root: int) -> Iterator[tuple[bytes, int, int, memoryview]]:
+    """Of each item of a tree, in order: its key, its value's length, its flags, and its page from the value on."""
+    pending, seen = [root], {_NO_PAGE}
+    while pending:
+        if (number := pending.pop()) in seen:
+            continue
+        seen.add(number)
+        file.seek(number * meta.page_bytes)
+        flags, end = _PAGE.unpack_from(page := file.read(meta.page_bytes))
+        offsets = struct.unpack_from(f"<{(end - _PAGE.size) // 2}H", page, _PAGE.size)
+        for at in reversed(offsets) if flags & _BRANCH else offsets:
+            low, high, key_bytes = _NODE.unpack_from(page, at)
+            if flags & _BRANCH:
+                pending.append(high << 32 | low)
+            else:
+                value_at = at + _NODE.size + key_bytes
+                yield page[at + _NODE.size : value_at], low, high, memoryview(page)[value_at:]

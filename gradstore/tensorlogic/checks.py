@@ -1,0 +1,210 @@
+"""Check one version: that its node follows from its parent, its blocks are whole and its tensors decode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from multiformats import CID
+
+from gradstore.blocks.database import BadBlockError
+from gradstore.codecs.fingerprint import Fingerprint
+from gradstore.errors import CorruptError, FormatVersionError, LimitError, NotFoundError, parsing
+from gradstore.history.content import LISTS, Content
+from gradstore.history.meta import decode_meta
+from gradstore.history.node import Node, history_digest, skip_link
+from gradstore.history.payload import Entry
+from gradstore.ipld import dagcbor
+from gradstore.ipld.link import Link
+from gradstore.runtime.workers import Job, run
+from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.plan import Operation
+from gradstore.tensorlogic.reconstruct import Decoder
+from gradstore.tensorlogic.room import room_for
+from gradstore.values import words
+
+Faults = dict[str, Link | None]
+"""What is wrong, each once, and the block that is at fault."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One fault, with as much of its place as is known."""
+
+    message: str
+    version: CID | None = None
+    step: int | None = None
+    attachment: str | None = None
+    tensor: str | None = None
+    block: CID | None = None
+    """The block that is damaged or missing."""
+
+    def __str__(self) -> str:
+        place = [
+            f"version {str(self.version)[-8:]}" if self.version else "",
+            "" if self.step is None else f"step {self.step}",
+            "" if self.attachment is None else f"attachment {self.attachment!r}",
+            "" if self.tensor is None else f"tensor {self.tensor!r}",
+        ]
+        return ": ".join(filter(None, [", ".join(filter(None, place)), self.message]))
+
+
+def bad_block(error: Exception) -> Link | None:
+    return error.args[0] if isinstance(error, BadBlockError) else None
+
+
+@contextmanager
+def noting(faults: Faults) -> Iterator[None]:
+    try:
+        yield
+    except (CorruptError, LimitError) as error:
+        faults[str(error)] = bad_block(error)
+
+
+def _placed(faults: Faults, node: Node, attachment: str | None = None, tensor: str | None = None) -> list[Problem]:
+    return [
+        Problem(message, node.link.cid(), node.step, attachment, tensor, block.cid() if block else None)
+        for message, block in faults.items()
+    ]
+
+
+class Checker:
+    """Reads no chunk twice, however many versions share it."""
+
+    def __init__(self, context: Context, deep: bool) -> None:
+        self._context, self._database, self._deep = context, context.database, deep
+        self._blocks: dict[Link, int | Faults] = {}  # a block's length, or what is wrong with it
+        self._bases: dict[Link, Faults | None] = {}  # what is wrong with a base or any below it
+
+    def check(self, link: Link) -> tuple[list[Problem], bool]:
+        """A version's problems, and whether it has expired, which excuses its chunks and bases."""
+        try:
+            node = Node(self._database, link)
+        except CorruptError as error:
+            return [Problem(str(error), link.cid(), block=link.cid())], False
+        faults: Faults = {}
+        contents: dict[str | None, Content] = {None: node.value}
+        is_expired = True  # if its mark is damaged, that is all there is to say
+        with noting(faults):
+            is_expired = node.is_expired()
+        with noting(faults):
+            _check_node(node, self._deep)
+        with noting(faults):
+            contents = node.contents
+        problems = _placed(faults, node)
+        for attachment, content in contents.items():
+            problems += self._check_content(node, attachment, content, is_expired)
+        return problems, is_expired
+
+    def _check_content(self, node: Node, attachment: str | None, content: Content, is_expired: bool) -> list[Problem]:
+        faults: Faults = {}
+        with noting(faults):
+            digest = content.schema.digest([summary.digest for summary in content.summaries], content.scalars)
+            content.check_lengths()
+            if digest != content.digest:
+                raise CorruptError("the value's digest does not follow from its schema, summary and scalars")
+        if faults:
+            return self._check_remains(node, attachment, content, is_expired, faults)
+        decoder, problems = Decoder(self._context), list[Problem]()
+
+        def check(name: str, array: int) -> list[Problem]:
+            faults = self._entry_faults(content, array, is_expired)
+            if not faults and not is_expired:
+                try:
+                    self._check_decoding(decoder, content, array)
+                except (CorruptError, LimitError) as error:
+                    faults = {str(error): bad_block(error)}
+            return _placed(faults, node, attachment, name) if faults else []
+
+        arrays = ((name, array) for name, tensor in content.schema.tensors.items() for array in tensor.arrays)
+        jobs = (Job(content.schema.arrays[array].nbytes, partial(check, name, array)) for name, array in arrays)
+        run(jobs, self._context.threads, problems.extend)
+        return problems
+
+    def _check_remains(
+        self, node: Node, attachment: str | None, content: Content, is_expired: bool, faults: Faults
+    ) -> list[Problem]:
+        """Name the other bad blocks of a value that is already known to be damaged as a whole."""
+        for key in LISTS:
+            with suppress(CorruptError, LimitError):
+                for link in content.stored_list(key).links():
+                    if not isinstance(found := self._block(link), int):
+                        faults |= found
+        with noting(faults):
+            for array in range(len(content.payload)):
+                faults |= self._entry_faults(content, array, is_expired)
+        return _placed(faults, node, attachment)
+
+    def _entry_faults(self, content: Content, array: int, is_expired: bool) -> Faults:
+        try:
+            entry = Entry.from_node(content.payload[array])
+            if not is_expired:
+                return self._chain_faults(entry)
+            entry.read_chunks(self._database)
+        except (CorruptError, LimitError) as error:
+            return {str(error): bad_block(error)}
+        return {}
+
+    def _chain_faults(self, entry: Entry) -> Faults:
+        """Of an array's chunks and its bases'. Their falling costs bound the depth."""
+        faults: Faults = {}
+        try:
+            for chunk in entry.read_chunks(self._database):
+                if isinstance(found := self._block(chunk.block), int):
+                    chunk.check_within(found)
+                else:
+                    faults |= found
+            if entry.base:
+                base = entry.read_base(self._database)
+                if entry.base not in self._bases:
+                    self._bases[entry.base] = self._chain_faults(base) or None
+                faults |= self._bases[entry.base] or {}
+        except (CorruptError, LimitError) as error:
+            faults[str(error)] = bad_block(error)
+        return faults
+
+    def _block(self, link: Link) -> int | Faults:
+        if link not in self._blocks:
+            try:
+                self._blocks[link] = self._database.borrow([link], lambda blocks: len(blocks[0]))
+            except CorruptError as error:
+                self._blocks[link] = {str(error): link}
+        return self._blocks[link]
+
+    def _check_decoding(self, decoder: Decoder, content: Content, array: int) -> None:
+        entry, spec = content.entry(array), content.schema.arrays[array]
+        if entry.chunks is None and entry.codec == Fingerprint.id:
+            return
+        with suppress(*() if self._deep else [FormatVersionError]):  # blocks need no codec to be checked
+            operation = Operation(self._database, spec, entry)
+            if not operation.codec.has_payload:
+                raise CorruptError("a fingerprint has chunks")
+            _ = operation.chunks, operation.base and operation.base.chunks
+        if self._deep:
+            with room_for(spec.nbytes, "it"):
+                decoded = decoder.decode_whole(operation, keep=entry.base is not None)
+            if words.digest(decoded, spec) != (entry.loss.digest if entry.loss else content.summaries[array].digest):
+                raise CorruptError("it decodes to other content than its digest names")
+
+
+def _check_node(node: Node, deep: bool) -> None:
+    """The fields that follow from a version's parent must do so."""
+    if deep:
+        dagcbor.decode(node.database.get(node.link))
+    if "meta" in node.fields:
+        decode_meta(node.fields["meta"])
+    try:
+        parent = node.parent()
+        skip = skip_link(parent) if parent else None
+    except (CorruptError, NotFoundError):  # reported where the walk met it
+        return
+    with parsing("version", node.link):
+        history = history_digest(parent, node.step, node.fields["value"], node.fields.get("attachments", {}))
+    checks = {
+        "step": not parent or node.step > parent.step,
+        "height": node.height == (parent.height + 1 if parent else 0),
+        "skip link": node.skip == skip,
+        "history digest": node.history == history,
+    }
+    if wrong := [field for field, holds in checks.items() if not holds]:
+        raise CorruptError(f"its {' and '.join(wrong)} cannot follow from its parent")
