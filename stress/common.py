@@ -13,12 +13,13 @@ import numpy as np
 
 import gradstore
 from gradstore.blocks import pages
-from gradstore.codecs import registry
+from gradstore.codecs import Lossless, registry
+from gradstore.codecs.base import options_of
 
 ROOT = Path(__file__).parent.parent
 
 _OPTIONS = {
-    "lossless": ["", "level=max"],
+    "lossless": ["", *(f"{field.name}=max" for field in options_of(Lossless) if field.name == "level")],
     "cast": ["dtype=bfloat16", "dtype=float8_e4m3fn"],
     "quantize": ["bits=4"],
     "qsgd": ["levels=7"],

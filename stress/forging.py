@@ -75,8 +75,9 @@ def _histories(quick: bool) -> Iterator[tuple[list[np.ndarray], dict[str, Any]]]
         for name in steps[0]:
             yield [step[name] for step in steps], {"codec": "lossless"}
     low_rank = [rng.normal(size=(96, 3)) @ rng.normal(size=(3, 96)) + rng.normal(size=(96, 96)) / 50]
-    for dtype in () if quick else TUNED:
-        yield [each.astype(dtype) for each in low_rank], {"codec": "lossless:level=max"}
+    for codec in () if quick else (codec for codec in CODECS if codec.startswith("lossless:")):
+        for dtype in TUNED:
+            yield [each.astype(dtype) for each in low_rank], {"codec": codec}
     for codec in (codec for codec in CODECS if parse_codec(codec).has_payload):
         wild = gradient(rng, shape) * 100
         wild[0, :3] = np.nan, np.inf, 1e30

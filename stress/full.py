@@ -66,7 +66,12 @@ def trial(disk: Path, chance: random.Random) -> str:
         assert [str(version) for version in store.log("run")] == acknowledged[::-1]
         check_sound(store)
         fits(store.compact)
-        made_room = fits(lambda: (store.expire("run", keep_last=1), store.gc(), put(store, 0, 999, ref="run")))
+        stages = {
+            "expire": lambda: store.expire("run", keep_last=1),
+            "gc": store.gc,
+            "the next put": lambda: put(store, 0, 999, ref="run"),
+        }
+        stuck = next((name for name, stage in stages.items() if not fits(stage)), None)
         check_sound(store)
         ballast.unlink()
         store.expire("run", keep_last=1)
@@ -77,7 +82,7 @@ def trial(disk: Path, chance: random.Random) -> str:
         check_value(store, store.info("run"))
     assert sorted(os.listdir(folder)) == ["data.mdb", "lock.mdb"]
     shutil.rmtree(folder)
-    return "resumed after expire and gc alone" if made_room else "resumed once the disk had room"
+    return f"{stuck} needed room on the disk" if stuck else "resumed after expire and gc alone"
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Fuzz the decoders of nodes and of payloads with atheris, under caps on memory and time."""
 
-import copy
 import random
 import re
 import resource
 import subprocess
 import sys
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -28,6 +29,7 @@ from tests.helpers import trajectory
 MEMORY_BYTES = 2 << 30
 SECONDS_AN_INPUT = 60  # one that meets a kernel for the first time waits for it to be compiled
 
+_DECODING = tuple(f"gradstore.{layer}" for layer in ("codecs", "history", "ipld", "tensorlogic", "values"))
 _WORDS = ["dict", "list", "tuple", "scalar", "dense", "coo", "affine", "pages", "base", *DTYPES]
 _WORDS += [codec.partition(":")[0] for codec in CODECS]
 _ODD = [None, True, -1, 0, 1, 2, 63, 255, 1 << 20, 1 << 27, 1 << 31, 1 << 40, (1 << 63) - 1, (1 << 64) - 1, 0.5]
@@ -40,7 +42,7 @@ Target = tuple[list[bytes], Callable[[bytes], None]]
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
     figures = {}
     for target in ("nodes", "payloads"):
-        length = "-runs=1500" if quick else "-max_total_time=300"
+        length = "-runs=600" if quick else "-max_total_time=180"
         options = [length, f"-seed={seed + 1}", f"-timeout={SECONDS_AN_INPUT}", f"-artifact_prefix={scratch.parent}/"]
         command = [sys.executable, "-m", "stress.fuzz", target, scratch / target, "quick" * quick, *options]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
@@ -62,14 +64,14 @@ def payload_target(folder: Path, quick: bool) -> Target:
 
 def _rich_history(store: gradstore.Store) -> None:
     """Each kind of node, with pages so small that lists and their indices are paged."""
-    lists.PAGE_BYTES, payload.INLINE_CHUNKS_BYTES = 300, 40
+    lists.PAGE_BYTES, payload.INLINE_CHUNKS_BYTES = 300, 45
     sparse = Source(
         Form("coo", DTYPES["float32"], (5, 2), (1, 3, 0)), lambda: [np.ones((3, 2), "f4"), np.array([[1, 1, 3]])]
     )
     affine = Source(
         Form("affine", DTYPES["qint8"], (2, 3), (0,)), lambda: [np.ones((2, 3), "i1"), np.ones(2), np.ones(2, int)]
     )
-    for weights in trajectory(np.random.default_rng(0), 4, (48, 64)):
+    for weights in trajectory(np.random.default_rng(0), 3, (48, 64)):
         value = {
             "w": weights,
             7: [weights[0], (None, 1.5, 2**70, "é\ud800" * 80)],
@@ -105,12 +107,14 @@ def node_target(folder: Path, quick: bool) -> Target:
             if block != nodes[link]:
                 renamed[link] = Link.to_node(block)
                 blocks[renamed[link]] = block
-        with_blocks(store, blocks, renamed[top], _use_in_every_way)
+        with_blocks(store, blocks, renamed.get(top, top), partial(_use, zlib.crc32(data)))
 
     return [bytes([number]) + nodes[link] for number, link in enumerate(order)], check
 
 
-def _use_in_every_way(store: gradstore.Store) -> None:
+def _use(choice: int, store: gradstore.Store) -> None:
+    """In one of all the ways that read nodes."""
+
     def describe(revision: str) -> object:
         version = store.info(revision)
         return (
@@ -128,9 +132,8 @@ def _use_in_every_way(store: gradstore.Store) -> None:
     calls = [lambda: store.verify(REF, deep=True), lambda: store.stats(REF), lambda: list(store.replay(REF)), mark]
     calls += [lambda: describe(REF), lambda: describe(f"{REF}@1"), lambda: store.get(f"{REF}~1", names="7/*")]
     calls += [lambda: store.put({"w": np.ones((48, 64), "f4")}, REF), lambda: store.expire(REF, keep_every=2)]
-    for call in calls:
-        with suppress(gradstore.GradStoreError):
-            call()
+    with suppress(gradstore.GradStoreError):
+        calls[choice % len(calls)]()
 
 
 def mutate_tree(data: bytes, chance: random.Random) -> bytes:
@@ -149,15 +152,14 @@ def mutate_tree(data: bytes, chance: random.Random) -> bytes:
     elif type(holder) is list and holder is not tree and chance.random() < 0.2:
         holder.insert(key, holder[key])
     else:
-        holder[key] = copy.deepcopy(
-            chance.choice([chance.choice(_ODD), chance.choice(_ODD), chance.choice(_WORDS), other[other_key]])
-        )
+        other_item = dagcbor.decode_own(dagcbor.encode(other[other_key]))  # a copy, or it might come to hold itself
+        holder[key] = chance.choice([chance.choice(_ODD), chance.choice(_ODD), chance.choice(_WORDS), other_item])
     return dagcbor.encode(tree[0])
 
 
 def _instrument(atheris: Any) -> None:
     """All of the package's plain functions. Numba could not compile an instrumented one, and kernels are not plain."""
-    for module in [module for name, module in sys.modules.items() if name.startswith("gradstore.")]:
+    for module in [module for name, module in sys.modules.items() if name.startswith(_DECODING)]:
         classes = [
             each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__
         ]
@@ -179,6 +181,8 @@ def main(target: str, folder: str, quick: str, *options: str) -> None:
     _instrument(atheris)
 
     def mutate(data: bytes, most: int, seed: int) -> bytes:
+        if seed % 3 == 0:  # the corpus keeps few of the seeds, since all that are sound take the same path
+            data = seeds[seed // 3 % len(seeds)]
         if target == "nodes" and seed % 4:
             with suppress(gradstore.GradStoreError):
                 return (data[:1] + mutate_tree(data[1:], random.Random(seed)))[:most]

@@ -5,6 +5,7 @@ While others may write, call these inside a transaction: that keeps the pages fr
 
 import os
 import struct
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
@@ -18,6 +19,7 @@ _MAGIC = 0xBEEFC0DE
 _BRANCH = _OVERFLOWS = 1  # flags of a page, and of a node
 _NO_PAGE = (1 << 64) - 1
 _READINGS = 4
+_WAY_OUT = "restore it from a copy"
 
 
 class _Meta(NamedTuple):
@@ -55,7 +57,7 @@ def check_header(path: str) -> None:
         size, expected = os.fstat(file.fileno()).st_size, (newer.last_page + 1) * newer.page_bytes
         # A healthy file can be short too, by its free pages. And one that is being written to is not cut.
         if size < expected and not _is_free_from(file, newer, size // newer.page_bytes) and _metas(file)[1] == newer:
-            raise CorruptError(f"{path} is cut short: it has {size} of {expected} bytes; restore it from a copy")
+            raise CorruptError(f"{path} is cut short: it has {size} of {expected} bytes; {_WAY_OUT}")
 
 
 def _is_free_from(file: BinaryIO, meta: _Meta, first: int) -> bool:
@@ -75,7 +77,8 @@ def check_pages(path: str) -> None:
     check_header(path)
     if faults := _faults(path):
         more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
-        raise CorruptError(f"{path} is damaged ({faults[0]}{more}); restore it from a copy")
+        raise CorruptError(f"{path} is damaged ({faults[0]}{more}); {_WAY_OUT}")
+    deque(sizes(path), maxlen=0)  # the verifier does not hold the keys of branches against those of leaves
 
 
 def _faults(path: str) -> list[str]:
@@ -106,18 +109,27 @@ def sizes(path: str) -> Iterator[tuple[bytes, int]]:
 
 def _leaves(file: BinaryIO, meta: _Meta, root: int) -> Iterator[tuple[bytes, int, int, memoryview]]:
     """Of each item of a tree, in order: its key, its value's length, its flags, and its page from the value on."""
-    pending, seen = [root], {_NO_PAGE}
+    pending: list[tuple[int, bytes, bytes | None]] = [(root, b"", None)]  # a page, and the keys that lead to it
+    seen = {_NO_PAGE}
     while pending:
-        if (number := pending.pop()) in seen:
+        number, least, beyond = pending.pop()
+        if number in seen:
             continue
         seen.add(number)
         file.seek(number * meta.page_bytes)
         flags, end = _PAGE.unpack_from(page := file.read(meta.page_bytes))
-        offsets = struct.unpack_from(f"<{(end - _PAGE.size) // 2}H", page, _PAGE.size)
-        for at in reversed(offsets) if flags & _BRANCH else offsets:
+        items = []
+        for at in struct.unpack_from(f"<{(end - _PAGE.size) // 2}H", page, _PAGE.size):
             low, high, key_bytes = _NODE.unpack_from(page, at)
-            if flags & _BRANCH:
-                pending.append(high << 32 | low)
-            else:
-                value_at = at + _NODE.size + key_bytes
-                yield page[at + _NODE.size : value_at], low, high, memoryview(page)[value_at:]
+            value_at = at + _NODE.size + key_bytes
+            items.append((page[at + _NODE.size : value_at], low, high, memoryview(page)[value_at:]))
+        if flags & _BRANCH:
+            keys = [least, *(key for key, *_ in items[1:])]
+            children = [high << 32 | low for _, low, high, _ in items]
+            pending += reversed(list(zip(children, keys, [*keys[1:], beyond], strict=False)))
+            continue
+        if root == meta.root and items and (items[0][0] < least or (beyond is not None and items[-1][0] >= beyond)):
+            raise CorruptError(
+                f"{file.name} is damaged (page {number} holds keys that a search would miss); {_WAY_OUT}"
+            )
+        yield from items

@@ -102,7 +102,7 @@ class Records:
         if damaged:
             return list(damaged.values())
         try:
-            if found.tally != self.state.tally:
+            if found.tally != self.state.tally or any(self._txn.get(key) is None for key, _ in self._items()):
                 raise CorruptError(f"the records do not add up: a ref, head or expiry mark is lost; {_WAY_OUT}")
         except CorruptError as error:
             return [error]

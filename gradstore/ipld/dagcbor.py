@@ -83,7 +83,7 @@ def _encode_link(encoder: cbor2.CBOREncoder, link: Link) -> None:
 def _decode_link(value: object, _immutable: bool) -> Link:
     if type(value) is not bytes or value[:2] not in (b"\x00\x01", b"\x00\x12"):
         raise ValueError("a link is not a zero byte and a CID")
-    return Link(value[1:])
+    return Link.checked(value[1:])
 
 
 def _refuse_tag(_value: object, _immutable: bool) -> None:

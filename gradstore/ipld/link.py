@@ -9,6 +9,7 @@ from multiformats import CID
 
 MAX_BLOCK_BYTES = 1 << 20
 LINK_BYTES = 36
+MAX_FOREIGN_LINK_BYTES = 256
 
 # CIDv1, the block's codec, sha2-256, 32 bytes
 _RAW = b"\x01\x55\x12\x20"
@@ -53,6 +54,18 @@ class Link(NamedTuple):
         except Exception:  # multiformats has no one error type for text that is no CID
             return None
 
+    @staticmethod
+    def checked(binary: bytes) -> "Link":
+        """A link that was read from a block. It raises ValueError unless that is a CID."""
+        if len(binary) != LINK_BYTES or binary[:4] not in (_NODE, _RAW):
+            try:
+                is_cid = len(binary) <= MAX_FOREIGN_LINK_BYTES and bytes(CID.decode(binary)) == binary
+            except Exception:  # as in `parse`
+                is_cid = False
+            if not is_cid:
+                raise ValueError("a link is no CID")
+        return Link(binary)
+
     @property
     def is_node(self) -> bool:
         return self.binary.startswith(_NODE)
@@ -68,7 +81,7 @@ class Link(NamedTuple):
     def cid(self) -> CID:
         """The link as the API gives it."""
         if not self.is_node:
-            return CID.decode(self.binary).set(base="base32")
+            return cid.set(base="base32") if (cid := CID.decode(self.binary)).version else cid
         # The public constructor's checks leave tracebacks in reference cycles, and those would keep the
         # caller's frames, and so its tensors, alive until the next collection.
         return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])

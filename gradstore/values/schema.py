@@ -43,12 +43,12 @@ class Schema:
         check_token_count(len(tokens))
         with parsing("a schema"):
             self._paths = _paths(tokens)
+            if len(set(self._paths)) != len(tokens):
+                raise ValueError("a dict has a key twice")
             places = [place for place, token in enumerate(tokens) if token[1] not in CONTAINERS]
             self._names = dict(zip(places, unique_names([self._paths[place] for place in places]), strict=True))
             self._index_leaves()
             self.array_bytes = [spec.nbytes for spec in self.arrays]
-            if len(set(self._paths)) != len(tokens):
-                raise ValueError("a dict has a key twice")
 
     def _index_leaves(self) -> None:
         known: dict[str, tuple[Form, tuple[Spec, ...]]] = {}  # layers repeat, so most forms do

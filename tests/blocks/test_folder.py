@@ -9,7 +9,7 @@ import pytest
 
 import gradstore
 from gradstore import CorruptError, FormatVersionError, InvalidInputError, NotFoundError, StorageError
-from gradstore.blocks import environment
+from gradstore.blocks import environment, mounts
 from gradstore.blocks.database import Database
 from gradstore.blocks.records import seal
 from tests.helpers import assert_same, gradient, overwrite, python
@@ -165,3 +165,61 @@ def test_whichever_write_fails_the_put_leaves_no_visible_trace(store, rng, monke
                 store.put(value, ref="run")
         assert (dict(store.refs), store.heads, store.verify().versions) == ({"run": root}, [], 1)
     assert_same(store.get(store.put(value, ref="run")), value)
+
+
+def test_a_file_cut_anywhere_is_refused_or_has_lost_only_free_pages(store, rng):
+    values = [gradient(rng) for _ in range(3)]
+    for value in values:
+        store.put(value, ref="run")
+    store.close()
+    data, refused = (store.path / "data.mdb").read_bytes(), 0
+    for length in range(1000, len(data), 4096):
+        (store.path / "data.mdb").write_bytes(data[:length])
+        try:
+            opened = gradstore.open(store.path)
+        except CorruptError as error:
+            refused += "cut short" in str(error)
+        else:
+            with opened:
+                assert_same([value for _, value in opened.replay("run")], values)
+    assert refused >= len(data) // 4096 - 3
+
+
+def test_a_file_that_is_cut_under_one_handle_is_refused_to_the_next(store, rng):
+    store.put(gradient(rng))
+    os.truncate(store.path / "data.mdb", 12288)
+    with pytest.raises(CorruptError, match="cut short"):
+        gradstore.open(store.path, "r")
+
+
+def test_a_lost_data_file_is_damage_to_a_reader_too(store):
+    store.close()
+    os.remove(store.path / "data.mdb")
+    with pytest.raises(CorruptError, match="has lost its data.mdb"):
+        gradstore.open(store.path, "r")
+
+
+@pytest.mark.parametrize("page", [0, 1])
+def test_a_header_that_would_bring_back_an_older_state_is_refused(store, page):
+    for n in range(5):
+        store.put(n, ref="run")
+    store.close()
+    with open(store.path / "data.mdb", "r+b") as file:
+        os.pwrite(file.fileno(), b"\x01", page * 4096 + 147)  # in the number of its transaction
+    with pytest.raises(CorruptError, match="which state is the latest"):
+        gradstore.open(store.path)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("nfs4", "NFS"), ("lustre", "Lustre"), ("ext4", None)])
+def test_a_network_file_system_gets_a_warning_that_says_what_to_do(tmp_path, monkeypatch, recwarn, kind, name):
+    device, table = tmp_path.stat().st_dev, tmp_path / "mountinfo"
+    table.write_text(
+        "25 1 0:9999 / /home rw,relatime shared:1 - nfs server:/home rw\n"
+        f"26 1 {os.major(device)}:{os.minor(device)} / /my\\040scratch rw shared:2 master:1 - {kind} server:/x rw\n"
+    )
+    monkeypatch.setattr(mounts, "MOUNTS", table)
+    monkeypatch.setattr(mounts, "_network_kind", mounts._network_kind.__wrapped__)
+    gradstore.open(tmp_path / "store").put(1)
+    found = [each for each in recwarn if "network file system" in str(each.message)]
+    assert [each.filename for each in found] == ([__file__] if name else [])
+    assert all(f"lies on {name}," in str(each.message) and "local disk" in str(each.message) for each in found)

@@ -1,12 +1,26 @@
 """Damage is noticed, named and contained."""
 
+import numpy as np
 import pytest
 
 import gradstore
-from gradstore import CorruptError, FormatVersionError
+from gradstore import CorruptError, FormatVersionError, LimitError
 from gradstore.blocks.batch import Batch
-from gradstore.history import refs
-from tests.helpers import assert_same, block_key, cold, first_block, flip, gradient, overwrite, snapshot, trajectory
+from gradstore.history import lists, refs
+from gradstore.tensorlogic import read, room
+from gradstore.values import schema
+from tests.helpers import (
+    assert_same,
+    block_key,
+    cold,
+    entry_of,
+    first_block,
+    flip,
+    gradient,
+    overwrite,
+    snapshot,
+    trajectory,
+)
 
 
 @pytest.fixture
@@ -101,6 +115,9 @@ FORGERIES = {
     "malformed": lambda node: node.update(parents=7),
     "meta is malformed": lambda node: node.update(meta={"dict": [1]}),
     "schema is malformed": lambda node: node["value"].update(schema=[[None, "dict", 2]]),
+    "a key twice": lambda node: node["value"]["schema"][2].__setitem__(0, "w"),
+    "do not fit its layout": lambda node: node["value"]["schema"][1].append(3),
+    "fingerprint has chunks": lambda node: node["value"]["payload"][1].update(codec="fingerprint"),
     "1 entries for 2": lambda node: node["value"]["payload"].pop(),
     "0 chunks for its 1": lambda node: node["value"]["payload"][1].update(chunks=[]),
     "past the end": lambda node: node["value"]["payload"][1]["chunks"][0].__setitem__(1, 5),
@@ -126,3 +143,71 @@ def test_what_a_newer_release_wrote_is_not_called_corrupt(store, steps, change, 
     forge(store, "run", change)
     with pytest.raises(FormatVersionError, match=f"{named}.*upgrade"):
         store.get("forged")
+
+
+def test_each_bad_block_of_a_tensor_is_named_even_behind_a_bad_list(store, rng):
+    store.put({"large": gradient(rng, (800, 800)), "rows": list(gradient(rng)[:20])}, ref="run")
+    bad = [chunk.block for chunk in entry_of(store, "run", "large").read_chunks(store._database)[::2]]
+    lists_of_it = store.info("run")._node.value.links()[:2]
+    for link in bad:
+        flip(store, block_key(link))
+    assert [(each.tensor, each.block) for each in store.verify().problems] == [("large", link.cid()) for link in bad]
+    for link in lists_of_it:
+        flip(store, block_key(link))
+    assert {each.block for each in store.verify().problems} == {link.cid() for link in bad + lists_of_it}
+
+
+@pytest.mark.parametrize(
+    ("token", "message"),
+    [
+        (["dense", "float32", [1 << 20, 1 << 17]], "this process can have"),
+        (["dense", "float32", [1 << 40, 1 << 40]], "over the limit of 1099511627776 bytes"),
+        (["dense", "float32", [0, 1 << 62, 1 << 62]], "over the limit"),
+    ],
+)
+def test_a_tiny_payload_that_declares_a_huge_array_is_refused_before_decoding(store, rng, monkeypatch, token, message):
+    store.put(gradient(rng), ref="run", codec="topk:k=1")
+    forge(store, "run", lambda node: node["value"].update(schema=[[None, *token]]))
+    monkeypatch.setattr(read.Decoder, "run", pytest.fail)
+    with pytest.raises(LimitError, match=message):
+        store.get("forged")
+    assert not store.verify("forged", deep=True).ok
+
+
+def test_a_sparse_tensor_that_is_too_large_to_make_dense_still_comes_back_sparse(store):
+    import torch
+
+    cid = store.put(torch.sparse_coo_tensor([[7], [9]], [1.0], (1 << 25, 1 << 25), check_invariants=True))
+    with pytest.raises(LimitError, match="this process can have"):
+        store.get(cid)
+    assert store.get(cid, framework="torch")._values().tolist() == [1.0]
+
+
+def test_what_exceeds_a_containers_memory_is_refused_and_a_part_of_it_is_not(store, tmp_path, monkeypatch):
+    cid = store.put({"a": np.zeros(40 << 20, "u1"), "b": np.zeros(40 << 20, "u1")})
+    (tmp_path / "memory.max").write_text(f"{70 << 20}\n")
+    monkeypatch.setattr(room, "_CGROUP_LIMITS", [tmp_path / "memory.max"])
+    with pytest.raises(LimitError, match=f"decodes to {80 << 20} bytes, and this process can have {70 << 20}"):
+        store.get(cid)
+    assert store.get(cid, names="a")["a"].size == 40 << 20
+
+
+@pytest.mark.parametrize(("key", "count"), [("scalars", 1), ("schema", 1 << 30)])
+def test_a_list_that_names_one_page_again_and_again_is_refused(store, key, count):
+    store.put([np.ones(2), b"x" * lists.PAGE_BYTES], ref="run")
+    page = store.info("run")._node.value.stored_list("scalars").links()[0]
+    forge(store, "run", lambda node: node["value"].update({key: {"pages": [[count, page]] * 9000}}))
+    with pytest.raises(LimitError, match="over the limit"):
+        store.get("forged")
+
+
+def test_too_many_tensors_and_too_long_names_are_refused_going_in_and_coming_out(store, monkeypatch):
+    cid, doubling = store.put({"k" * 90: [np.ones(1)] * 20}), [1]
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    for limit, value in (("MAX_TOKENS", doubling), ("MAX_NAMES_LENGTH", {"k" * 21: 1})):
+        with monkeypatch.context() as patch:
+            patch.setattr(schema, limit, 21)
+            for call in (lambda value=value: store.put(value), lambda: cold(store).get(cid)):
+                with pytest.raises(LimitError, match="more than 21"):
+                    call()

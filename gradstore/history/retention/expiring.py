@@ -44,9 +44,9 @@ def expire(
         chosen = set(plan.unneeded(plan.let_go))
         marker = Marker(database, as_expired=chosen)
         marker.add(database.records(refs.read_roots).values())
-        return plan.report(len(chosen), weigh(database, marker, chosen)[1])
+        return plan.report(chosen, weigh(database, marker, chosen)[1])
     starts = range(0, len(plan.let_go) or 1, MARKS_AT_ONCE)  # at least one, to write the policy
-    return plan.report(sum(database.change(partial(plan.mark, start)) for start in starts), None)
+    return plan.report({link for start in starts for link in database.change(partial(plan.mark, start))}, None)
 
 
 def _count(name: str, value: Any, least: int, default: int) -> int:
@@ -89,15 +89,15 @@ class _Plan:
     def unneeded(self, links: list[Link]) -> list[Link]:
         return [link for link in links if link not in self._spared and link not in self._own.needed]
 
-    def mark(self, start: int, view: View) -> int:
+    def mark(self, start: int, view: View) -> list[Link]:
         self._catch_up(view)
         write_policy(view.held, self._root, self._policy)
         for link in (chosen := self.unneeded(self.let_go[start : start + MARKS_AT_ONCE])):
             expiry.mark(view.held, link)
-        return len(chosen)
+        return chosen
 
-    def report(self, expired: int, freed_bytes: int | None) -> ExpireReport:
-        return ExpireReport(expired, len(self._spared), tuple(self._spared_for), freed_bytes)
+    def report(self, expired: set[Link], freed_bytes: int | None) -> ExpireReport:
+        return ExpireReport(len(expired), len(self._spared - expired), tuple(self._spared_for), freed_bytes)
 
     def _catch_up(self, view: View) -> None:
         self._graph.database, roots = view, refs.read_roots(view.held)
