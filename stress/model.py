@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import cbor2
 import numpy as np
@@ -136,7 +136,7 @@ def linked(blocks: dict[bytes, bytes], item: Any, with_payload: bool) -> set[byt
 
 class Machine(RuleBasedStateMachine):
     scratch: Path
-    seen = Counter[str]()
+    seen: ClassVar[Counter[str]] = Counter()
 
     def __init__(self) -> None:
         super().__init__()

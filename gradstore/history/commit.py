@@ -30,6 +30,8 @@ class Place:
     ref_was: Link | None
     sweeps: int
     """Their count before any parent was read. While it stands, no block has been deleted."""
+    base: Node | None
+    """The first parent, unless it has expired."""
 
 
 class SweptError(Exception):
@@ -37,12 +39,13 @@ class SweptError(Exception):
 
 
 def find_place(database: Database, parent: Parents, ref: str | None, step: int | None) -> Place:
-    def read(records: Records) -> tuple[int, Link | None]:
-        return records.state.sweeps, None if ref is None else refs.read_ref(records, ref)
+    def read(records: Records) -> tuple[int, Link | None, bool]:
+        tip = None if ref is None else refs.read_ref(records, ref)
+        return records.state.sweeps, tip, tip is not None and expiry.has_payload(records, tip)
 
     if ref is not None:
         refs.check_name(ref)
-    sweeps, ref_was = database.records(read)
+    sweeps, ref_was, has_payload = database.records(read)
     if parent is None:
         try:
             parents = [Node(database, ref_was)] if ref_was else []
@@ -57,7 +60,9 @@ def find_place(database: Database, parent: Parents, ref: str | None, step: int |
         parents = [resolve(database, revision) for revision in revisions]  # type: ignore[arg-type]
         if ref and ref_was and all(node.link != ref_was for node in parents):
             raise refs.conflict(ref, ref_was, parents[0].link if parents else None)
-    return Place(parents, _step(step, parents[0].step + 1 if parents else 0), ref, ref_was, sweeps)
+    first = parents[0] if parents else None
+    base = first if first and (has_payload if first.link == ref_was else first.has_payload()) else None
+    return Place(parents, _step(step, first.step + 1 if first else 0), ref, ref_was, sweeps, base)
 
 
 def _step(step: Any, least: int) -> int:

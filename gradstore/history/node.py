@@ -80,10 +80,7 @@ class Node:
 
     def has_payload(self) -> bool:
         """Whether it is still here, and has not expired. Then so is all that it leads to."""
-        try:
-            return self.database.read(lambda view: not expiry.is_expired(view.held, self.link) and view.has(self.link))
-        except CorruptError:
-            return False
+        return self.database.read(lambda view: expiry.has_payload(view.held, self.link) and view.has(self.link))
 
     def _ancestor(self, link: Link) -> "Node":
         try:

@@ -3,6 +3,7 @@
 import base64
 import copyreg
 import hashlib
+from functools import lru_cache
 from typing import NamedTuple
 
 from multiformats import CID
@@ -87,4 +88,9 @@ class Link(NamedTuple):
         return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])
 
     def __str__(self) -> str:
-        return "b" + base64.b32encode(self.binary).decode().rstrip("=").lower()
+        return _text(self.binary)
+
+
+@lru_cache(256)  # a put spells its own CID and its parent's in several keys, and b32encode is plain Python
+def _text(binary: bytes) -> str:
+    return "b" + base64.b32encode(binary).decode().rstrip("=").lower()

@@ -102,14 +102,10 @@ def _write_values(
     context: Context, batch: Batch, place: Place, draft: _Draft, attached: dict[str, _Draft], may_reuse: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields of the value and of its attachments, coded against versions that still have their payloads."""
-
-    def usable(node: Node | None) -> Node | None:
-        return node if node and may_reuse and node.has_payload() else None
-
-    parent = usable(place.parents[0] if place.parents else None)
+    parent = place.base if may_reuse else None
     value, fields = _write_value(context, batch, draft, parent.value if parent else None, place.step), {}
     for name, each in attached.items():
-        earlier = usable(each.against) if each.against else parent
+        earlier = parent if not each.against else each.against if may_reuse and each.against.has_payload() else None
         field = _write_value(context, batch, each, earlier.attachments.get(name) if earlier else None, place.step)
         fields[name] = field | {"chained": True} if each.chained else field
     return value, fields

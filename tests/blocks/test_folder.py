@@ -195,7 +195,7 @@ def test_a_file_that_is_cut_under_one_handle_is_refused_to_the_next(store, rng):
 def test_a_lost_data_file_is_damage_to_a_reader_too(store):
     store.close()
     os.remove(store.path / "data.mdb")
-    with pytest.raises(CorruptError, match="has lost its data.mdb"):
+    with pytest.raises(CorruptError, match=r"has lost its data\.mdb"):
         gradstore.open(store.path, "r")
 
 
