@@ -134,13 +134,15 @@ class Database:
         """Call `use` with blocks where they lie, without a copy; it must keep no view. Two are checked fastest."""
 
         def work(txn: lmdb.Transaction) -> T:
-            blocks = [_find(txn, link) for link in links]
+            blocks = mapped = [_find(txn, link) for link in links]
+            if not self._environment.holds_pages:  # a gc and a put could change a block once it has been checked
+                blocks = [memoryview(bytes(block)) for block in mapped]
             if not _pair_matches(links, blocks):
                 for link, block in zip(links, blocks, strict=True):
                     if not link.matches(block):
                         raise BadBlockError(link, "damaged: its bytes do not match its CID")
             result = use(blocks)
-            for block in blocks:
+            for block in mapped:
                 self._bytes_read += len(block)
                 if self._bytes_read > _RESIDENT_BYTES and len(block) >= _UNMAP_BYTES:
                     unmap_file_pages(block)  # or reading a large store would look like a leak

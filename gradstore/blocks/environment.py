@@ -43,6 +43,8 @@ class Environment:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.handles = 0
+        self.holds_pages = True
+        """Whether a transaction keeps writers off its pages. That takes the right to write to the lock file."""
         self._folder_identity = _identity(folder)
         self._data_identity = (0, 0)
         self._lmdb: lmdb.Environment | None = None
@@ -147,13 +149,14 @@ class Environment:
             self._data_identity = identify(self.folder, None)
             while self._map_bytes < data.stat().st_size:
                 self._map_bytes *= 2
-            if lockable := writable or self._lockable():
+            self.holds_pages = writable or self._lockable()
+            if self.holds_pages:
                 reserve_lock_file(self.folder, MAX_READERS * READER_BYTES)
             environment = lmdb.open(
                 str(self.folder),
                 map_size=self._map_bytes,
                 readonly=not writable,
-                lock=lockable,
+                lock=self.holds_pages,
                 create=False,
                 mode=0o666,
                 metasync=False,

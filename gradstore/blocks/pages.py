@@ -62,7 +62,7 @@ def check_header(path: str) -> None:
 
 def _is_free_from(file: BinaryIO, meta: _Meta, first: int) -> bool:
     free: set[int] = set()
-    with suppress(struct.error, OSError, OverflowError):  # the list of free pages is cut too, or damaged
+    with suppress(struct.error, OSError, OverflowError, ValueError):  # the list of free pages is cut too, or damaged
         for _, length, flags, data in _leaves(file, meta, meta.free_root):
             if flags & _OVERFLOWS:
                 file.seek(int.from_bytes(data[:8], "little") * meta.page_bytes + _PAGE.size)

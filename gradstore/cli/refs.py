@@ -1,5 +1,7 @@
 import click
+from multiformats import CID
 
+import gradstore
 from gradstore.cli.common import json_option, open_store
 from gradstore.cli.output import print_json, table
 
@@ -9,8 +11,19 @@ from gradstore.cli.output import print_json, table
 def command(as_json: bool) -> None:
     """List the refs and the unnamed heads."""
     store = open_store()
-    tips = [(name, next(store.log(cid))) for name, cid in [*store.refs.items(), *((None, cid) for cid in store.heads)]]
+    tips = [
+        (name, _step(store, cid), str(cid)) for name, cid in [*store.refs.items(), *((None, c) for c in store.heads)]
+    ]
     if as_json:
-        print_json([{"ref": name, "step": version.step, "cid": str(version)} for name, version in tips])
+        print_json([{"ref": name, "step": step, "cid": cid} for name, step, cid in tips])
     else:
-        table(("ref", "step", "cid"), ((name or "(unnamed)", version.step, version) for name, version in tips), (0, 2))
+        rows = ((name or "(unnamed)", "unreadable" if step is None else step, cid) for name, step, cid in tips)
+        table(("ref", "step", "cid"), rows, (0, 2))
+
+
+def _step(store: gradstore.Store, cid: CID) -> int | None:
+    """One whose version is damaged must be listed too, or it could not be dropped."""
+    try:
+        return next(store.log(cid)).step
+    except (gradstore.CorruptError, gradstore.NotFoundError):
+        return None

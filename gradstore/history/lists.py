@@ -17,7 +17,7 @@ from gradstore.ipld.link import Link
 
 PAGE_BYTES = 1 << 18
 INLINE_BYTES = 256
-MAX_ITEMS = 1 << 22
+MAX_ITEMS = 1 << 23  # above the arrays of the largest value, and the chunks of the largest array
 MAX_JOINED_BYTES = 1 << 31
 MAX_INDEX_LEVELS = 16
 

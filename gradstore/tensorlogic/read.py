@@ -150,6 +150,10 @@ def _build(
                 leaves[name] = make(tensor.form, arrays.pop(name))
             except InvalidInputError as error:
                 raise InvalidInputError(f"cannot return {name!r}: {error}") from None
+            except (RuntimeError, TypeError, ValueError) as error:
+                if tensor.form.layout == "dense":
+                    raise
+                raise CorruptError(f"the arrays of {name!r} of {where} make no tensor: {error}") from error
     tree = plan.content.schema.build(leaves)
     return tree if request.like is None else shaped_like(tree, request.like)
 

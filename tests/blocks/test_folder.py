@@ -5,6 +5,7 @@ import os
 import shutil
 
 import lmdb
+import numpy as np
 import pytest
 
 import gradstore
@@ -12,7 +13,7 @@ from gradstore import CorruptError, FormatVersionError, InvalidInputError, NotFo
 from gradstore.blocks import environment, mounts
 from gradstore.blocks.database import Database
 from gradstore.blocks.records import seal
-from tests.helpers import assert_same, gradient, overwrite, python
+from tests.helpers import assert_same, first_block, gradient, overwrite, python
 
 
 def test_reading_never_creates_a_store(tmp_path):
@@ -223,3 +224,18 @@ def test_a_network_file_system_gets_a_warning_that_says_what_to_do(tmp_path, mon
     found = [each for each in recwarn if "network file system" in str(each.message)]
     assert [each.filename for each in found] == ([__file__] if name else [])
     assert all(f"lies on {name}," in str(each.message) and "local disk" in str(each.message) for each in found)
+
+
+def test_a_reader_without_the_lock_file_checks_and_uses_a_copy_of_a_block(store, monkeypatch):
+    link = first_block(store, store.put(np.arange(50_000), codec="raw"))
+    store.close()
+    monkeypatch.setattr(environment.Environment, "_lockable", lambda self: False)
+    data = store.path / "data.mdb"
+
+    def use(blocks):
+        with open(data, "r+b") as file:  # as a writer would, once a gc had freed the block
+            os.pwrite(file.fileno(), b"other", data.read_bytes().index(bytes(blocks[0])))
+        return link.matches(blocks[0])
+
+    with gradstore.open(store.path, "r") as reader:
+        assert reader._database.borrow([link], use)

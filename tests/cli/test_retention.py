@@ -86,3 +86,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(run, store, line, named):
     before = snapshot(store)
     status, out, err = run(line)
     assert (status, out, err.count("\n"), named in err, snapshot(store)) == (2, "", 1, True, before)
+
+
+def test_a_ref_whose_version_is_damaged_is_listed_and_its_earlier_history_can_be_saved(run, store, head):
+    older = store.info("run~1").cid
+    flip(store, block_key(store.refs["run"]))
+    assert ["run", "unreadable"] in [line.split()[:2] for line in run("refs").out.splitlines()]
+    assert json.loads(run("rescue --json").out)["heads"] == [str(older)]
+    assert [run(line).status for line in ("gc", "drop run", "gc", "verify --deep")] == [3, 0, 0, 0]
+    assert store.info(older).step == 3
