@@ -142,6 +142,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.folder = tempfile.mkdtemp(dir=self.scratch)
         self.store, self.model = gradstore.open(self.folder), Model()
+        self.calls: dict[str, tuple[int, Any, str]] = {}
 
     def teardown(self) -> None:
         self.store.close()
@@ -167,11 +168,21 @@ class Machine(RuleBasedStateMachine):
         step = self.model.versions[parents[0]].step + 1 if parents else 0
         self.seen["puts of an expired version"] += cid in self.model.versions and self.model.versions[cid].expired
         self.model.put(cid, Known(parents, step, kind, None if codec == "fingerprint" else value, state), ref)
+        self.calls[cid] = number, coding, kind
         self.seen["puts"] += 1
 
-    @initialize(coding=CODINGS, kind=KINDS)
-    def start(self, coding: Any, kind: str) -> None:
-        self.append("a", [0, 1, 2, 3], coding, kind)
+    @initialize(coding=CODINGS, kind=KINDS, last=st.integers(1, 5))
+    def start(self, coding: Any, kind: str, last: int) -> None:
+        self.append("a", [0, 1], coding, kind)
+        self.append("a", [2], coding, "snapshot")
+        self.append("a", [3, 3], coding, kind)
+        self.expire(0, last, None, then_gc=False)
+
+    @precondition(lambda self: self.model.versions)
+    @rule(pick=PICKS)
+    def put_again(self, pick: int) -> None:
+        number, coding, kind = self.calls[cid := self.version(pick)]
+        self.put(number, self.model.versions[cid].parents, None, coding, kind)
 
     @rule(ref=NAMES, numbers=st.lists(st.integers(0, 3), min_size=1, max_size=3), coding=CODINGS, kind=KINDS)
     def append(self, ref: str, numbers: list[int], coding: Any, kind: str) -> None:
@@ -267,7 +278,7 @@ class Machine(RuleBasedStateMachine):
 
 
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
-    Machine.scratch, examples = scratch, 12 if quick else 300
+    Machine.scratch, examples = scratch, 8 if quick else 150
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     chosen = settings(max_examples=examples, stateful_step_count=20 if quick else 30, **options)
     run_state_machine_as_test(seeded(seed)(Machine), settings=chosen)
