@@ -26,7 +26,11 @@ def victim(folder: Path, operation: str, seed: int, pipe: int) -> None:
     def tell(*words: object) -> None:
         os.write(pipe, " ".join(map(str, words)).encode() + b"\n")
 
-    chance, store = random.Random(seed), gradstore.open(folder)
+    def interrupt(*_: object) -> None:
+        interrupted.append(True)
+        raise KeyboardInterrupt
+
+    chance, store, interrupted = random.Random(seed), gradstore.open(folder), list[bool]()
     sweeping.BLOCKS_AT_ONCE = 4  # so that a small store is swept in many transactions
     step = store.info("run").step + 1
     rows = chance.choice([100, 2000, 2000, 25_000]) if operation == "put" else 100  # the largest takes a lease
@@ -38,19 +42,19 @@ def victim(folder: Path, operation: str, seed: int, pipe: int) -> None:
     store.expire("run", keep_last=3, keep_every=7)
     if operation == "compact":
         store.gc()
-    try:
+    signal.signal(signal.SIGINT, interrupt)  # a job in the background starts out deaf to it
+    with suppress(KeyboardInterrupt):
         tell("begin", rows)
         if operation == "put":
             tell("kept", put(store, 0, step, rows, ref="run"))
         else:
             getattr(store, operation)()
         tell("end")
-        while True:
+        while not interrupted:  # Python drops an exception that is raised in a finalizer
             time.sleep(0.01)
-    except KeyboardInterrupt:
-        tell("kept", put(store, 0, store.info("run").step + 1, ref="run"))
-        store.gc()
-        store.close()
+    tell("kept", put(store, 0, store.info("run").step + 1, ref="run"))
+    store.gc()
+    store.close()
 
 
 class Trial:

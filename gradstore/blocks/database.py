@@ -186,6 +186,10 @@ class Database:
         self.transact(work)
         self._environment.free_dead_readers()
 
+    def unmap(self) -> None:
+        """Take the file's pages out of this process's resident size. The next transaction maps it again."""
+        self._environment.close()
+
     def disk_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.folder.glob("*.mdb"))
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from multiformats import CID
 
@@ -26,8 +27,11 @@ _RULES = {
 
 def name_problem(name: object) -> str | None:
     """Why `name` cannot name a ref. The rules are git's, and "@" is kept for steps."""
-    if not isinstance(name, str):
-        return "it is not a string"
+    return _text_problem(str.__str__(name)) if isinstance(name, str) else "it is not a string"
+
+
+@lru_cache(256)  # a run checks the same name at every step
+def _text_problem(name: str) -> str | None:
     for problem, pattern in _RULES.items():
         if re.search(pattern, name):
             return problem

@@ -121,6 +121,8 @@ class _Collector:
                 self._marker.finish()
             else:
                 deleted += gone
+                if sum(map(self._sizes.__getitem__, gone)) >= BYTES_AT_ONCE // 2:
+                    self._database.unmap()  # deleting a block maps the pages around its first
                 done, most = done + len(part), min(2 * most, BLOCKS_AT_ONCE)
             if progress:
                 progress(done, len(self._order))
