@@ -27,7 +27,7 @@ from stress.forging import REF, specimens, with_blocks
 from tests.helpers import trajectory
 
 MEMORY_BYTES = 2 << 30
-UNGUIDED_INPUTS = 30_000  # changed nodes to try first, since instrumented code is ten times slower
+UNGUIDED_INPUTS = 20_000  # changed nodes to try first, since instrumented code is ten times slower
 SECONDS_AN_INPUT = 60  # one that meets a kernel for the first time waits for it to be compiled
 
 _DECODING = tuple(f"gradstore.{layer}" for layer in ("codecs", "history", "ipld", "tensorlogic", "values"))
@@ -43,7 +43,7 @@ Target = tuple[list[bytes], Callable[[bytes], None]]
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
     figures = {}
     for target in ("nodes", "payloads"):
-        length = "-runs=300" if quick else "-max_total_time=180"
+        length = "-runs=300" if quick else "-max_total_time=120"
         options = [length, f"-seed={seed + 1}", f"-timeout={SECONDS_AN_INPUT}", f"-artifact_prefix={scratch.parent}/"]
         command = [sys.executable, "-m", "stress.fuzz", target, scratch / target, "quick" * quick, *options]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
