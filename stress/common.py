@@ -13,13 +13,12 @@ import numpy as np
 
 import gradstore
 from gradstore.blocks import pages
-from gradstore.codecs import Lossless, registry
-from gradstore.codecs.base import options_of
+from gradstore.codecs import registry
 
 ROOT = Path(__file__).parent.parent
 
 _OPTIONS = {
-    "lossless": ["", *(f"{field.name}=max" for field in options_of(Lossless) if field.name == "level")],
+    "lossless": ["", "level=max"],
     "cast": ["dtype=bfloat16", "dtype=float8_e4m3fn"],
     "quantize": ["bits=4"],
     "qsgd": ["levels=7"],

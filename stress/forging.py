@@ -46,16 +46,17 @@ def with_blocks(store: gradstore.Store, blocks: dict[Link, bytes], top: Link, us
 
 
 class Specimen(NamedTuple):
-    """A version of one tensor, and that tensor's payload."""
+    """A version of one tensor, and one chunk of its payload."""
 
     codec: str
     fields: dict[str, Any]
+    place: int
     payload: bytes
 
     def get(self, store: gradstore.Store, payload: bytes) -> str:
-        """Get it with another payload. Any error but a `GradStoreError` is raised."""
+        """Get it with other bytes for that chunk. Any error but a `GradStoreError` is raised."""
         fields, block, outcome = copy.deepcopy(self.fields), Link.to_raw(payload), []
-        fields["value"]["payload"][0]["chunks"] = [[block, 0, len(payload)]]
+        fields["value"]["payload"][0]["chunks"][self.place] = [block, 0, len(payload)]
         top = Link.to_node(node := dagcbor.encode(fields))
 
         def use(inside: gradstore.Store) -> None:
@@ -69,15 +70,18 @@ class Specimen(NamedTuple):
 
 
 def _histories(quick: bool) -> Iterator[tuple[list[np.ndarray], dict[str, Any]]]:
-    rng, shape = np.random.default_rng(0), (8, 16) if quick else (24, 32)
+    rng, shape = np.random.default_rng(0), (8, 16) if quick else (16, 24)
     for dtype in TUNED[:1] if quick else TUNED:
-        steps = showcase(rng, dtype, (16, 16) if quick else (48, 64))
+        steps = showcase(rng, dtype, (16, 16) if quick else (32, 48))
         for name in steps[0]:
             yield [step[name] for step in steps], {"codec": "lossless"}
-    low_rank = [rng.normal(size=(96, 3)) @ rng.normal(size=(3, 96)) + rng.normal(size=(96, 96)) / 50]
-    for codec in () if quick else (codec for codec in CODECS if codec.startswith("lossless:")):
-        for dtype in TUNED:
-            yield [each.astype(dtype) for each in low_rank], {"codec": codec}
+    alive = (rng.random((96, 1)) < 0.25) & (rng.random(160) < 0.25)
+    moving = trajectory(rng, 2, alive.shape)
+    yield [np.where(alive, moving[0], 0)], {"codec": "lossless"}  # pruned, without a base and with one
+    yield [moving[0], np.where(alive, moving[1], moving[0])], {"codec": "lossless"}
+    low_rank = rng.normal(size=(48, 2)) @ rng.normal(size=(2, 64)) + rng.normal(size=(48, 64)) / 200
+    for dtype in TUNED[1:2] if quick else TUNED:
+        yield [low_rank.astype(dtype)], {"codec": "lossless:level=max"}
     for codec in (codec for codec in CODECS if parse_codec(codec).has_payload):
         wild = gradient(rng, shape) * 100
         wild[0, :3] = np.nan, np.inf, 1e30
@@ -95,8 +99,9 @@ def specimens(folder: Path, quick: bool) -> tuple[gradstore.Store, list[Specimen
         node = store.info([store.put(step, ref=str(number), **options) for step in steps][-1])._node
         entry, fields = node.value.entry(0), copy.deepcopy(node.fields)
         fields["value"]["payload"] = [entry.to_node()]
-        chunks = entry.read_chunks(store._database)
-        payload = b"".join(chunk.cut(memoryview(store._database.get(chunk.block))) for chunk in chunks)
-        found.append(Specimen(options["codec"], fields, payload))
-        assert found[-1].get(store, payload) == "decoded", "the forgery itself is at fault"
+        for place, chunk in enumerate(entry.read_chunks(store._database)):
+            payload = bytes(chunk.cut(memoryview(store._database.get(chunk.block))))
+            found.append(Specimen(options["codec"], fields, place, payload))
+            assert found[-1].get(store, payload) == "decoded", "the forgery itself is at fault"
+    assert any(each.place for each in found), "no array has factors, so their decoder goes untested"
     return store, found
