@@ -3,11 +3,14 @@
 import base64
 import copyreg
 import hashlib
+from functools import lru_cache
 from typing import NamedTuple
 
 from multiformats import CID
 
 MAX_BLOCK_BYTES = 1 << 20
+LINK_BYTES = 36
+MAX_FOREIGN_LINK_BYTES = 256
 
 # CIDv1, the block's codec, sha2-256, 32 bytes
 _RAW = b"\x01\x55\x12\x20"
@@ -52,6 +55,18 @@ class Link(NamedTuple):
         except Exception:  # multiformats has no one error type for text that is no CID
             return None
 
+    @staticmethod
+    def checked(binary: bytes) -> "Link":
+        """A link that was read from a block. It raises ValueError unless that is a CID."""
+        if len(binary) != LINK_BYTES or binary[:4] not in (_NODE, _RAW):
+            try:
+                is_cid = len(binary) <= MAX_FOREIGN_LINK_BYTES and bytes(CID.decode(binary)) == binary
+            except Exception:  # as in `parse`
+                is_cid = False
+            if not is_cid:
+                raise ValueError("a link is no CID")
+        return Link(binary)
+
     @property
     def is_node(self) -> bool:
         return self.binary.startswith(_NODE)
@@ -65,10 +80,17 @@ class Link(NamedTuple):
         return hashlib.sha256(data).digest() == self.digest
 
     def cid(self) -> CID:
-        """The link to a node, as the API gives it."""
+        """The link as the API gives it."""
+        if not self.is_node:
+            return cid.set(base="base32") if (cid := CID.decode(self.binary)).version else cid
         # The public constructor's checks leave tracebacks in reference cycles, and those would keep the
         # caller's frames, and so its tensors, alive until the next collection.
         return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])
 
     def __str__(self) -> str:
-        return "b" + base64.b32encode(self.binary).decode().rstrip("=").lower()
+        return _text(self.binary)
+
+
+@lru_cache(256)  # a put spells its own CID and its parent's in several keys, and b32encode is plain Python
+def _text(binary: bytes) -> str:
+    return "b" + base64.b32encode(binary).decode().rstrip("=").lower()
