@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench stress
 
 demo: $(VENV)/has-base
 	$(BIN)/gradstore demo
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -18,6 +18,9 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+stress: $(VENV)/has-test
+	$(BIN)/python -m stress $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

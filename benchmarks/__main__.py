@@ -8,12 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import analysis, healthy, recording, scale, size, speed, startup
+from benchmarks import accuracy, analysis, healthy, lossy, recording, scale, size, speed, startup
 from benchmarks.harness import print_bars
 
 SECTIONS = {
     "size": size,
     "speed": speed,
+    "lossy": lossy,
+    "accuracy": accuracy,
     "scale": scale,
     "startup": startup,
     "recording": recording,
@@ -33,7 +35,7 @@ def main() -> None:
     sections = arguments.sections or list(SECTIONS)
     arguments.work.mkdir(parents=True, exist_ok=True)
     traces = arguments.traces or arguments.work / "traces"
-    if not arguments.traces and {"size", "speed"} & set(sections):
+    if not arguments.traces and {"size", "speed", "lossy"} & set(sections):
         subprocess.run([sys.executable, "-m", "benchmarks.traces", traces], check=True)
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")

@@ -17,17 +17,19 @@ with gradstore.open(sys.argv[1]) as store:
 """
 
 
-def launch(*arguments: object, **environment: str) -> float:
+def launch(*arguments: object, folder: Path | None = None, **environment: str) -> float:
     command = [sys.executable, *map(str, arguments)]
-    return timed(subprocess.run, command, check=True, stdout=subprocess.DEVNULL, env=os.environ | environment)[0]
+    return timed(
+        subprocess.run, command, check=True, stdout=subprocess.DEVNULL, cwd=folder, env=os.environ | environment
+    )[0]
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
     """The first put has an empty kernel cache, and zeros that make it compile every kernel that a root can need."""
     first = median(launch("-c", FIRST_PUT, scratch / str(n), NUMBA_CACHE_DIR=str(scratch / f"{n}k")) for n in range(3))
-    launch("-m", "gradstore", "-s", scratch / "demo", "demo")
-    log = median(launch("-m", "gradstore", "-s", scratch / "demo", "log") for _ in range(11))
+    launch("-m", "gradstore", "-s", "demo", "demo", folder=scratch)
+    log = median(launch("-m", "gradstore", "-s", scratch / "demo", "log", "demo") for _ in range(11))
     return [
-        Bar("`gradstore log` of 40 versions, s", log, at_most=0.5),
+        Bar("`gradstore log` of 41 versions, s", log, at_most=0.5),
         Bar("First put ever, with compilation, s", first, at_most=10),
     ]

@@ -1,8 +1,13 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import gradstore
+
+# The tests run in several processes, whose idle OpenMP threads would otherwise spin on each other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

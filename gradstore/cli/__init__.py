@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -15,6 +16,7 @@ from gradstore.values.names import suggestion
 
 _VERBS = (
     *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "restore", "audit"),
+    *("drop", "expire", "gc", "compact", "rescue"),
     *("diverge", "diff", "scan", "explain", "aggregate", "report", "demo"),
 )
 """Each is a module with a `command`."""
@@ -69,6 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = _one_line  # type: ignore[assignment]
     try:
         sys.exit(gradstore_command.main(arguments, "gradstore", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -85,6 +88,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception:  # not the user's mistake but ours, and a report needs the traceback
         traceback.print_exc()
         sys.exit(FAILED)
+
+
+def _one_line(message: object, *_: object, **__: object) -> str:
+    return f"gradstore: warning: {printable(str(message))}\n"
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -40,7 +40,7 @@ def command(revision: str | None, limit: int | None, as_csv: bool, as_json: bool
             for version, row in zip(versions, _rows(columns, -1), strict=True)
         )
     else:
-        rows = ((version.step, str(version), meta_text(version.meta)) for version in versions)
+        rows = ((each.step, str(each), "(expired) " * each.expired + meta_text(each.meta)) for each in versions)
         table(("step", "cid", "meta"), rows, left=(1, 2))
 
 

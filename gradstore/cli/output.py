@@ -64,6 +64,7 @@ def version_fields(version: gradstore.Version) -> dict[str, Any]:
         "cid": str(version),
         "parents": [str(parent) for parent in version.parents],
         "step": version.step,
+        "expired": version.expired,
         "digest": version.digest,
         "history_digest": version.history_digest,
         "meta": version.meta,

@@ -28,6 +28,8 @@ def command(revision: str | None, as_json: bool) -> None:
         say(f"parent   {parent}")
     say(f"step     {version.step}")
     say(f"digest   {version.digest}")
+    if version.expired:
+        say("payload  expired")
     if version.meta:
         say(f"meta     {meta_text(version.meta)}")
     _tensor_table("tensor", version.tensors)

@@ -46,7 +46,7 @@ class Sizes:
         uses: Counter[_Layout] = Counter()
         payloads: list[tuple[_Layout, Any]] = []
         with parsing("a payload at or after version", nodes[0].link):
-            for node in nodes:
+            for node in (each for each in nodes if not each.is_expired()):
                 for attachment, field in (*node.fields.get("attachments", {}).items(), (None, node.fields["value"])):
                     if field["payload"]:
                         uses[layout := self._layout(node, attachment, field["schema"])] += 1

@@ -7,12 +7,14 @@ whole process. This reaches most of one core's peak, by keeping a block of the r
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from gradstore.runtime.jit import kernel
-from gradstore.values.dtypes import Array
+
+Array = npt.NDArray[Any]
 
 ROWS = 6  # with two vectors a row, twelve sums and three operands fill AVX2's sixteen registers
 VECTOR_BYTES = 32

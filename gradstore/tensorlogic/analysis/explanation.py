@@ -120,8 +120,9 @@ def explain(
         plan = Plan(
             watched, content, None if names is None else select(patterns_of(names), content.schema.names, where)
         )
+        is_expired = node.is_expired()
         chains = {
-            (name, part): _chain(watched, plan.operation(array))
+            (name, part): [] if is_expired else _chain(watched, plan.operation(array))
             for name, tensor in plan.tensors.items()
             for part, array in enumerate(tensor.arrays)
         }
