@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradstore.errors import parsing
+from gradstore.history import expiry
 from gradstore.history.bulk import items_of
 from gradstore.history.lists import StoredList
 from gradstore.history.node import Node
@@ -43,10 +44,12 @@ class Sizes:
         self._chunks = array("q")  # owner, hash, length
 
     def add(self, nodes: Sequence[Node]) -> None:
+        """Expired versions are left out."""
+        has_marks = bool(nodes[0].database.records(lambda records: records.keys(expiry.PREFIX, 1)))
         uses: Counter[_Layout] = Counter()
         payloads: list[tuple[_Layout, Any]] = []
         with parsing("a payload at or after version", nodes[0].link):
-            for node in (each for each in nodes if not each.is_expired()):
+            for node in (each for each in nodes if not (has_marks and each.is_expired())):
                 for attachment, field in (*node.fields.get("attachments", {}).items(), (None, node.fields["value"])):
                     if field["payload"]:
                         uses[layout := self._layout(node, attachment, field["schema"])] += 1

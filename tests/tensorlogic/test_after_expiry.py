@@ -5,6 +5,8 @@ import pytest
 import gradstore
 from gradstore import report
 from gradstore import tensorlogic as tl
+from gradstore.report.runs import read_run
+from gradstore.tensorlogic.analysis.span import span_of
 from tests.helpers import gradient
 
 
@@ -25,7 +27,8 @@ def test_what_needs_no_payload_gives_the_same_answers(swept, tmp_path):
     assert (tl.diverge(swept, "good", "bad").step, tl.scan(swept, "bad")[0].step) == (4, 4)
     assert tl.table(swept, "bad")["nonfinite"].tolist() == [0] * 4 + [1] + [0] * 7
     report.write(swept, "bad", path=tmp_path / "bad.html")
-    assert "nonfinite" in (tmp_path / "bad.html").read_text()
+    [size] = read_run(span_of(swept, "bad"), None).sizes.values()
+    assert size.stored == size.raw == 2 * swept.info("bad").tensors["w"].raw_bytes
 
 
 def test_what_needs_one_says_that_it_has_expired(swept):
