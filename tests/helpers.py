@@ -72,6 +72,7 @@ def factored_showcase(rng, dtype, shape=(64, 80)):
             "tiny": (low_rank(rng, shape) * 2.0**-72).astype(dtype),
             "dead units": np.where(rows & columns, low_rank(rng, shape, dtype), dtype.type(0)),
             "wild": wild,
+            "clipped": (low_rank(rng, shape, ml_dtypes.bfloat16).astype("f4") * np.float32(0.37)).astype(dtype),
             "moving": moving.astype(dtype),
         })  # fmt: skip
     return steps

@@ -32,7 +32,9 @@ def test_the_reference_reader_decodes_every_mode(tmp_path, rng, dtype):
 
 
 @pytest.mark.parametrize("codec", ["raw", "lossless"])
-@pytest.mark.parametrize("shape", [(600, 500), (70, 9000), (300_001,), (40_000, 9), (3, 3, 200, 170), (2, 150_000)])
+@pytest.mark.parametrize(
+    "shape", [(600, 500), (70, 9000), (300_001,), (40_000, 9), (3, 3, 200, 170), (20, 600, 5, 5), (2, 150_000)]
+)
 def test_the_reference_reader_finds_the_tiles(tmp_path, rng, shape, codec):
     steps = [{"real": real, "complex": real * np.complex64(1j)} for real in trajectory(rng, 2, shape)]
     steps[1]["real"].reshape(-1)[: 2**18] = steps[0]["real"].reshape(-1)[: 2**18]
@@ -48,6 +50,7 @@ def test_the_reference_reader_multiplies_factors(tmp_path, rng, dtype):
     reference = written(tmp_path, steps, codec="lossless:level=max")
     assert_same([reference.value(node["value"]) for node in reference.history("run")], steps)
     assert reference.headers >= {PREDICTED | FACTORED | bits for bits in (0, PRUNED, ONE_BASE, TWO_BASES)}
+    assert (DICTIONARY | FACTORED in reference.headers) == (dtype == np.float32)
 
 
 @pytest.mark.parametrize("feedback", [None, "ef21"])

@@ -1,7 +1,8 @@
 """A codec with a memory: error feedback, warm-up and statistics, with a store or without one."""
 
+import operator
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -113,7 +114,7 @@ class Compressor:
             name, self.stats.steps, digests[0], self.feedback, base, coding.residual(name, spec), warm.get(name, {})
         )
         coded = message.encode(codec, arrays[0], spec, situation)
-        coding.note(name, spec, coded)
+        coding.note_message(name, spec, coded)
         if self.feedback == "ef21":
             sent[name] = words.from_words(coded.words, spec)
         if kept := {key: coded.parts[key] for key in getattr(codec, "warm_parts", ()) if key in coded.parts}:
@@ -166,9 +167,10 @@ class Compressor:
         """Its arrays may be of any framework."""
         try:
             feedback, stats = state["feedback"], CompressorStats(**state["stats"])
+            stats = CompressorStats(*map(operator.index, astuple(stats)[:3]), *map(float, astuple(stats)[3:]))
             arrays = {key: _numpy_copies(state[key]) for key in self._arrays}
             warm = {name: _numpy_copies(parts) for name, parts in state["warm"].items()}
-        except (TypeError, KeyError, AttributeError) as error:
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
             raise InvalidInputError(f"this is not a Compressor's state_dict ({error!r})") from error
         if feedback != self.feedback:
             raise InvalidInputError(f"the state is of feedback={feedback!r}, but this Compressor has {self.feedback!r}")
@@ -209,7 +211,7 @@ def start_coding(codec: CodecLike | Compressor, feedback: Feedback) -> Coding:
         return Lossless() if is_warming and message.is_lossy(chosen) else chosen
 
     is_warming = codec.stats.steps < codec.warmup
-    return Coding(codec_for, codec.feedback, codec._arrays["residuals"], codec._advance)
+    return Coding(codec_for, codec.feedback, codec._arrays["residuals"], codec._advance, codec.stats.steps)
 
 
 def _words_if_fit(array: Array | None, spec: Spec) -> Array | None:

@@ -9,6 +9,7 @@ from gradstore.values.words import as_words, contiguous
 TILE_BYTES = 1 << 20
 TILE_COLUMNS = 4096  # a wider tile has too few rows to pay for its column scales
 MIN_COLUMNS = 16  # and a narrower matrix too few columns for its row scales
+MAX_KERNEL = 11
 
 
 class Grid:
@@ -44,6 +45,8 @@ def grid(spec: Spec) -> Grid:
     # Of the ways to split the axes in two, the squarest finds the channels of most layers.
     splits = (math.prod(spec.shape[:axis]) for axis in range(max(len(spec.shape), 1)))
     rows = min(splits, key=lambda rows: max(rows, words // rows))
+    if len(spec.shape) > 2 and max(spec.shape[2:]) <= MAX_KERNEL:  # a convolution, though it may have few outputs
+        rows = spec.shape[0]
     if words // rows < MIN_COLUMNS:
         rows = 1
     columns, capacity = words // rows, TILE_BYTES // spec.dtype.word_size

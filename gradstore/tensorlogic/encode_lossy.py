@@ -52,7 +52,7 @@ class LossyEncoder:
         step: int,
     ) -> None:
         self._context, self._decoder, self._spec, self._before = context, decoder, spec, before
-        self._coding, self._name, self._step = coding, name, step
+        self._coding, self._name, self._step = coding, name, step + coding.steps  # it moves on even without a parent
         self._codec: Codec = coding.codec_for(name)
         self._label, self._predicts = str(self._codec), isinstance(self._codec, LossyCodec) and self._codec.predicts
         self._token = object()  # stands for the array in the cache until its chunks have their places
@@ -129,14 +129,15 @@ class LossyEncoder:
         digest = words.digest(coded.words, self._spec)  # only now, while the chunks are on their way to the disk
         loss = Loss(digest, sums.relative_error, sums.max_error, self._coding.feedback)
         self._entry = Entry(coded.codec, cost=coded.cost, probe=self._probe, label=self._label, loss=loss)
-        self._coding.note(self._name, self._spec, coded)
+        self._coding.note_message(self._name, self._spec, coded)
         if self._keep:
             self._context.cache.add(self._token, tiles.frozen(coded.words), self._spec.nbytes)
 
     def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
         summary, entry, before = Summary(self._digest, *self._measures[:5]), self._entry, self._before
         if not entry:
-            assert before
+            assert before and before.entry.loss  # noqa: PT018
+            self._coding.note(self._name, summary.norm, summary.norm * before.entry.loss.error)
             return summary, before.entry
         chunks = [places[number] for number in self._chunk_numbers]
         entry = entry._replace(chunks=write_chunk_list(batch, chunks))

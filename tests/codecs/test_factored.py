@@ -76,6 +76,9 @@ def test_what_is_near_low_rank_shrinks_and_noise_gets_no_factors(store, rng):
         "tall": low_rank(rng, (9000, 80), ml_dtypes.bfloat16),
         "convolution": low_rank(rng, (64, 288), np.float16).reshape(64, 32, 3, 3),
         "autocast": low_rank(rng, (200, 200), ml_dtypes.bfloat16).astype("f4"),
+        "clipped": low_rank(rng, (200, 200), ml_dtypes.bfloat16).astype("f4") * np.float32(0.37),
+        "few outputs": low_rank(rng, (32, 3136), ml_dtypes.bfloat16, rank=2).reshape(32, 64, 7, 7),
+        "batch of 192": (rng.normal(size=(1024, 192)) @ rng.normal(size=(192, 1024))).astype(ml_dtypes.bfloat16),
         "embedding": embedding,
         "noise": gradient(rng, (200, 300)),
     }
@@ -84,7 +87,7 @@ def test_what_is_near_low_rank_shrinks_and_noise_gets_no_factors(store, rng):
     assert shares.pop("embedding") < 0.85
     assert shares.pop("convolution") < 0.72
     assert max(shares.values()) < 0.62
-    assert [tensor.codec for tensor in store.info("lossless-level=max").tensors.values()] == [MAX] * 6 + ["lossless"]
+    assert [tensor.codec for tensor in store.info("lossless-level=max").tensors.values()] == [MAX] * 9 + ["lossless"]
     strided = store.put(value["linear"].T, codec=MAX)
     assert_same(store.get(strided), value["linear"].T.copy())
     assert gradstore.Compressor(MAX).compress(value["linear"]).nbytes < 0.45 * value["linear"].nbytes

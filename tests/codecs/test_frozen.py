@@ -47,7 +47,7 @@ def wrong_cases(decode):
 
 @pytest.mark.parametrize("decode", [by_the_package, by_the_reference])
 def test_frozen_encodings_decode_to_their_bits(decode):
-    assert len(CASES) == 29
+    assert len(CASES) == 30
     assert wrong_cases(decode) == []
 
 

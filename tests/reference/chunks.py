@@ -15,6 +15,7 @@ def tile_slices(shape, words, word_size, per_element):
         return (0, 0), []
     products = [math.prod(shape[:axes]) for axes in range(len(shape))] or [1]
     rows = min(products, key=lambda rows: max(rows, words // rows))
+    rows = shape[0] if shape[2:] and max(shape[2:]) <= 11 else rows
     rows = rows if words // rows >= 16 else 1
     columns, capacity = words // rows, 2**20 // word_size
 
@@ -149,7 +150,7 @@ def decode(chunk, shape, word, dtype, bases, term=None):
         core = np.ix_(live[: shape[0]], live[shape[0] : sum(shape)])
     shape, bases = tile[core].shape, [base[core].ravel() for base in bases]
     if chunk[0] & 64:
-        tile[core] = predicted(pieces, shape, word, dtype, bases, term[core].ravel()).astype(word).reshape(shape)
+        tile[core] = MODES[mode](pieces, shape, word, dtype, bases, term[core].ravel()).astype(word).reshape(shape)
     elif mode:
         tile[core] = MODES[mode](pieces, shape, word, dtype, bases).astype(word).reshape(shape)
     assert not pieces.data
@@ -178,11 +179,18 @@ def halves(pieces, shape, word, dtype, bases):
     return high.astype(word) * 65536 + low
 
 
-def dictionary(pieces, shape, word, dtype, bases):
+def dictionary(pieces, shape, word, dtype, bases, term=None):
     bits, count = pieces.varint(), pieces.varint()
     mantissas, places = pieces.planes(2**bits, word), np.cumsum(pieces.numbers(count, word).astype(np.int64) + 1) - 1
     exceptions = pieces.planes(count, word)
-    words = MODES[pieces.varint()](pieces, shape, word, dtype, []).astype(word).ravel()
+    if term is None:
+        words = MODES[pieces.varint()](pieces, shape, word, dtype, []).astype(word).ravel()
+    else:
+        guess, following = term.view(word), np.append(mantissas[1:], mantissas[0] + 2**23)
+        middle = guess % 2**23 // 2**11 * 2**11 + 2**10
+        ranks = (mantissas + following <= 2 * middle[:, None]).sum(axis=1)
+        guess = (guess // 2**23 * 2**23 + ranks * 2 ** (23 - bits)).astype(word)
+        words = predicted(pieces, shape, word, dtype, [], guess.view(np.float32)).astype(word)
     words = np.where(words >> 23 & 255, words >> 23 << 23 | mantissas[words % 2**23 >> 23 - bits], words)
     words[places] = exceptions
     return words

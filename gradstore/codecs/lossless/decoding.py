@@ -61,12 +61,15 @@ def _decode_body(
             decode(reader.sized(half.nbytes), half_type, (), half)
             out |= np.left_shift(half, shift, dtype=out.dtype)
     elif mode == DICTIONARY and dtype.mantissa == 23:
-        from gradstore.codecs.lossless.dictionary import Dictionary
+        from gradstore.codecs.lossless import dictionary, predicted
 
-        words, inner = Dictionary.read(reader, out.size), reader.varint(HALVES)
-        if inner in modes.REACHES:
+        words = dictionary.Dictionary.read(reader, out.size)
+        if term:
+            predicted.decode(reader, dtype, words.ranked_guess(term.predict(dtype)), out)
+        elif (inner := reader.varint(HALVES)) in modes.REACHES:
             raise CorruptError("a dictionary chunk holds a mode that needs a base")
-        _decode_body(reader, inner, dtype, (), out)
+        else:
+            _decode_body(reader, inner, dtype, (), out)
         words.undo(out)
     elif mode == SPARSE:
         sparse.decode(reader, bases[0], out)

@@ -27,7 +27,7 @@ class Dictionary(NamedTuple):
     """The words at `places`, which their ranks do not give back."""
 
     def write(self, body: Writer) -> None:
-        body.varint(len(self.mantissas).bit_length() - 1, len(self.places))
+        body.varint(self.bits, len(self.places))
         body.planes(self.mantissas)
         body.places(self.places)
         body.planes(self.exceptions)
@@ -39,8 +39,19 @@ class Dictionary(NamedTuple):
         places = reader.places(count, size)
         return Dictionary(mantissas, places, reader.planes(np.empty(count, _U32)))
 
+    @property
+    def bits(self) -> int:
+        return len(self.mantissas).bit_length() - 1
+
+    def ranked_guess(self, words: Array) -> Array:
+        """A prediction of the tile, as one of its ranked words: each mantissa gives way to the nearest one's rank."""
+        mantissas = self.mantissas.astype(np.int64)
+        borders = np.sort(mantissas + np.append(mantissas[1:], mantissas[0] + (1 << 23)))
+        ranks = np.searchsorted(borders, (np.arange(1 << 12) << 12) + (1 << 11), "right") << 23 - self.bits
+        return np.asarray((words >> 23 << 23) + ranks.astype(_U32).take(words >> 11 & 0xFFF))
+
     def undo(self, ranked: Array) -> None:
-        _look_up(ranked.reshape(-1), self.mantissas, 24 - len(self.mantissas).bit_length())
+        _look_up(ranked.reshape(-1), self.mantissas, 23 - self.bits)
         ranked.reshape(-1)[self.places] = self.exceptions
 
 
@@ -57,7 +68,7 @@ def rank(tile: Array) -> tuple[Dictionary, Array] | None:
     bits = min(range(MAX_BITS + 1), key=lambda bits: bits + 32 * missed[bits])
     if missed[bits] > 0.4:
         return None
-    mantissas = np.resize(np.sort(found[by_count[: 1 << bits]]), 1 << bits)
+    mantissas = np.pad(common := np.sort(found[by_count[: 1 << bits]]), (0, (1 << bits) - len(common)), "edge")
     ranked, is_exception = np.empty_like(tile), np.empty(len(words), bool)
     _rank(words, mantissas, 23 - bits, ranked.reshape(-1), is_exception)
     places = np.flatnonzero(is_exception)

@@ -7,11 +7,14 @@ import numpy as np
 
 from gradstore.codecs import tiles
 from gradstore.codecs.base import Encoded
-from gradstore.codecs.lossless import decoding, lowrank, modes, predicted, prediction
+from gradstore.codecs.lossless import decoding, dictionary, lowrank, modes, predicted, prediction
 from gradstore.codecs.lossless.factors import Factors
+from gradstore.codecs.lossless.matrix import Matrix
 from gradstore.codecs.lossless.pruning import Pruning
+from gradstore.codecs.lossless.scales import dead_bits
+from gradstore.codecs.lossless.texture import texture
 from gradstore.codecs.streams import Writer
-from gradstore.values.dtypes import Array, Spec
+from gradstore.values.dtypes import Array, DType, Spec
 from gradstore.values.words import contiguous
 
 MIN_CORE_WORDS = 128
@@ -28,10 +31,13 @@ class Factored:
     @staticmethod
     def of(matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> "Factored | None":
         words = tiles.frozen(contiguous(matrix, spec))
-        scaled, weights = lowrank.Matrix(words, spec.dtype, words), _Weights()
-        if (exact_rank := scaled.exact_rank()) is None:  # else taking the bases away would only add their ranks
+        precision = _precision(words, spec)
+        scaled, weights = Matrix(words, spec.dtype, words, precision), _Weights()
+        exact_rank = lowrank.exact_rank(scaled)
+        if exact_rank is None or precision < lowrank.FINE_PRECISION:  # else the bases would only add their own ranks
             errors, weights = _errors_of_bases(words, spec, bases_of)
-            scaled = lowrank.Matrix(tiles.frozen(errors), spec.dtype, words) if weights else scaled
+            if weights:
+                scaled, exact_rank = Matrix(tiles.frozen(errors), spec.dtype, words, precision), None
         factors = lowrank.factorise(scaled, exact_rank)
         return Factored(spec, factors, weights) if factors else None
 
@@ -50,14 +56,19 @@ class Factored:
         pruning = Pruning.of(live) if 0 < count < tile.size * 0.99 else None
         if count < MIN_CORE_WORDS:
             return None
-        body.put(modes.Header(modes.PREDICTED, len(bases), bool(pruning), factored=True).to_bytes())
         if pruning:
-            pruning.write(body)
             tile, bases = pruning.gather(tile), [pruning.gather(base) for base in bases]
+        ranked = None if bases else _ranked(tile, self._dtype)
+        body.put(
+            modes.Header(modes.DICTIONARY if ranked else modes.PREDICTED, len(bases), bool(pruning), True).to_bytes()
+        )
+        for part in (pruning, weights, ranked[0] if ranked else None):
+            if part:
+                part.write(body)
         term = self._term(number, *((pruning.rows, pruning.columns) if pruning else (None, None)))
-        if weights:
-            weights.write(body)
         guess = weights.predict(bases, self._dtype.mantissa, term) if weights else term.predict(self._dtype)
+        if ranked:
+            tile, guess = ranked[1], ranked[0].ranked_guess(guess)
         is_coded = predicted.encode(body, tile, self._dtype, guess)
         return Encoded(body.finish()) if is_coded and len(body) < whole_bytes else None
 
@@ -70,6 +81,17 @@ class Factored:
             top + (np.arange(height) if rows is None else np.flatnonzero(rows)), slice(left, left + width)
         )
         return term if columns is None or columns.all() else term.only(np.flatnonzero(columns))
+
+
+def _ranked(tile: Array, dtype: DType) -> tuple[dictionary.Dictionary, Array] | None:
+    return dictionary.rank(tile) if dtype.mantissa == 23 and texture(tile, dtype).rescaled else None
+
+
+def _precision(words: Array, spec: Spec) -> int:
+    """The mantissa bits in use: fewer than the dtype's under autocast, also once the gradient has been clipped."""
+    if ranked := _ranked(tiles.cut(words, spec, 0), spec.dtype):
+        return ranked[0].bits
+    return spec.dtype.mantissa - dead_bits(int(np.bitwise_or.reduce(words, axis=None)), spec.dtype.mantissa)
 
 
 def _errors_of_bases(words: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> tuple[Array, _Weights]:

@@ -12,12 +12,10 @@ import numpy as np
 from gradstore.codecs.lossless import subspace
 from gradstore.codecs.lossless.factor_bits import MAX_NUMBER
 from gradstore.codecs.lossless.factors import MAX_RANK, MAX_WEIGHT, Factors, Side, levels_of, scales_of
-from gradstore.codecs.lossless.prediction import widen
-from gradstore.codecs.lossless.probes import positions
-from gradstore.codecs.lossless.scales import dead_bits
+from gradstore.codecs.lossless.matrix import Matrix
 from gradstore.runtime.gemm import multiply, panels
-from gradstore.runtime.jit import Constant, constant, kernel, summing_kernel
-from gradstore.values.dtypes import Array, DType
+from gradstore.runtime.jit import kernel
+from gradstore.values.dtypes import Array
 
 MIN_LINES = 8
 FIRST_TRY = 136
@@ -26,9 +24,11 @@ SAMPLE_LINES = 4096
 STRIP_LINES = 480
 RANK_PRICE = 0.004  # bits a value that each component must save, since each takes the same time to decode
 _STEP_TRIALS = 2 ** np.arange(-0.5, 2.1, 0.125)
-MAX_PROBED_RANK = 528
+FINE_PRECISION = 20  # with so many mantissa bits, an exact rank is worth float64 and a longer search
+MAX_PROBED_RANK, MAX_COARSE_PROBED_RANK = 528, 280
+ROUNDING_LEFT = 3  # units in the last place, and
+ARITHMETIC_LEFT = 3e-5  # the share of its length, that are left of a row which depends on the others
 _GAUSSIAN = 2 * math.pi * math.e
-_EXPONENT_BITS = {23: 8, 7: 8, 10: 5}
 
 
 @dataclass(frozen=True)
@@ -44,60 +44,26 @@ class _Fit:
     wants_more: bool
 
 
-class Matrix:
-    """The lines of a matrix of words that are not all zero, scaled. Its *long* side is the one with more of them."""
-
-    def __init__(self, words: Array, dtype: DType, coded: Array) -> None:
-        """`coded` are the words that will be coded: `words` themselves, or the tensor that those are the errors of."""
-        self._words, self._dtype, self._coded = words, dtype, coded
-        rows, columns = _scales(words, constant(dtype.mantissa))
-        self.levels = [levels_of(rows), levels_of(columns)]
-        self._live = [np.flatnonzero(levels) for levels in self.levels]
-        self.long = int(len(self._live[1]) > len(self._live[0]))
-        self.length, self.width = len(self._live[self.long]), len(self._live[1 - self.long])
-        self._dead = dead_bits(int(np.bitwise_or.reduce(coded, axis=None)), dtype.mantissa)
-
-    def lines(self, chosen: Array | slice, kind: type, across: Array | slice = slice(None)) -> Array:
-        """Some lines of the long side, as rows."""
-        picks = (across, chosen) if self.long else (chosen, across)
-        rows, columns = (live[pick] for live, pick in zip(self._live, picks, strict=True))
-        inverses = 1 / scales_of(self.levels[0][rows]), 1 / scales_of(self.levels[1][columns])
-        out: Array = np.empty((len(rows), len(columns)), kind)
-        _fill(self._words, constant(self._dtype.mantissa), rows, columns, *inverses, out)
-        return out.T if self.long else out
-
-    def spacings(self) -> Array:
-        """At a sample of places, how far apart floats lie, in scaled units; infinite where a zero costs no bits."""
-        places = np.divmod(positions(self.length * self.width, 512), len(self._live[1]))
-        rows, columns = (live[at] for live, at in zip(self._live, places, strict=True))
-        mantissa, words = self._dtype.mantissa, self._coded[rows, columns].astype(np.int64)
-        span = 1 << _EXPONENT_BITS[mantissa]
-        powers = np.maximum(words >> mantissa & span - 1, 1) - (span // 2 - 1) - mantissa + self._dead
-        spacings = 2.0**powers / scales_of(self.levels[0][rows]) / scales_of(self.levels[1][columns])
-        return np.where(words & (span << mantissa) - 1, spacings, np.inf)
-
-    @property
-    def most_rank(self) -> int:
-        """Beyond this, the factors have more numbers than the matrix."""
-        return min(self.length * self.width // max(self.length + self.width, 1), MAX_RANK)
-
-    def exact_rank(self) -> int | None:
-        """Of a float32 gradient whose batch was smaller than its layer. The strong components give no sign of that."""
-        count = min(self.most_rank, MAX_PROBED_RANK)
-        if self._dtype.mantissa - self._dead < 20 or self.width < MIN_LINES:
-            return None
-        chosen, across = subspace.spread(self.length, count), subspace.spread(self.width, count + count // 4)
-        return subspace.exact_rank(np.ascontiguousarray(self.lines(chosen, np.float32, across)))
+def exact_rank(matrix: Matrix) -> int | None:
+    """Of a gradient whose batch was smaller than its layer. The strong components give no sign of that."""
+    is_fine = matrix.precision >= FINE_PRECISION
+    count = min(matrix.most_rank, MAX_PROBED_RANK if is_fine else MAX_COARSE_PROBED_RANK)
+    if matrix.width < MIN_LINES or not (is_fine or count > FIRST_TRY):
+        return None
+    chosen, across = subspace.spread(matrix.length, count), subspace.spread(matrix.width, count + count // 4)
+    rounding = max(ROUNDING_LEFT * 2.0**-matrix.precision, ARITHMETIC_LEFT)
+    return subspace.exact_rank(np.ascontiguousarray(matrix.lines(chosen, np.float32, across)), rounding)
 
 
 def factorise(matrix: Matrix, exact_rank: int | None) -> Factors | None:
     if matrix.width < MIN_LINES:
         return None
     chosen = subspace.spread(matrix.length, max(SAMPLE_LINES, 2 * matrix.width))
-    kind = np.float32 if exact_rank is None else np.float64
+    is_fine = exact_rank is not None and matrix.precision >= FINE_PRECISION
+    kind = np.float64 if is_fine else np.float32
     sample, spacings = matrix.lines(chosen, kind), matrix.spacings()
     energies, most = subspace.squares(sample), min(matrix.most_rank + SPARE, matrix.width, MAX_RANK)
-    count = FIRST_TRY if exact_rank is None else exact_rank + exact_rank // 8 + SPARE
+    count = max((exact_rank or 0) * 9 // 8 + SPARE, 0 if is_fine else FIRST_TRY)
     while (fit := _fit(matrix, sample, energies, spacings, min(count, most))).wants_more and count < most:
         count *= 2
     if not fit.rank:
@@ -106,7 +72,7 @@ def factorise(matrix: Matrix, exact_rank: int | None) -> Factors | None:
     if len(chosen) < matrix.length:
         scores, energies = _all_scores(matrix, basis)
     levels = list(matrix.levels)
-    if exact_rank is None:  # a line that is predicted better than others deserves finer numbers
+    if not is_fine:  # a line that is predicted better than others deserves finer numbers
         live, scales = levels[matrix.long] > 0, scales_of(levels[matrix.long])
         finer = scales.copy()
         finer[live] *= np.sqrt(subspace.left_over(energies, scores) / fit.left)
@@ -141,9 +107,8 @@ def _fit(matrix: Matrix, sample: Array, line_energies: Array, spacings: Array, c
 
     def bits(ranks: Array, variances: Array, steps: Array) -> Array:
         """Of one value, with its share of the factors, where the ranks leave those variances."""
-        errors = variances * (1 - ranks / lines) * (1 - ranks / width) + steps**2 / 12 * ranks * (
-            1 / length + 1 / width
-        )
+        errors = variances * (1 - ranks / lines) * (1 - ranks / width)
+        errors = errors + steps**2 / 12 * ranks * (1 / length + 1 / width)
         own = np.log2(1 + _GAUSSIAN * errors[:, None] / finite**2).sum(axis=1) / 2 / len(spacings)
         totals = energies * (length / lines) * _GAUSSIAN / steps[:, None] ** 2
         prices = np.log2(1 + totals / length) / 2 / width + np.log2(1 + totals / width) / 2 / length + RANK_PRICE
@@ -195,36 +160,3 @@ def _round(values: Array, scales: Array, out: Array) -> bool:
             for i in range(len(target)):
                 target[i] = block[i, k]
     return not misfits
-
-
-@summing_kernel
-def _scales(words: Array, mantissa: Constant) -> tuple[Array, Array]:
-    """The root mean square of each row, and of each column once the rows have been divided by theirs."""
-    rows, columns, row = np.zeros(words.shape[0]), np.zeros(words.shape[1]), np.empty(words.shape[1])
-    for i in range(len(rows)):
-        total = 0.0
-        for j in range(len(row)):
-            value = np.float64(widen(np.uint32(words[i, j]), len(mantissa)))
-            row[j] = value * value
-            total += value * value
-        rows[i], inverse = total / len(row), len(row) / total if total else 0.0
-        for j in range(len(row)):
-            columns[j] += row[j] * inverse
-    return np.sqrt(rows), np.sqrt(columns / max((rows > 0).sum(), 1))
-
-
-@kernel
-def _fill(
-    words: Array, mantissa: Constant, rows: Array, columns: Array, down: Array, across: Array, out: Array
-) -> None:
-    is_run, picked = columns[-1] - columns[0] + 1 == len(columns), np.empty(len(columns), words.dtype)
-    for i in range(len(rows)):
-        line, scale = words[rows[i], columns[0] :], down[i]
-        if is_run:
-            for j in range(len(picked)):
-                picked[j] = line[j]
-        else:
-            for j in range(len(picked)):
-                picked[j] = line[np.uint64(columns[j] - columns[0])]
-        for j in range(len(picked)):
-            out[i, j] = np.float64(widen(np.uint32(picked[j]), len(mantissa))) * (scale * across[j])

@@ -39,6 +39,7 @@ _HEADERS = {
     for header in (
         *(Header(mode, reach, pruned) for mode in range(8) for reach in REACHES.get(mode, (0,))),
         *(Header(PREDICTED, reach, pruned, True) for reach in range(3)),
+        Header(DICTIONARY, 0, pruned, True),
     )
 }
 

@@ -8,7 +8,6 @@ from gradstore.values.dtypes import Array
 
 SORTING_ROUNDS = 2
 FLOOR = 0.1
-CLIFF = 3e-5  # of a row's length: what float32 arithmetic leaves of one that depends on the earlier rows
 CLIFF_ROWS = 8
 
 
@@ -75,11 +74,11 @@ def weighted_squares(matrix: Array, weights: Array) -> Array:
     return totals
 
 
-def exact_rank(rows: Array) -> int | None:
-    """After how many of these float32 rows the others add nothing but rounding errors, if that is so."""
+def exact_rank(rows: Array, rounding: float) -> int | None:
+    """After how many of these float32 rows the others add only a share `rounding` of their length, if so."""
     left = orthonormalise(rows)
-    rank = int(np.count_nonzero(left > CLIFF))
-    return rank if rank + CLIFF_ROWS <= len(rows) and np.median(left[-CLIFF_ROWS:]) <= CLIFF else None
+    rank = int(np.count_nonzero(left > rounding))
+    return rank if rank + CLIFF_ROWS <= len(rows) and np.median(left[-CLIFF_ROWS:]) <= rounding else None
 
 
 @summing_kernel

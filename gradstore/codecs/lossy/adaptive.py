@@ -32,7 +32,7 @@ class Adaptive(Codec):
     id = "adaptive"
 
     def __post_init__(self) -> None:
-        options.positive(self, "error", most=1, zero=True)
+        options.positive(self, "error", most=0.9, zero=True)
 
     def candidates(self, values: Array, allowed: float) -> Iterator[list[LossyCodec]]:
         """Ladders of codecs, each from small to exact. `allowed` is the error relative to the norm of `values`."""
@@ -45,7 +45,7 @@ class Adaptive(Codec):
         yield [Bounded(abs=bound) for bound in bounds if 0 < bound < 2.0**1022]
         yield [Sign(), Quantize(2), Quantize(4), Quantize(8), Cast("bfloat16")]
         yield [Codebook(2), Codebook(16)]
-        yield [PowerSGD(1), PowerSGD(4), PowerSGD(16)]
+        yield [PowerSGD(rank, seed=0) for rank in (1, 4, 16)]
 
 
 def _bound(sample: Array, mean_square: float) -> float:

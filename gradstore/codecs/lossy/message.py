@@ -84,7 +84,10 @@ def encode(codec: Codec, words: Array, spec: Spec, situation: Situation) -> Mess
     """`words` are flat and contiguous, and are left as they are."""
     with ieee_floats(), np.errstate(all="ignore"):
         tensor = _Tensor(words, spec, situation)
-        if isinstance(codec, LossyCodec):
+        message: Message | None
+        if situation.feedback and tensor.is_zero():  # no earlier step may show through; a residual waits
+            message, may_be_exact = tensor.exactly(words.copy()), False
+        elif isinstance(codec, LossyCodec):
             message = tensor.through(codec)
             may_be_exact = codec.promises_error
         else:
@@ -108,8 +111,11 @@ class _Tensor:
         if situation.base is not None:
             self._base, self._base_holes = _finite(floats.widen(situation.base, spec.dtype))
 
-    def exactly(self) -> Message:
-        words = self._exact_words(slice(None))
+    def is_zero(self) -> bool:
+        return not self._input[:64].any() and not self._input.any()
+
+    def exactly(self, words: Array | None = None) -> Message:
+        words = self._exact_words(slice(None)) if words is None else words
         return Message("", [], words, floats.sums(self._input, self._values(words))).as_keyframe(self._spec)
 
     def left_over(self, message: Message) -> Array:

@@ -39,19 +39,26 @@ class PowerSGD(LossyCodec):
     def compress(self, values: Array, hints: Hints) -> Parts | None:
         if values.ndim < 2 or self.rank * (len(values) + values.size // len(values)) >= values.size:
             return None
+        from gradstore.codecs.lossless.subspace import orthonormalise
+        from gradstore.runtime.gemm import product  # BLAS rounds by its thread count, which the CID must not follow
+
+        def orthonormal(rows: Array) -> Array:
+            orthonormalise(rows := np.array(rows, order="C"))
+            return rows
+
         unit = unit_of(largest(values))
         matrix = values.reshape(len(values), -1) / np.float64(unit)
-        q = hints.generator().standard_normal((matrix.shape[1], self.rank + SPARE_COLUMNS))
+        q = hints.generator().standard_normal((self.rank + SPARE_COLUMNS, matrix.shape[1]))
         earlier = hints.earlier.get("q")
-        is_warm = earlier is not None and earlier.shape == (len(q), self.rank) and 0 < largest(earlier) < math.inf
+        is_warm = earlier is not None and earlier.shape == (q.shape[1], self.rank) and 0 < largest(earlier) < math.inf
         if earlier is not None and is_warm:
-            q[:, : self.rank] = earlier / np.float64(largest(earlier))
-        for _ in range(1 if is_warm else COLD_ITERATIONS):
-            p = np.linalg.qr(matrix @ np.linalg.qr(q).Q).Q
-            q = matrix.T @ p
-        strongest = np.linalg.svd(q, full_matrices=False).Vh[: self.rank].T
-        q = (q @ strongest * unit).astype(values.dtype)
-        return {"p": (p @ strongest).astype(values.dtype), "q": q} if np.isfinite(q).all() else None
+            q[: self.rank] = earlier.T / np.float64(largest(earlier))
+        for _ in range(1 if is_warm else COLD_ITERATIONS):  # with the factors' columns as rows
+            p = orthonormal(product(matrix, orthonormal(q).T).T)
+            q = product(matrix.T, p.T).T
+        strongest = np.linalg.svd(product(q, orthonormal(q).T)).U[:, : self.rank]
+        p, q = product(p.T, strongest).astype(values.dtype), (product(q.T, strongest) * unit).astype(values.dtype)
+        return {"p": p, "q": q} if np.isfinite(q).all() else None
 
     @staticmethod
     def decompress(parts: Parts, shape: Shape) -> Array:

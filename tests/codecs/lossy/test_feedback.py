@@ -118,6 +118,28 @@ def test_stored_versions_and_the_residual_add_up_to_the_true_sum(store, rng, cod
     assert compressor.stats.compressed_bytes == sum(tensor.stored_bytes for tensor in tensors)
 
 
+def test_a_given_seed_moves_on_under_residual_feedback_even_where_versions_have_no_parent(store, rng):
+    compressor, x = Compressor("randomk:ratio=0.3,seed=1", "residual"), gradient(rng, (8, 8))
+    assert np.all(sum(store.get(store.put(x, codec=compressor)) != 0 for _ in range(40)))
+
+
+@pytest.mark.parametrize("feedback", ["ef21", "residual"])
+def test_zeros_come_back_as_zeros_whatever_came_before(store, rng, feedback):
+    compressor, x = Compressor("topk:ratio=0.1", feedback), gradient(rng)
+    got = [store.get(store.put(step, ref="run", codec=compressor)) for step in (x, x, 0 * x, x)]
+    assert_same(got[2], 0 * x)
+    assert 0 < compressor.stats.mean_error < 1
+    if feedback == "residual":
+        assert relative_error(sum(got) + compressor.residuals[""], 3 * x) < 1e-6
+
+
+def test_statistics_count_the_error_of_a_tensor_that_did_not_change(store, rng):
+    compressor, x = Compressor("topk:ratio=0.1"), gradient(rng)
+    for _ in range(3):
+        store.put(x, ref="run", codec=compressor)
+    assert compressor.stats.mean_error == pytest.approx(store.info("run").tensors[""].error)
+
+
 def test_a_put_that_fails_leaves_the_residual_as_it_was(store, rng, monkeypatch):
     compressor = Compressor("sign", "residual")
     store.put(gradient(rng), ref="run", codec=compressor)
@@ -193,6 +215,7 @@ def test_wrong_use_is_named(store):
         "its residual has": lambda: compressor.compress(x[1:]),
         "cannot be decompressed": lambda: Compressor("fingerprint").compress(x),
         "not a Compressor's state_dict": lambda: compressor.load_state_dict({}),
+        "str": lambda: compressor.load_state_dict(compressor.state_dict() | {"stats": {"steps": "x"}}),
         "the state is of feedback=None": lambda: compressor.load_state_dict(Compressor().state_dict()),
         "is bytes, not str": lambda: compressor.decompress("text"),
         "one stream": lambda: store.put(x, codec=compressor, attachments={"a": gradstore.Attachment(x, compressor)}),

@@ -1,5 +1,6 @@
 """What holds for every lossy codec."""
 
+import os
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -269,6 +270,22 @@ def test_a_codec_that_has_changed_since_it_wrote_gives_an_error_and_no_wrong_dat
     own_codec.decompress = staticmethod(lambda parts, shape: np.zeros(shape))
     with pytest.raises(gradstore.CorruptError, match="decodes it to other values"):
         store.get(cid)
+
+
+def test_an_array_that_a_users_codec_keeps_is_left_as_it_is(store, own_codec):
+    kept = np.full(4, 0.5)
+    own_codec.decompress = staticmethod(lambda parts, shape: kept)
+    got = [store.get(store.put(np.ones(4), ref="run", codec=own_codec(), feedback="ef21")) for _ in range(2)]
+    assert (kept[0], got[0][0], got[1][0]) == (0.5, 0.5, 1)
+
+
+def test_powersgds_cid_does_not_follow_the_threads_of_blas():
+    code = """
+import hashlib, numpy, gradstore
+x = numpy.random.default_rng(0).normal(size=(700, 1500))
+print(hashlib.sha256(gradstore.Compressor("powersgd:rank=16").compress(x).to_bytes()).hexdigest())
+"""
+    assert len({python(code, env=os.environ | {"OPENBLAS_NUM_THREADS": count}) for count in "12"}) == 1
 
 
 def test_a_faulty_codec_is_refused_by_name(store, own_codec):

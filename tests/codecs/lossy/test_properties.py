@@ -265,7 +265,7 @@ def test_adaptive_picks_what_suits_each_tensor_or_else_lossless(store, rng):
     tensors = store.info(store.put(value, codec="adaptive:error=0.01")).tensors
     assert [tensor.stored_as for tensor in tensors.values()][::3] == ["powersgd", "bounded"]
     for name in value:
-        rival = {"powersgd": "powersgd:rank=1", "topk": "topk:k=30", "sign": "sign", "bounded": "quantize"}[name]
+        rival = {"powersgd": "powersgd:rank=1,seed=0", "topk": "topk:k=30", "sign": "sign", "bounded": "quantize"}[name]
         assert tensors[name].stored_bytes <= store.info(store.put(value[name], codec=rival)).tensors[""].stored_bytes
     cid = store.put(value["bounded"], codec="adaptive:error=1e-12")
     assert store.info(cid).tensors[""].stored_as == "lossless"
