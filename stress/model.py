@@ -278,7 +278,7 @@ class Machine(RuleBasedStateMachine):
 
 
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
-    Machine.scratch, examples = scratch, 8 if quick else 150
+    Machine.scratch, examples = scratch, 8 if quick else 400
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     chosen = settings(max_examples=examples, stateful_step_count=20 if quick else 30, **options)
     run_state_machine_as_test(seeded(seed)(Machine), settings=chosen)

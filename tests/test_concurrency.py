@@ -180,11 +180,11 @@ def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypat
 
     encode, encodings = write._write_value, []
 
-    def overtaken(context, batch, draft, before):
+    def overtaken(context, batch, draft, *rest):
         if draft.flat.tensors:
             encodings.append(store.put(len(encodings), ref="run"))
             assert len(encodings) < 9
-        return encode(context, batch, draft, before)
+        return encode(context, batch, draft, *rest)
 
     monkeypatch.setattr(write, "_write_value", overtaken)
     cid = store.put(weights(0, 0), ref="run")
