@@ -28,6 +28,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.pool import default_threads
 from gradstore.tensorlogic import read, write
 from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.recompress import recompress
 from gradstore.tensorlogic.verify import VerifyReport, verify
 from gradstore.values.frameworks import Framework
 
@@ -141,6 +142,22 @@ class Store:
     def set_ref(self, name: str, revision: Revision, *, expect: Revision | EllipsisType | None = ...) -> None:
         """Point a ref at a version. With `expect`, only if it is there now; `expect=None` means it must be new."""
         commit.set_ref(self._database, name, resolve(self._database, revision), expect)
+
+    def recompress(
+        self,
+        revision: Revision,
+        to: str,
+        *,
+        codec: CodecLike | Compressor = "lossless:level=max",
+        feedback: Literal["ef21"] | None = None,
+        progress: Progress | None = None,
+    ) -> CID:
+        """Rewrite a history under another codec as the new ref `to`, with the same steps, meta and digests.
+
+        Called again, it goes on from where it stopped.
+        """
+        head = resolve(self._database, revision)
+        return recompress(self._context, head, label(revision), to, codec, feedback, progress).cid()
 
     def drop(self, *names: Revision, heads: bool = False, dry_run: bool = False) -> DropReport:
         """Remove refs, or unnamed heads by CID, or with `heads` all of those. `gc` then frees what only they kept."""

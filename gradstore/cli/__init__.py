@@ -16,7 +16,7 @@ from gradstore.values.names import suggestion
 
 _VERBS = (
     *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "restore", "audit"),
-    *("drop", "expire", "gc", "compact", "rescue"),
+    *("recompress", "drop", "expire", "gc", "compact", "rescue"),
     *("diverge", "diff", "scan", "explain", "aggregate", "report", "demo"),
 )
 """Each is a module with a `command`."""

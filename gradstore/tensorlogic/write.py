@@ -25,6 +25,7 @@ from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.encode import ArrayEncoder, Predecessor
 from gradstore.tensorlogic.encode_lossy import LossyEncoder
+from gradstore.tensorlogic.kept import Kept, KeptArray
 from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.tensorlogic.statistics import measure_composite
 from gradstore.values.dtypes import Spec
@@ -141,13 +142,16 @@ def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) 
 def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None, step: int) -> dict[str, Any]:
     schema, decoder, chunks = _schema(draft.flat, before), Decoder(context), ChunkWriter(batch)
     sizes = schema.array_bytes
-    encoders: list[ArrayEncoder | LossyEncoder] = []
+    encoders: list[ArrayEncoder | LossyEncoder | KeptArray] = []
     slight_bytes = _slight_bytes(sizes)
     if sum(sizes) > tiles.TILE_BYTES:
         batch.start_writer()
 
     def jobs() -> Iterator[Job]:
         for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):
+            if isinstance(source, Kept):
+                encoders.extend(source.arrays)
+                continue
             codec, specs = draft.coding.codec_for(name), source.form.arrays
             matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
             if is_lossy(codec) and can_lose(source.form):
