@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradstore.codecs import tiles
+from gradstore.codecs.fingerprint import Fingerprint
+from gradstore.history.payload import Entry
+from gradstore.history.summary import Summary
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import Allocator
 from gradstore.runtime.pool import default_threads
 from gradstore.runtime.workers import Job, run
+from gradstore.tensorlogic.kept import Kept, KeptArray
+from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Source
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
-from gradstore.values.words import from_words
+from gradstore.values.words import digest, from_words
 
 
 class Captured(NamedTuple):
@@ -28,13 +33,16 @@ def hook_threads() -> int:
     return max(default_threads() // 2, 1)
 
 
-def capture(value: Any, what: str) -> Captured:
-    """Whatever cannot be stored is refused now, in the training thread."""
+def capture(value: Any, what: str, fingerprint: bool = False) -> Captured:
+    """Whatever cannot be stored is refused now, in the training thread.
+
+    With `fingerprint`, a dense tensor in this machine's memory is described where it lies, and never copied.
+    """
     with no_fork():
         flat = flatten(value, what)
         schema = Schema(flat.tokens)
         nbytes = sum(spec.nbytes for spec in schema.arrays)
-        allocator = Allocator(nbytes)
+        allocator = Allocator(0 if fingerprint else nbytes)
         leaves: dict[str, Any] = dict(zip(schema.scalars, flat.scalars, strict=True))
         jobs = []
         for name, source in zip(schema.tensors, flat.tensors, strict=True):
@@ -42,11 +50,21 @@ def capture(value: Any, what: str) -> Captured:
                 leaves[name] = source.copy()
                 continue
             specs = source.form.arrays
+            if fingerprint and len(specs) == 1:
+                jobs.append(Job(specs[0].nbytes, partial(_describe, source, name, leaves)))
+                continue
             matrices = [allocator.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
             jobs.append(Job(specs[0].nbytes, partial(_copy, source, matrices)))
             leaves[name] = Source(source.form, partial(_arrays, matrices, specs))
         run(jobs, hook_threads())
         return Captured(schema.build(leaves), nbytes)
+
+
+def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:
+    [array], [spec] = source.load(), source.form.arrays
+    matrix = tiles.as_matrix(array, spec)
+    summary = Summary(digest(matrix, spec), *measure_all(matrix, spec)[:5])
+    leaves[name] = Kept(source.form, list, arrays=(KeptArray(summary, Entry(Fingerprint.id)),))
 
 
 def _copy(source: Source, matrices: list[Array]) -> None:

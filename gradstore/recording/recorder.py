@@ -159,7 +159,7 @@ class Recorder:
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
-            copied = capture(self._only_chosen(gradients), "the gradients")
+            copied = capture(self._only_chosen(gradients), "the gradients", self._options.codec == "fingerprint")
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
             if edits := self._only_chosen(edits):
