@@ -94,7 +94,7 @@ class Payload:
         if self.gain != 1:
             values = values * np.float64(self.gain)
         is_own = values.flags.writeable and not any(np.may_share_memory(values, each) for each in self.parts.values())
-        is_own &= self.codec.decompress.__module__.startswith(f"{__package__}.")  # a user's codec may keep its result
+        is_own &= str(self.codec.__module__).startswith(f"{__package__}.")  # a user's codec may keep its result
         values = values.astype(floats.working_type(dtype), order="C", copy=not is_own)
         if addend is not None:
             values += floats.widen(addend[where], dtype)
