@@ -14,6 +14,7 @@ from gradstore.runtime.forks import no_fork
 
 LARGE_BYTES = 32 << 10  # a smaller job is mostly Python, so two at once only fight over the GIL
 BATCH_JOBS = 256
+LEAD_JOBS = 128
 WINDOW_BYTES = 48 << 20  # how far the threads may run ahead of the caller
 
 
@@ -33,7 +34,7 @@ def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None
     The first error stops the stream, and is raised once no job is running any more.
     """
     with no_fork():
-        stream = _with_lead(jobs, threads)
+        stream = _with_lead(jobs)
         for job in stream:  # threads wait for the first large job, so a small put or get never wakes them
             if job.size >= LARGE_BYTES and threads > 1:
                 shared = _Shared(chain([job], stream), consume)
@@ -45,19 +46,19 @@ def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None
     return None
 
 
-def _with_lead(jobs: Iterable[Job], lead: int) -> Iterator[Job]:
-    """Moves each job that is `ahead` before the followers of the last `lead` such. All others keep their order."""
-    held: deque[list[Job]] = deque()
+def _with_lead(jobs: Iterable[Job]) -> Iterator[Job]:
+    """Lets each job that is `ahead` overtake up to LEAD_JOBS others, which all keep their order."""
+    held: deque[Job] = deque()
+    lead = 0
     for job in jobs:
         if job.ahead:
-            held.append([])
-        if job.ahead or not held:
+            lead = LEAD_JOBS
             yield job
         else:
-            held[-1].append(job)
-        while held and (len(held) > lead or len(held[-1]) > BATCH_JOBS):
-            yield from held.popleft()
-    yield from chain.from_iterable(held)
+            held.append(job)
+            if len(held) > lead:
+                yield held.popleft()
+    yield from held
 
 
 class _Shared:

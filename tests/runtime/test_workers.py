@@ -46,7 +46,8 @@ def test_an_error_anywhere_ends_an_endless_stream(culprit):
         workers.run(jobs(), 3, lambda result: fail_in("consumer"))
 
 
-def test_a_job_that_others_wait_for_begins_early_and_results_keep_their_order():
+def test_a_job_that_others_wait_for_begins_early_and_results_keep_their_order(monkeypatch):
+    monkeypatch.setattr(workers, "LEAD_JOBS", 2)
     begun, results, jobs = [], [], []
     for name in "abc":
         jobs.append(Job(1, lambda name=name: begun.append(name.upper()), aside=True, ahead=True))
