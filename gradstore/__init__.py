@@ -29,6 +29,7 @@ from gradstore.history.retention.dropping import DropReport
 from gradstore.history.retention.expiring import ExpireReport
 from gradstore.history.retention.rescuing import RescueReport
 from gradstore.history.retention.sweeping import GcReport
+from gradstore.history.transfer.report import TransferReport
 from gradstore.history.usage import Stats, Usage
 from gradstore.history.version import AttachmentInfo, Version
 from gradstore.store import Store, open
@@ -61,6 +62,7 @@ __all__ = [
     "StorageError",
     "Store",
     "TensorInfo",
+    "TransferReport",
     "Usage",
     "VerifyReport",
     "Version",

@@ -1,8 +1,6 @@
 """The store: the whole product, in methods that each call one layer down."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal
 
@@ -10,6 +8,7 @@ from multiformats import CID
 
 from gradstore.blocks.compaction import CompactReport, compact
 from gradstore.blocks.database import Database
+from gradstore.blocks.local import local
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
@@ -20,6 +19,11 @@ from gradstore.history.retention.expiring import ExpireReport, expire
 from gradstore.history.retention.rescuing import RescueReport, rescue
 from gradstore.history.retention.sweeping import GcReport, gc
 from gradstore.history.revisions import Revision, label, locate, resolve
+from gradstore.history.transfer import operations as transfer
+from gradstore.history.transfer.addresses import Address, absolute, open_database
+from gradstore.history.transfer.exporting import File
+from gradstore.history.transfer.report import TransferReport
+from gradstore.history.transfer.selection import Revisions
 from gradstore.history.usage import Stats, count_usage
 from gradstore.history.version import Version, loaded_version
 from gradstore.history.walk import Progress
@@ -40,19 +44,16 @@ class Store:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: Address,
         mode: Literal["r", "a"] = "a",
         *,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         threads: int | None = None,
     ) -> None:
-        _check_options(path, mode, cache_bytes, threads)
-        self.path = Path(os.path.expanduser(path)).absolute()
-        if str(self.path).encode(errors="ignore").decode() != str(self.path):
-            raise InvalidInputError(f"LMDB needs a path in valid UTF-8, which {str(self.path)!r} is not")
-        self.mode = mode
-        self._database = Database(self.path, writable=mode == "a")
-        self._context = Context(self._database, Cache(cache_bytes), threads or default_threads())
+        _check_options(mode, cache_bytes, threads)
+        self.path, self.mode = absolute(path), mode
+        self._database: Database = open_database(self.path, writable=mode == "a")
+        self._context = Context(self._database, Cache(cache_bytes), threads or default_threads(self._database.waits))
 
     def put(
         self,
@@ -141,7 +142,7 @@ class Store:
 
     def set_ref(self, name: str, revision: Revision, *, expect: Revision | EllipsisType | None = ...) -> None:
         """Point a ref at a version. With `expect`, only if it is there now; `expect=None` means it must be new."""
-        commit.set_ref(self._database, name, resolve(self._database, revision), expect)
+        commit.set_ref(local(self._database), name, resolve(self._database, revision), expect)
 
     def recompress(
         self,
@@ -161,7 +162,7 @@ class Store:
 
     def drop(self, *names: Revision, heads: bool = False, dry_run: bool = False) -> DropReport:
         """Remove refs, or unnamed heads by CID, or with `heads` all of those. `gc` then frees what only they kept."""
-        return drop(self._database, names, heads, dry_run)
+        return drop(local(self._database), names, heads, dry_run)
 
     def expire(
         self, name: Revision, *, keep_last: int | None = None, keep_every: int | None = None, dry_run: bool = False
@@ -171,19 +172,77 @@ class Store:
         It keeps the newest `keep_last` versions (by default one), the steps that are multiples of `keep_every`, what
         restoring those needs in a recorded run, and what other refs and heads need. `gc` then frees the rest.
         """
-        return expire(self._database, name, keep_last, keep_every, dry_run)
+        return expire(local(self._database), name, keep_last, keep_every, dry_run)
 
     def gc(self, *, dry_run: bool = False, progress: Progress | None = None) -> GcReport:
         """Delete what was dropped or has expired, and what failed puts left behind. Writers may go on meanwhile."""
-        return gc(self._database, dry_run, progress)
+        return gc(local(self._database), dry_run, progress)
 
     def compact(self, *, dry_run: bool = False) -> CompactReport:
         """Give the room that `gc` has made back to the file system. No other process may have the store open."""
-        return compact(self._database, dry_run)
+        return compact(local(self._database), dry_run)
 
     def rescue(self) -> RescueReport:
         """Rebuild damaged records, and keep each version to which nothing leads as an unnamed head."""
-        return rescue(self._database)
+        return rescue(local(self._database))
+
+    def export_car(
+        self,
+        revisions: Revisions,
+        file: File,
+        *,
+        since: Revisions = None,
+        depth: int | None = None,
+        progress: Progress | None = None,
+    ) -> TransferReport:
+        """Write histories to a CAR file, given as a path or a binary stream. None means all refs and unnamed heads.
+
+        `since` leaves out what a store with that history has. `depth` takes only the newest so many versions, with
+        the bases that they need.
+        """
+        return transfer.export_car(self._database, revisions, file, since, depth, progress)
+
+    def import_car(
+        self, file: File, *, to: str | None = None, force: bool = False, progress: Progress | None = None
+    ) -> TransferReport:
+        """Add the histories of a CAR file, all or none, once every block has been checked.
+
+        A ref that exists moves only forward, unless forced. `to` gives the file's one history another name.
+        """
+        return transfer.import_car(self._database, file, to, force, progress)
+
+    def push(
+        self,
+        remote: Address,
+        revisions: Revisions = None,
+        *,
+        to: str | None = None,
+        force: bool = False,
+        progress: Progress | None = None,
+    ) -> TransferReport:
+        """Send refs to a folder, a bucket or a Kubo node: just what it lacks. Called again, it goes on from there.
+
+        `revisions` may hold patterns, such as "run/*"; None means all refs. The remote's ref moves only forward,
+        unless forced.
+        """
+        return transfer.push(self._database, remote, revisions, to, force, progress)
+
+    def pull(
+        self,
+        remote: Address,
+        revisions: Revisions = None,
+        *,
+        to: str | None = None,
+        depth: int | None = None,
+        force: bool = False,
+        repair: bool = False,
+        progress: Progress | None = None,
+    ) -> TransferReport:
+        """Fetch histories from a remote, a CAR file or another store, with options as in `push` and `export_car`.
+
+        With `repair`, it only replaces the damaged and missing blocks of these local histories, or of all.
+        """
+        return transfer.pull(self._database, remote, revisions, to, depth, force, repair, progress)
 
     def close(self) -> None:
         """Let go of the files and the cache; harmless to repeat."""
@@ -209,7 +268,7 @@ class Store:
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: Address,
     mode: Literal["r", "a"] = "a",
     *,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
@@ -217,14 +276,13 @@ def open(
 ) -> Store:
     """Open the store in the folder `path`. Mode "a" adds to it, creating it if need be; "r" only reads.
 
+    Mode "r" also reads a remote or a CAR file in place, fetching just the blocks that are needed.
     `cache_bytes` bounds the decoded bases that are kept between calls. `threads` defaults to one a core, up to 16.
     """
     return Store(path, mode, cache_bytes=cache_bytes, threads=threads)
 
 
-def _check_options(path: object, mode: object, cache_bytes: object, threads: object) -> None:
-    if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path) or "://" in str(path):
-        raise InvalidInputError(f"a store's path names a local folder, which {path!r} does not")
+def _check_options(mode: object, cache_bytes: object, threads: object) -> None:
     if mode not in ("r", "a"):
         raise InvalidInputError(f"mode must be 'r' (read) or 'a' (read and add), not {mode!r}")
     if not isinstance(cache_bytes, int) or cache_bytes < 0:

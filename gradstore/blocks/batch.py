@@ -1,4 +1,4 @@
-"""Write the blocks of one put in the background, so that encoding never waits for the disk."""
+"""Write the blocks of one put or pull in the background, so that encoding never waits for the disk."""
 
 import threading
 from collections import deque
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gradstore.blocks.database import Database, View
 from gradstore.blocks.leases import Lease
+from gradstore.blocks.local import LocalDatabase, View
 from gradstore.ipld import dagcbor
-from gradstore.ipld.link import Link
+from gradstore.ipld.link import Block, Link
 from gradstore.runtime.forks import no_fork
 
 MIN_COMMIT_BYTES = 1 << 19
@@ -26,14 +26,14 @@ def node_block(node: Any) -> tuple[Link, bytes]:
 class Batch:
     """Use it in a `with` block, inside `no_fork`. Blocks reach the disk early; nothing leads to them until `commit`."""
 
-    def __init__(self, database: Database, leased_at_once: bool = False) -> None:
+    def __init__(self, database: LocalDatabase, leased_at_once: bool = False) -> None:
         database.check_writable()
         self._database = database
         self._lease, self._unleased_bytes = Lease(database.folder), 0 if leased_at_once else UNLEASED_BYTES
         self._unleased: list[Link] = []
         self._writer: threading.Thread | None = None
         self._changed = threading.Condition(threading.Lock())  # guards all that follows
-        self._queue: deque[tuple[Link, bytes]] = deque()
+        self._queue: deque[Block] = deque()
         self._queued_bytes = 0
         self._closing = False
         self._error: BaseException | None = None
@@ -50,7 +50,7 @@ class Batch:
         finally:
             self._lease.end()
 
-    def add(self, link: Link, data: bytes) -> Link:
+    def add(self, link: Link, data: bytes | memoryview) -> Link:
         with self._changed:
             while self._queued_bytes > MAX_QUEUED_BYTES and not self._error:
                 self._changed.wait()
@@ -67,12 +67,21 @@ class Batch:
     def add_node(self, node: Any) -> Link:
         return self.add(*node_block(node))
 
-    def commit(self, update: Callable[[View], None], *last: tuple[Link, bytes]) -> None:
+    def commit(self, update: Callable[[View], None], *last: Block) -> None:
         """Write the `last` blocks and run `update`, both or neither, after all others; wait for the disk."""
         self._stop_writer()
         if self._error:
             raise self._error
         self._database.write([*self._queue, *last], update)
+
+    def flush(self) -> None:
+        """Write all that has been added, so that it can be read."""
+        self._stop_writer()
+        if self._error:
+            raise self._error
+        self._writer, self._closing = None, False
+        while self._queue:
+            self._write_early()
 
     def start_writer(self) -> bool:
         """Whether the writing thread runs. `add` starts it too, but it starts sooner while the cores are idle."""
@@ -113,7 +122,7 @@ class Batch:
             self._unleased = []
         self._database.write(blocks)
 
-    def _take(self) -> list[tuple[Link, bytes]]:
+    def _take(self) -> list[Block]:
         blocks = []
         with self._changed:
             goal = max(self._queued_bytes - MAX_COMMIT_BYTES, 0)

@@ -13,10 +13,11 @@ from typing import Any
 import lmdb
 
 from gradstore.blocks import locks, pages
-from gradstore.blocks.database import Database
 from gradstore.blocks.environment import Environment
-from gradstore.blocks.folder import ASIDE_PREFIX, DATA_FILE, LOCK_FILE, remove_asides, sync
+from gradstore.blocks.folder import ASIDE_PREFIX, DATA_FILE, LOCK_FILE, remove_asides
+from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import ConflictError, StorageError
+from gradstore.runtime.disk import sync
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,7 @@ class CompactReport:
         return self.before_bytes - self.after_bytes
 
 
-def compact(database: Database, dry_run: bool) -> CompactReport:
+def compact(database: LocalDatabase, dry_run: bool) -> CompactReport:
     database.check_writable(dry_run)
     if dry_run:
         return database.transact(lambda txn: _sizes(database.folder / DATA_FILE, txn.stat()))

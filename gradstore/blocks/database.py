@@ -1,31 +1,20 @@
-"""A handle on a store's blocks and records."""
+"""What every reader works with: blocks under their links, and records, be they in LMDB, a bucket, IPFS or a CAR."""
 
-import sys
-import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
-import lmdb
-
-from gradstore.blocks import environment, leases, locks, mounts, pages
-from gradstore.blocks.folder import DATA_FILE, remove_asides
-from gradstore.blocks.records import Records, first_records, keys_under
-from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError, LimitError, StorageError
+from gradstore.errors import CorruptError, FormatVersionError
 from gradstore.ipld import dagcbor
-from gradstore.ipld.link import LINK_BYTES, MAX_BLOCK_BYTES, Link
+from gradstore.ipld.link import Block, Link
 from gradstore.runtime.cache import Cache
-from gradstore.runtime.memory import unmap_file_pages
 
 T = TypeVar("T")
 
 FORMAT = 1
-FORMAT_KEY = b"format"
+DAMAGED = "damaged: its bytes do not match its CID"
 
-_BLOCK_PREFIX = b"b"
-_UNMAP_BYTES = 1 << 16
 _PARSED_BYTES = 16 << 20
-_RESIDENT_BYTES = 32 << 20
 
 
 class BadBlockError(CorruptError):
@@ -35,120 +24,47 @@ class BadBlockError(CorruptError):
         return "block {} is {}".format(*self.args)
 
 
-def _key(binary: bytes) -> bytes:
-    # Reversed, so that the CIDs with a given ending, which is how people shorten them, lie together.
-    return _BLOCK_PREFIX + binary[::-1]
+def check_format(number: int, *what: object) -> None:
+    if number > FORMAT:
+        raise FormatVersionError(
+            f"{' '.join(map(str, what))} has format {number}, and this release reads up to {FORMAT}; upgrade gradstore"
+        )
 
 
-def _is_block(key: bytes) -> bool:
-    return key.startswith(_BLOCK_PREFIX) and len(key) == len(_BLOCK_PREFIX) + LINK_BYTES
+class RecordReader(Protocol):
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def keys(self, prefix: bytes) -> list[bytes]: ...
+
+    def may_hold(self, prefix: bytes) -> bool:
+        """False only if no key has that prefix."""
 
 
-def _find(txn: lmdb.Transaction, link: Link) -> memoryview:
-    block = cast("memoryview | None", txn.get(_key(link.binary)))
-    if block is None or len(block) > MAX_BLOCK_BYTES:
-        raise BadBlockError(link, "missing" if block is None else "damaged: it is too long")
-    return block
+class Database(ABC):
+    """Reads blocks, checking each against its link."""
 
+    waits = False
+    """Whether reading a block may wait for a network."""
 
-def _pair_matches(links: Sequence[Link], blocks: list[memoryview]) -> bool:
-    if len(links) != 2 or "numba" not in sys.modules:  # not worth loading it for
-        return False
-    from gradstore.blocks import sha256_pair
-
-    return sha256_pair.AVAILABLE and sha256_pair.sha256_pair(*blocks) == (links[0].digest, links[1].digest)
-
-
-class Database:
-    """Reads blocks, checking each against its link. Write through a `Batch`."""
-
-    def __init__(self, folder: Path, writable: bool) -> None:
-        self.folder = folder
-        self.writable = writable
+    def __init__(self, where: str) -> None:
+        self.where = where
         self.parsed: Cache[Any] = Cache(_PARSED_BYTES)
         """What higher layers have made of blocks that many versions share, by those blocks' links."""
-        self._bytes_read = 0
-        initial = first_records(FORMAT_KEY, b"gradstore %d" % FORMAT)
-        self._environment = environment.attach(folder, initial if writable else None)
-        self._attached = weakref.finalize(self, environment.abandoned.append, self._environment)
-        self._attached.atexit = False
-        try:
-            self._check_format()
-            if writable and not self._environment.writable:
-                raise StorageError(f"the store at {folder} is read-only; open it with mode='r'")
-            mounts.warn_if_remote(folder)
-        except BaseException:
-            self.close()
-            raise
 
-    def close(self) -> None:
-        if self._attached.detach():
-            environment.detach(self._environment)
+    @abstractmethod
+    def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
+        """Call `use` with blocks where they lie, without a copy; it must keep no view."""
 
-    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
-        if not self._attached.alive:
-            raise environment.closed(self.folder)
-        return self._environment.transact(work, write, durable)
+    @abstractmethod
+    def size(self, link: Link) -> int | None:
+        """The length of a block, or None if it is not here."""
 
-    def check_writable(self, dry_run: bool = False) -> None:
-        if not self.writable and not dry_run:
-            raise InvalidInputError(f"the store at {self.folder} was opened with mode='r'")
-
-    def read(self, work: Callable[["View"], T]) -> T:
-        """Run `work` on one consistent view of the blocks and records."""
-        return self.transact(lambda txn: work(View(self, txn)))
-
-    def change(self, work: Callable[["View"], T]) -> T:
-        """Run `work` while other writers wait. Its changes are made whole, and are on disk, or not at all."""
-        self.check_writable()
-        return self.transact(lambda txn: View(self, txn).apply(work), write=True, durable=True)
-
-    def alone(self, work: Callable[[environment.Environment], T]) -> T:
-        if not self._attached.alive:
-            raise environment.closed(self.folder)
-        return self._environment.alone(work)
-
-    def write(self, blocks: Sequence[tuple[Link, bytes]], update: Callable[["View"], None] | None = None) -> None:
-        """Add blocks and then update records, in one transaction. With an update, it and all before it are on disk."""
-
-        def work(txn: lmdb.Transaction) -> None:
-            for link, data in blocks:
-                if len(data) > MAX_BLOCK_BYTES:
-                    raise LimitError(f"a block of {len(data)} bytes is over the limit of {MAX_BLOCK_BYTES}")
-                key = _key(link.binary)
-                if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: len(data) + 1]) != data:
-                    txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
-            if update:
-                View(self, txn).apply(update)
-
-        self.transact(work, write=True, durable=update is not None)
-
-    def records(self, work: Callable[[Records], T]) -> T:
+    @abstractmethod
+    def records(self, work: Callable[[RecordReader], T]) -> T:
         """Run `work` on one consistent view of the records."""
-        return self.transact(lambda txn: work(Records(txn)))
 
     def get(self, link: Link) -> bytes:
         return self.borrow([link], lambda blocks: bytes(blocks[0]))
-
-    def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
-        """Call `use` with blocks where they lie, without a copy; it must keep no view. Two are checked fastest."""
-
-        def work(txn: lmdb.Transaction) -> T:
-            blocks = mapped = [_find(txn, link) for link in links]
-            if not self._environment.holds_pages:  # a gc and a put could change a block once it has been checked
-                blocks = [memoryview(bytes(block)) for block in mapped]
-            if not _pair_matches(links, blocks):
-                for link, block in zip(links, blocks, strict=True):
-                    if not link.matches(block):
-                        raise BadBlockError(link, "damaged: its bytes do not match its CID")
-            result = use(blocks)
-            for block in mapped:
-                self._bytes_read += len(block)
-                if self._bytes_read > _RESIDENT_BYTES and len(block) >= _UNMAP_BYTES:
-                    unmap_file_pages(block)  # or reading a large store would look like a leak
-            return result
-
-        return self.transact(work)
 
     def node(self, link: Link) -> Any:
         return dagcbor.decode_own(self.get(link))
@@ -156,78 +72,29 @@ class Database:
     def has(self, link: Link) -> bool:
         return self.size(link) is not None
 
-    def size(self, link: Link) -> int | None:
-        """The length of a block, or None if it is not here."""
-        return self.transact(lambda txn: None if (data := txn.get(_key(link.binary))) is None else len(data))
+    def fetch(self, links: Sequence[Link]) -> Iterator[Block]:
+        """Many blocks, in whatever order is fastest."""
+        return ((link, self.get(link)) for link in links)
+
+    def read(self, work: Callable[["Database"], T]) -> T:
+        """Run `work` on a view that no gc can change."""
+        return work(self)
+
+    def sweeps(self) -> int:
+        """A number that changes whenever blocks are deleted."""
+        return 0
 
     def ending_in(self, ending: bytes) -> list[Link]:
-        """The links of all blocks whose binary CID ends so."""
-        return self.transact(lambda txn: [Link(key[:0:-1]) for key in keys_under(txn, _key(ending))])
+        """The links of the nodes whose binary CID ends so, as far as they can be listed."""
+        return []
 
-    def check_pages(self) -> None:
-        """Check LMDB's own pages, in which damage can hide keys, or make a write destroy others."""
-        self.transact(lambda _: pages.check_pages(str(self.folder / DATA_FILE)))
-
-    def sizes(self, use: Callable[[Iterator[tuple[Link, int]]], T]) -> T:
-        """Call `use` with the link and length of every block, none of which is read. Call `check_pages` first."""
-        found = pages.sizes(str(self.folder / DATA_FILE))
-        blocks = ((Link(key[:0:-1]), size) for key, size in found if _is_block(key))
-        return self.transact(lambda _: use(blocks))
-
-    def clear_leftovers(self) -> None:
-        """Remove what killed processes have left, apart from blocks."""
-
-        def work(_: lmdb.Transaction) -> None:
-            leases.remove_abandoned(self.folder)
-            with locks.exclusive(self.folder) as is_locked:
-                if is_locked:
-                    remove_asides(self.folder)
-
-        self.transact(work)
-        self._environment.free_dead_readers()
-
-    def unmap(self) -> None:
-        """Take the file's pages out of this process's resident size. The next transaction maps it again."""
-        self._environment.close()
+    def faults(self) -> list[str]:
+        """What is wrong, apart from blocks."""
+        return []
 
     def disk_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.folder.glob("*.mdb"))
+        """What it takes on this machine."""
+        return 0
 
-    def _check_format(self) -> None:
-        name, _, number = (self.records(lambda records: records.get(FORMAT_KEY)) or b"").partition(b" ")
-        if name != b"gradstore" or not number.isdigit():
-            raise CorruptError(f"{self.folder} has no format record: it is damaged, or another program's database")
-        if int(number) > FORMAT:
-            raise FormatVersionError(
-                f"the store at {self.folder} has format {int(number)}, and this release reads up to {FORMAT}; "
-                "upgrade gradstore"
-            )
-
-
-class View(Database):
-    """A database as one transaction sees it. It must not outlive that."""
-
-    def __init__(self, database: Database, txn: lmdb.Transaction) -> None:
-        self.__dict__.update(database.__dict__)
-        self._txn = txn
-        self.held = Records(txn)
-
-    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
-        return work(self._txn)
-
-    def records(self, work: Callable[[Records], T]) -> T:
-        return work(self.held)
-
-    def apply(self, change: Callable[["View"], T]) -> T:
-        result = change(self)
-        self.held.save()
-        return result
-
-    def require(self, link: Link) -> None:
-        """Fail the change unless the block is here. It asks by writing, since py-lmdb's `get` reads a block whole."""
-        if self._txn.put(_key(link.binary), b"", overwrite=False):
-            raise BadBlockError(link, "missing")
-
-    def delete(self, link: Link) -> bool:
-        """Whether the block was here."""
-        return bool(self._txn.delete(_key(link.binary)))
+    def close(self) -> None:
+        self.parsed.clear()

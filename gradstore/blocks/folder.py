@@ -10,6 +10,7 @@ import lmdb
 
 from gradstore.blocks import locks
 from gradstore.errors import CorruptError, InvalidInputError, NotFoundError
+from gradstore.runtime.disk import sync
 
 DATA_FILE = "data.mdb"
 LOCK_FILE = "lock.mdb"
@@ -80,13 +81,3 @@ def reserve_lock_file(folder: Path, size: int) -> None:
     if hasattr(os, "posix_fallocate") and not (lock.exists() and lock.stat().st_size):
         with open(lock, "ab") as file:
             os.posix_fallocate(file.fileno(), 0, size)
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on disk."""
-    if os.name == "posix" and os.access(path, os.R_OK):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

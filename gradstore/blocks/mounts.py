@@ -29,7 +29,7 @@ def warn_if_remote(folder: Path) -> None:
     if kind := _network_kind(folder.stat().st_dev):
         warnings.warn(
             f"the store at {folder} lies on {kind}, a network file system, where using it from two machines can "
-            "destroy it; keep it on a local disk, and copy the folder there once it is closed",
+            "destroy it; keep it on a local disk, and push to a folder there",
             stacklevel=5,
         )
 

@@ -80,6 +80,9 @@ class Records:
     def keys(self, prefix: bytes, most: int | None = None) -> list[bytes]:
         return list(islice(keys_under(self._txn, prefix), most))
 
+    def may_hold(self, prefix: bytes) -> bool:
+        return bool(self.keys(prefix, 1))
+
     @property
     def state(self) -> State:
         if self._state is None:

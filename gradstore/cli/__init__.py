@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from keyword import iskeyword
 from typing import NoReturn
 
 import click
@@ -17,6 +18,7 @@ from gradstore.values.names import suggestion
 _VERBS = (
     *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "restore", "audit"),
     *("recompress", "drop", "expire", "gc", "compact", "rescue"),
+    *("export", "import", "push", "pull"),
     *("diverge", "diff", "scan", "explain", "aggregate", "report", "demo"),
 )
 """Each is a module with a `command`."""
@@ -39,7 +41,9 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS and not ctx.resilient_parsing:
             ctx.fail(f"there is no verb {cmd_name!r}{suggestion(cmd_name, _VERBS) or '; --help lists them'}")
-        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _VERBS else None
+        return (
+            import_module(f"{__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}").command if cmd_name in _VERBS else None
+        )
 
 
 @click.group(
@@ -54,7 +58,7 @@ class _Verbs(click.Group):
     show_default=True,
     show_envvar=True,
     metavar="STORE",
-    help="The store's folder.",
+    help="The store's folder or, to read in place, a remote's URL or a CAR file.",
 )
 @click.version_option(gradstore.__version__, prog_name="gradstore")
 @click.pass_context

@@ -74,4 +74,4 @@ def progress_bar(what: str) -> Iterator[Callable[[int, int], None]]:
     shared = sys.stdout.isatty()
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=shared) as progress:
         task = progress.add_task(what, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        yield lambda done, total: progress.update(task, completed=done, total=total or None)

@@ -4,7 +4,8 @@ import click
 
 from gradstore.cli.common import json_option, progress_bar
 from gradstore.cli.output import print_json, say, size
-from gradstore.cli.retention import counted, dry_run_option, store_to_change
+from gradstore.cli.retention import dry_run_option, store_to_change
+from gradstore.runtime.text import counted
 
 NAMES_SHOWN = 5
 

@@ -40,12 +40,17 @@ def command(revision: str | None, limit: int | None, as_csv: bool, as_json: bool
             for version, row in zip(versions, _rows(columns, -1), strict=True)
         )
     else:
-        rows = ((each.step, str(each), "(expired) " * each.expired + meta_text(each.meta)) for each in versions)
+        rows = ((each.step, str(each), _remarks(each) + meta_text(each.meta)) for each in versions)
         table(("step", "cid", "meta"), rows, left=(1, 2))
 
 
+def _remarks(version: gradstore.Version) -> str:
+    return "(expired) " * version.expired + "(partial history: what came before is left out) " * version.boundary
+
+
 def _newest(store: gradstore.Store, head: gradstore.Version, limit: int | None) -> dict[str, Column]:
-    start = None if limit is None or limit > head.height else next(store.log(f"{head}~{limit}")).step + 1
+    beyond = None if limit is None else next(islice(store.log(head), limit, None), None)
+    start = beyond.step + 1 if beyond else None
     with progress_bar("Reading") as progress:
         return tensorlogic.table(store, head, start=start, progress=progress)
 

@@ -65,6 +65,7 @@ def version_fields(version: gradstore.Version) -> dict[str, Any]:
         "parents": [str(parent) for parent in version.parents],
         "step": version.step,
         "expired": version.expired,
+        "boundary": version.boundary,
         "digest": version.digest,
         "history_digest": version.history_digest,
         "meta": version.meta,

@@ -12,7 +12,3 @@ def store_to_change(dry_run: bool = False) -> gradstore.Store:
     """The store that `-s` names, which must exist already."""
     store = open_store()
     return store if dry_run else open_store("a")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -26,6 +26,8 @@ def command(revision: str | None, as_json: bool) -> None:
     say(f"version  {version}")
     for parent in version.parents:
         say(f"parent   {parent}")
+    if version.boundary:
+        say("history  partial: what came before is left out")
     say(f"step     {version.step}")
     say(f"digest   {version.digest}")
     if version.expired:

@@ -30,7 +30,8 @@ def command(revision: str | None, as_json: bool) -> None:
         table((title, "versions", "raw", "stored", "of raw"), rows)
         say()
     total, expired = stats.total, f", {stats.expired} of them expired," if stats.expired else ""
+    folder = f"; the store's folder takes {size(stats.disk_bytes)}" if stats.disk_bytes else ""
     say(
         f"{total.versions} versions{expired} hold {size(total.raw_bytes)} in {size(total.stored_bytes)} "
-        f"({share(total.stored_bytes, total.raw_bytes)}); the store's folder takes {size(stats.disk_bytes)}"
+        f"({share(total.stored_bytes, total.raw_bytes)}){folder}"
     )

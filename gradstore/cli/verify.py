@@ -28,10 +28,13 @@ def command(revision: str | None, deep: bool, as_json: bool) -> int:
             }
             for p in report.problems
         ]
-        print_json({"ok": report.ok, "versions": report.versions, "expired": report.expired, "problems": problems})
+        counts = {"versions": report.versions, "expired": report.expired}
+        print_json({"ok": report.ok, **counts, "boundary": list(map(str, report.boundary)), "problems": problems})
     else:
         for problem in report.problems:
             say(str(problem))
+        for version in report.boundary:
+            say(f"partial history: what came before version {str(version)[-8:]} is left out")
         expired = f" ({report.expired} expired)" if report.expired else ""
         say(f"versions checked: {report.versions}{expired}; problems: {len(report.problems) or 'none'}")
     return 0 if report.ok else PROBLEM_FOUND

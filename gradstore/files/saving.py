@@ -1,6 +1,5 @@
 """Save values as tensor files."""
 
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from gradstore.codecs import tiles
-from gradstore.errors import InvalidInputError, StorageError
+from gradstore.errors import InvalidInputError
 from gradstore.files.kinds import SAFETENSORS_DTYPES, FilePath, kind_for
+from gradstore.runtime.disk import replacing
 from gradstore.values import frameworks
 from gradstore.values.dtypes import Array
 from gradstore.values.schema import Schema
@@ -30,8 +30,7 @@ def save(value: Any, path: FilePath, metadata: Mapping[str, str] | None = None) 
         tensors[name] = make(
             source.form, [np.require(matrix, spec.dtype.word, ["C", "W"]) for matrix, spec in matrices]
         )
-    partial = Path(path).with_name(f".gradstore-{os.getpid()}-{id(flat):x}.partial")
-    try:
+    with replacing(path) as partial:
         if kind == "pt":
             import torch
 
@@ -40,11 +39,6 @@ def save(value: Any, path: FilePath, metadata: Mapping[str, str] | None = None) 
         else:
             _check_fits(tensors, kind, path)
             _save_flat(tensors, kind, partial, metadata)
-        partial.replace(path)
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
     return [] if kind == "pt" else list(schema.scalars)
 
 

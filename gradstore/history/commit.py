@@ -7,12 +7,13 @@ from types import EllipsisType
 from typing import Any
 
 from gradstore.blocks.batch import Batch, node_block
-from gradstore.blocks.database import BadBlockError, Database, View
+from gradstore.blocks.database import BadBlockError
+from gradstore.blocks.local import LocalDatabase, View
 from gradstore.blocks.records import Records
 from gradstore.errors import ConflictError, InvalidInputError, LimitError, NotFoundError
-from gradstore.history import expiry, journal, refs
+from gradstore.history import absent, expiry, journal, refs
 from gradstore.history.ancestry import is_on_line
-from gradstore.history.marking import Marker
+from gradstore.history.holdings import Holdings
 from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node, check_present
 from gradstore.history.revisions import Revision, resolve
 from gradstore.ipld.link import Link
@@ -38,7 +39,7 @@ class SweptError(Exception):
     """A gc has deleted a block that a put was counting on, so the put must start over."""
 
 
-def find_place(database: Database, parent: Parents, ref: str | None, step: int | None) -> Place:
+def find_place(database: LocalDatabase, parent: Parents, ref: str | None, step: int | None) -> Place:
     def read(records: Records) -> tuple[int, Link | None, bool]:
         tip = None if ref is None else refs.read_ref(records, ref)
         return records.state.sweeps, tip, tip is not None and expiry.has_payload(records, tip)
@@ -92,6 +93,7 @@ def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachment
             refs.move_ref(records, place.ref, place.ref_was, link)
         refs.forget_heads(records, [parent.link for parent in place.parents])
         expiry.unmark(records, link)  # the same version may have been put before
+        absent.unmark(records, link)
         if records.state.sweeps != place.sweeps:
             _check_whole(view, link)
         journal.note(records, link)
@@ -102,16 +104,15 @@ def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachment
 
 def _check_whole(view: View, link: Link) -> None:
     """All that a new version leads to must still be here: what it wrote, found to be here already, or reuses."""
-    marker, node = Marker(view), Node(view, link)
+    node = Node(view, link)
     try:
-        marker.mark_contents(node, with_payload=True)
-        for block in (*marker.live, *node.parents):  # a version that is here has its whole history
+        for block in (*Holdings().add(node, with_payload=True), *node.parents):  # one that is here has all it leads to
             view.require(block)
     except BadBlockError as error:
         raise SweptError(error) from None
 
 
-def set_ref(database: Database, name: str, target: Node, expect: Revision | EllipsisType | None) -> None:
+def set_ref(database: LocalDatabase, name: str, target: Node, expect: Revision | EllipsisType | None) -> None:
     """Point a ref at `target`. The version that it leaves becomes an unnamed head, unless it is still reachable."""
     refs.check_name(name)
     if expect is not ...:
@@ -124,17 +125,21 @@ def set_ref(database: Database, name: str, target: Node, expect: Revision | Elli
             continue
 
 
-def _swap(database: Database, name: str, old: Link | None, target: Node) -> None:
-    left_behind = old if old and not is_on_line(Node(database, old), target) else None
+def _swap(database: LocalDatabase, name: str, old: Link | None, target: Node) -> None:
+    left_behind = bool(old and not is_on_line(Node(database, old), target))
 
     def update(view: View) -> None:
-        records = view.held
         check_present(view, target.link)
-        refs.move_ref(records, name, old, target.link)
-        journal.note(records, target.link)
-        if left_behind:
-            records.delete(refs.POLICY_PREFIX + refs.ref_key(name))
-            if all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):
-                refs.keep_as_head(records, left_behind)
+        redirect(view.held, name, old, target.link, left_behind)
 
     database.change(update)
+
+
+def redirect(records: Records, name: str, old: Link | None, target: Link, left_behind: bool) -> None:
+    """Swap a ref from `old`, which becomes an unnamed head if it is `left_behind` and no other ref is there."""
+    refs.move_ref(records, name, old, target)
+    journal.note(records, target)
+    if old and left_behind:
+        records.delete(refs.POLICY_PREFIX + refs.ref_key(name))
+        if all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):
+            refs.keep_as_head(records, old)

@@ -7,9 +7,8 @@ A stored list is an array of its items, or `{"pages": index}`, where the index i
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
-from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import Database
 from gradstore.errors import CorruptError, LimitError, natural, parsing, typed
 from gradstore.ipld import dagcbor
@@ -22,7 +21,11 @@ MAX_JOINED_BYTES = 1 << 31
 MAX_INDEX_LEVELS = 16
 
 
-def write_list(batch: Batch, items: list[Any], inline_bytes: int = INLINE_BYTES) -> Any:
+class Sink(Protocol):
+    def add(self, link: Link, data: bytes) -> Link: ...
+
+
+def write_list(batch: Sink, items: list[Any], inline_bytes: int = INLINE_BYTES) -> Any:
     """The field that stands for `items`: the items themselves, if they encode to at most `inline_bytes`."""
     data = dagcbor.encode(items)
     if len(data) <= inline_bytes:
@@ -31,7 +34,7 @@ def write_list(batch: Batch, items: list[Any], inline_bytes: int = INLINE_BYTES)
     return {"pages": write_list(batch, index, inline_bytes)}
 
 
-def write_bytes(batch: Batch, data: bytes) -> Any:
+def write_bytes(batch: Sink, data: bytes) -> Any:
     """A stored list of the slices of `data`."""
     _check_joined(len(data))
     return write_list(batch, [data[at : at + PAGE_BYTES] for at in range(0, len(data), PAGE_BYTES)])

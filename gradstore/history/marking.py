@@ -1,16 +1,12 @@
-"""Find the blocks that versions keep alive. Every node on the way is checked against its CID; no payload is read.
-
-A version keeps its ancestors and its lists. Unless it has expired it also keeps its chunks, its bases and theirs.
-"""
+"""Find the blocks that versions keep alive: their ancestors, and what each of those holds."""
 
 import time
 from collections.abc import Container, Iterable
 
-from gradstore.blocks.database import Database, View
+from gradstore.blocks.database import Database
 from gradstore.errors import CorruptError, LimitError, NotFoundError
-from gradstore.history.lists import StoredList
-from gradstore.history.node import Node
-from gradstore.history.payload import Entry
+from gradstore.history.holdings import Holdings
+from gradstore.history.node import node_or_outline
 from gradstore.ipld.link import Link
 
 SPELL_SECONDS = 0.05  # a transaction that stays open keeps writers from using freed pages again
@@ -20,16 +16,17 @@ class Marker:
     """Give it versions with `add`, and then call `finish`."""
 
     def __init__(self, database: Database, as_expired: Container[Link] = ()) -> None:
-        self._database = database
+        self._database, self._holdings = database, Holdings()
         self.as_expired = as_expired
         """Versions to take for expired, beyond those that are."""
-        self.live: set[Link] = set()
+        self.live = self._holdings.blocks
         self.versions: set[Link] = set()
-        self._bases: set[Link] = set()
+        self.outlines: set[Link] = set()
+        """Those of the versions that a partial history leaves out."""
         self._pending: list[Link] = []
 
     def add(self, versions: Iterable[Link]) -> None:
-        """One that has been marked is looked at again, since it may no longer be expired."""
+        """One that has been marked is looked at again, since it may no longer be expired or absent."""
         self._pending += (fresh := set(versions))
         self.versions |= fresh
 
@@ -41,42 +38,18 @@ class Marker:
                 if not past_damage:
                     raise
 
-    def advance(self, view: View, seconds: float = SPELL_SECONDS) -> bool:
+    def advance(self, view: Database, seconds: float = SPELL_SECONDS) -> bool:
         """Mark for a short spell, and tell whether that was all."""
         end = time.monotonic() + seconds
         while self._pending and time.monotonic() < end:
             self.live.add(link := self._pending.pop())
             try:
-                node = Node(view, link)
+                node = node_or_outline(view, link)
             except NotFoundError as error:
                 raise CorruptError(str(error)) from None
-            ancestors = [node.skip, *node.parents] if node.skip else node.parents
-            self.add(ancestor for ancestor in ancestors if ancestor not in self.versions)
-            self.mark_contents(node, with_payload=link not in self.as_expired and not node.is_expired())
+            self.add(ancestor for ancestor in node.leads_to() if ancestor not in self.versions)
+            if node.is_outline:
+                self.outlines.add(link)
+            else:
+                self._holdings.add(node, with_payload=link not in self.as_expired and not node.is_expired())
         return not self._pending
-
-    def mark_contents(self, node: Node, with_payload: bool) -> None:
-        for content in node.contents.values():
-            self.live.update(content.payload.links())
-            for entry in map(Entry.from_node, content.payload.items()):
-                self._mark_entry(node.database, entry, with_payload)
-            self._mark_nodes(node.database, content.links())
-
-    def _mark_entry(self, database: Database, entry: Entry, with_payload: bool) -> None:
-        while True:
-            if type(entry.chunks) is not list and entry.chunks:
-                self._mark_nodes(database, StoredList(database, entry.chunks).links())
-            if not with_payload:
-                return
-            self.live.update(chunk.block for chunk in entry.read_chunks(database))
-            if not entry.base or entry.base in self._bases:
-                return
-            self.live.add(entry.base)
-            self._bases.add(entry.base)
-            entry = Entry.from_node(database.node(entry.base))
-
-    def _mark_nodes(self, database: Database, links: list[Link]) -> None:
-        for link in links:
-            if link not in self.live:
-                self.live.add(link)
-                database.get(link)

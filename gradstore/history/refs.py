@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from multiformats import CID
 
-from gradstore.blocks.database import Database
+from gradstore.blocks.database import Database, RecordReader
 from gradstore.blocks.records import Records
 from gradstore.errors import ConflictError, InvalidInputError, NotFoundError
 from gradstore.ipld.link import Link
@@ -45,28 +45,28 @@ def check_name(name: str) -> None:
         raise InvalidInputError(f"{name!r:.80} cannot name a ref: {problem}")
 
 
-def read_root(records: Records, key: bytes) -> Link | None:
+def read_root(records: RecordReader, key: bytes) -> Link | None:
     binary = records.get(key)
     return Link(binary) if binary else None
 
 
-def read_ref(records: Records, name: str) -> Link | None:
+def read_ref(records: RecordReader, name: str) -> Link | None:
     return read_root(records, ref_key(name))
 
 
-def ref_names(records: Records) -> list[str]:
+def ref_names(records: RecordReader) -> list[str]:
     return list(map(root_name, records.keys(REF_PREFIX)))
 
 
-def read_heads(records: Records) -> list[Link]:
+def read_heads(records: RecordReader) -> list[Link]:
     return [link for key in records.keys(HEAD_PREFIX) if (link := read_root(records, key))]
 
 
-def root_keys(records: Records) -> list[bytes]:
+def root_keys(records: RecordReader) -> list[bytes]:
     return records.keys(REF_PREFIX) + records.keys(HEAD_PREFIX)
 
 
-def read_roots(records: Records) -> dict[bytes, Link]:
+def read_roots(records: RecordReader) -> dict[bytes, Link]:
     """Every ref and unnamed head, by its key."""
     return {key: link for key in root_keys(records) if (link := read_root(records, key))}
 

@@ -7,7 +7,7 @@ from multiformats import CID
 from gradstore.blocks.database import BadBlockError, Database
 from gradstore.errors import InvalidInputError, NotFoundError
 from gradstore.history import refs
-from gradstore.history.ancestry import oldest_where
+from gradstore.history.ancestry import first_height, oldest_where
 from gradstore.history.node import Node
 from gradstore.history.version import Version
 from gradstore.ipld.link import Link
@@ -76,8 +76,9 @@ def _by_ending(database: Database, ending: str) -> list[Link]:
 
 
 def _back(node: Node, count: int, where: str) -> Node:
-    if count > node.height:
-        raise NotFoundError(f"there is no {where}~{count}: the history of {where} begins at {where}~{node.height}")
+    if count > (most := node.height - first_height(node)):
+        history = "history" if most == node.height else "partial history"
+        raise NotFoundError(f"there is no {where}~{count}: the {history} of {where} begins at {where}~{most}")
     return oldest_where(node, lambda each: each.height >= node.height - count)
 
 
@@ -88,5 +89,6 @@ def _at_step(node: Node, step: int, where: str) -> Node:
     if found.step != step:
         earlier = found.parent()
         nearest = f"nearest steps are {earlier.step} and {found.step}" if earlier else f"first step is {found.step}"
-        raise NotFoundError(f"there is no {where}@{step}: the {nearest}")
+        partial = ", for the history is partial; pull the rest" if found.parents and not earlier else ""
+        raise NotFoundError(f"there is no {where}@{step}: the {nearest}{partial}")
     return found

@@ -39,7 +39,7 @@ class Stats:
     """By name; an attachment's tensors are `attachment:name`."""
     codecs: dict[str, Usage]
     disk_bytes: int
-    """Of the whole store's files, with LMDB's own pages."""
+    """Of the whole store's files, with LMDB's own pages; 0 for a remote."""
     expired: int
     """How many of the versions have expired."""
 

@@ -39,7 +39,7 @@ class AttachmentInfo:
 
 
 class Version:
-    """One step of a history. `tensors`, `attachments` and `expired` are read from the store when first used."""
+    """One step of a history. Its tensors, attachments and marks are read from the store when first used."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -89,6 +89,11 @@ class Version:
         """Whether `expire` had let its payload go when this was first asked."""
         return self._node.is_expired()
 
+    @lazy
+    def boundary(self) -> bool:
+        """Whether the history was partial here when this was first asked: the store lacks a parent, and knows it."""
+        return self._node.is_boundary()
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Version) and self._node.link == other._node.link
 
@@ -105,5 +110,6 @@ class Version:
 def loaded_version(node: Node) -> Version:
     """A version that has read all it describes, and so outlives its store."""
     version = Version(node)
-    _ = version.expired, version.tensors, [attachment.tensors for attachment in version.attachments.values()]
+    _ = version.expired, version.boundary, version.tensors
+    _ = [attachment.tensors for attachment in version.attachments.values()]
     return version

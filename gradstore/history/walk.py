@@ -1,20 +1,21 @@
 """Find every version that some versions descend from."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gradstore.blocks.database import Database
 from gradstore.errors import CorruptError, NotFoundError
-from gradstore.history.node import Node
+from gradstore.history.node import node_or_outline
 from gradstore.ipld.link import Link
 
 Progress = Callable[[int, int], None]
-"""Called with the number of versions done, and of all."""
+"""Called with how much is done, and how much there is."""
 
 
 def reachable(
     database: Database, starts: Iterable[Link], unreadable: Callable[[Link, Exception], None] | None = None
 ) -> list[Link]:
-    """`starts` and all their ancestors, lowest first.
+    """`starts` and all their ancestors that are here, lowest first.
 
     With `unreadable`, a damaged node is reported to that, and skip links carry the walk past it.
     """
@@ -24,15 +25,28 @@ def reachable(
     while pending:
         link = pending.pop()
         try:
-            node = Node(database, link)
+            node = node_or_outline(database, link)
         except (CorruptError, NotFoundError) as error:
             if not unreadable:
                 raise
             unreadable(link, error)
             continue
-        heights[link] = node.height
-        for ancestor in [node.skip, *node.parents] if node.skip else node.parents:
+        if not node.is_outline:
+            heights[link] = node.height
+        for ancestor in node.leads_to():
             if ancestor not in seen:
                 seen.add(ancestor)
                 pending.append(ancestor)
     return sorted(heights, key=heights.__getitem__)
+
+
+def children_first(versions: Mapping[Link, Sequence[Link] | None]) -> list[Link]:
+    """Heights would not do, since a later parent may be higher than its child."""
+    children = Counter(parent for parents in versions.values() for parent in parents or ())
+    order = [link for link in versions if not children[link]]
+    for link in order:
+        for parent in versions[link] or ():
+            children[parent] -= 1
+            if not children[parent] and parent in versions:
+                order.append(parent)
+    return order

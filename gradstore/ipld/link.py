@@ -75,6 +75,10 @@ class Link(NamedTuple):
     def digest(self) -> bytes:
         return self.binary[4:]
 
+    def as_raw(self) -> "Link":
+        """The link to the same bytes as a raw block."""
+        return Link(_RAW + self.digest)
+
     def matches(self, data: bytes | memoryview) -> bool:
         """Whether `data` is the block that this link names."""
         return hashlib.sha256(data).digest() == self.digest
@@ -89,6 +93,9 @@ class Link(NamedTuple):
 
     def __str__(self) -> str:
         return _text(self.binary)
+
+
+Block = tuple[Link, bytes | memoryview]
 
 
 @lru_cache(256)  # a put spells its own CID and its parent's in several keys, and b32encode is plain Python

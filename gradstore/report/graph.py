@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from gradstore.blocks.database import Database
-from gradstore.blocks.records import Records
+from gradstore.blocks.database import Database, RecordReader
 from gradstore.history import refs
 from gradstore.history.ancestry import at_height, shared_length
 from gradstore.history.node import Node
@@ -54,7 +53,7 @@ class Graph:
             self.labels[place].append(name)
 
 
-def _tips(records: Records) -> list[tuple[str, Link]]:
+def _tips(records: RecordReader) -> list[tuple[str, Link]]:
     named = [(name, link) for name in refs.ref_names(records) if (link := refs.read_ref(records, name))]
     return named + [(f"...{str(link)[-8:]}", link) for link in refs.read_heads(records)]
 
@@ -72,6 +71,7 @@ def graph_around(runs: Sequence[tuple[str, Node]], merges: Iterable[tuple[Databa
         if len(graph.lanes) == MAX_LANES:
             graph.left_out += len(child.parents) - 1
         elif target := graph.place(child, only_related=False):
-            sources = (graph.place(Node(database, parent), only_related=False) for parent in child.parents[1:])
+            parents = map(child.ancestor, child.parents[1:])
+            sources = (graph.place(parent, only_related=False) for parent in parents if not parent.is_outline)
             graph.merges += [(source, target) for source in sources if source]
     return graph

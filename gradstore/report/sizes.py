@@ -45,7 +45,7 @@ class Sizes:
 
     def add(self, nodes: Sequence[Node]) -> None:
         """Expired versions are left out."""
-        has_marks = bool(nodes[0].database.records(lambda records: records.keys(expiry.PREFIX, 1)))
+        has_marks = nodes[0].database.records(lambda records: records.may_hold(expiry.PREFIX))
         uses: Counter[_Layout] = Counter()
         payloads: list[tuple[_Layout, Any]] = []
         with parsing("a payload at or after version", nodes[0].link):

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 
 from gradstore import tensorlogic
-from gradstore.errors import InvalidInputError, StorageError
+from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.report import sections
 from gradstore.report.figures import StepAxis
 from gradstore.report.page import Markup, document
 from gradstore.report.runs import Run, read_run
+from gradstore.runtime.disk import replacing
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store
 from gradstore.tensorlogic.analysis.span import span_of
@@ -52,7 +53,8 @@ def write(
             sections.sizes(runs),
             sections.branches(runs),
         )
-    _replace(target, page)
+    with replacing(target) as path:
+        path.write_text(page, "utf-8")
 
 
 def _parting(store: Store, other: Store, a: Run, b: Run) -> tuple[int | None, Markup]:
@@ -65,14 +67,3 @@ def _parting(store: Store, other: Store, a: Run, b: Run) -> tuple[int | None, Ma
         return None, sections.parting("Nowhere: they agree, bit for bit, on all that both have.", [])
     differences = tensorlogic.diff(store, *(f"{head}@{found.step}" for head in heads), other=other)
     return found.step, sections.parting(found, [each for each in differences if each.name in found.tensors])
-
-
-def _replace(target: Path, page: str) -> None:
-    partial = target.with_name(f".gradstore-{os.getpid()}-{id(page):x}.partial")
-    try:
-        partial.write_text(page, "utf-8")
-        partial.replace(target)
-    except OSError as error:
-        raise StorageError(f"cannot write {target}: {error.strerror or error}") from error
-    finally:
-        partial.unlink(missing_ok=True)

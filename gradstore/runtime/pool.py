@@ -20,10 +20,10 @@ _growing = threading.Lock()
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 
-def default_threads() -> int:
-    """The cores that this process may use, up to 16."""
+def default_threads(waiting: bool = False) -> int:
+    """The cores that this process may use, up to 16. Work that is `waiting` for a network gets at least 8."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 16)
+    return min(max(cores, 8 * waiting), 16)
 
 
 def start(task: Callable[[], None], copies: int) -> int:

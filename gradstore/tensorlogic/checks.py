@@ -9,10 +9,10 @@ from multiformats import CID
 
 from gradstore.blocks.database import BadBlockError
 from gradstore.codecs.fingerprint import Fingerprint
-from gradstore.errors import CorruptError, FormatVersionError, LimitError, NotFoundError, parsing
+from gradstore.errors import CorruptError, FormatVersionError, LimitError, NotFoundError
 from gradstore.history.content import LISTS, Content
 from gradstore.history.meta import decode_meta
-from gradstore.history.node import Node, history_digest, skip_link
+from gradstore.history.node import Node, check_lineage, skip_link
 from gradstore.history.payload import Entry
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
@@ -194,17 +194,8 @@ def _check_node(node: Node, deep: bool) -> None:
     if "meta" in node.fields:
         decode_meta(node.fields["meta"])
     try:
-        parent = node.parent()
+        parent = node.ancestor(node.parents[0]) if node.parents else None
         skip = skip_link(parent) if parent else None
     except (CorruptError, NotFoundError):  # reported where the walk met it
         return
-    with parsing("version", node.link):
-        history = history_digest(parent, node.step, node.fields["value"], node.fields.get("attachments", {}))
-    checks = {
-        "step": not parent or node.step > parent.step,
-        "height": node.height == (parent.height + 1 if parent else 0),
-        "skip link": node.skip == skip,
-        "history digest": node.history == history,
-    }
-    if wrong := [field for field, holds in checks.items() if not holds]:
-        raise CorruptError(f"its {' and '.join(wrong)} cannot follow from its parent")
+    check_lineage(node, parent, skip)

@@ -10,9 +10,9 @@ from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy.message import Feedback
 from gradstore.codecs.registry import CodecLike, parse_codec
-from gradstore.errors import ConflictError
+from gradstore.errors import ConflictError, InvalidInputError
 from gradstore.history import refs
-from gradstore.history.ancestry import line, oldest_where
+from gradstore.history.ancestry import first_height, line, oldest_where
 from gradstore.history.content import Content
 from gradstore.history.node import Node
 from gradstore.history.payload import Entry
@@ -40,6 +40,8 @@ def recompress(
     progress: Progress | None,
 ) -> Link:
     refs.check_name(to)
+    if first_height(head):
+        raise InvalidInputError(f"{where} is partial, and a copy could not keep its history digests; pull the rest")
     codec_for, side_codec = start_coding(codec, feedback).codec_for, _for_attachments(codec)
     last = _written_so_far(context, head, where, to)
     links = [node.link for node in line(head) if not last or node.height > last.height][::-1]

@@ -4,16 +4,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gradstore.blocks.database import Database, View
-from gradstore.blocks.records import Records
-from gradstore.errors import CorruptError
-from gradstore.history import refs
-from gradstore.history.node import check_present
+from multiformats import CID
+
+from gradstore.blocks.database import Database, RecordReader
+from gradstore.errors import CorruptError, NotFoundError
+from gradstore.history import absent, refs
+from gradstore.history.node import Node, check_present
 from gradstore.history.walk import Progress, reachable
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.tensorlogic.checks import Checker, Faults, Problem, bad_block, noting
+from gradstore.tensorlogic.checks import Checker, Problem, bad_block
 from gradstore.tensorlogic.context import Context
 
 
@@ -26,6 +27,8 @@ class VerifyReport:
     """How many were checked."""
     expired: int = 0
     """How many of those have expired. That is no problem."""
+    boundary: tuple[CID, ...] = ()
+    """Where a history is knowingly partial: the versions whose parents were left out. That is no problem either."""
 
     @property
     def ok(self) -> bool:
@@ -48,7 +51,7 @@ def verify(context: Context, start: Link | None, deep: bool, progress: Progress 
         links, problems = database.read(partial(_walk, start))
         if start:
             check_present(database, start)
-    problems = (_file_problems(database) if start is None else []) + problems
+    problems = [Problem(fault) for fault in (() if start else database.faults())] + problems
     checker = Checker(replace(context, cache=Cache(context.cache.limit)), deep)  # trust nothing decoded earlier
     for done, link in enumerate(links, 1):
         with no_fork():
@@ -59,28 +62,28 @@ def verify(context: Context, start: Link | None, deep: bool, progress: Progress 
         expired += is_expired
         if progress:
             progress(done, len(links))
-    return VerifyReport(problems, len(links), expired)
+    return VerifyReport(problems, len(links), expired, _boundary(database, links))
 
 
 def _sweeps(database: Database) -> int | None:
     with suppress(CorruptError):
-        return database.records(lambda records: records.state.sweeps)
+        return database.sweeps()
     return None
 
 
-def _check_again(link: Link, deep: bool, view: View) -> tuple[list[Problem], bool]:
+def _check_again(link: Link, deep: bool, view: Database) -> tuple[list[Problem], bool]:
     if not view.has(link):  # it has been dropped
         return [], False
     return Checker(Context(view, Cache(0), threads=1), deep).check(link)
 
 
-def _file_problems(database: Database) -> list[Problem]:
-    faults: Faults = {}
-    with noting(faults):
-        database.check_pages()
-    with noting(faults):
-        faults |= dict.fromkeys(map(str, database.records(Records.faults)))
-    return [Problem(message) for message in faults]
+def _boundary(database: Database, links: list[Link]) -> tuple[CID, ...]:
+    found = []
+    with suppress(CorruptError):  # all damage has been reported
+        for link in links if database.records(absent.are_any) else ():
+            with suppress(CorruptError, NotFoundError):
+                found += [link.cid()] if Node(database, link).is_boundary() else []
+    return tuple(found)
 
 
 def _walk(start: Link | None, database: Database) -> tuple[list[Link], list[Problem]]:
@@ -96,7 +99,7 @@ def _sound_roots(database: Database) -> list[Link]:
     """What is wrong with the others is found with the records."""
     roots = []
 
-    def read(records: Records) -> None:
+    def read(records: RecordReader) -> None:
         for key in refs.root_keys(records):
             with suppress(CorruptError):
                 roots.append(refs.read_root(records, key))

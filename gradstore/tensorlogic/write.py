@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gradstore.blocks.batch import Batch
+from gradstore.blocks.local import local
 from gradstore.codecs import tiles
 from gradstore.codecs.base import TileCodec
 from gradstore.codecs.coding import Coding
@@ -72,13 +73,14 @@ def put(
     meta: Mapping[Any, Any] | None,
     attachments: Mapping[str, Any] | None,
 ) -> Link:
+    database = local(context.database)
     draft, attached = _Draft(flatten(value), start_coding(codec, feedback)), _attachment_drafts(context, attachments)
     _refuse_shared_compressor([codec, *(getattr(each, "codec", None) for each in (attachments or {}).values())])
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
     conflicts = sweeps = 0
     while True:
-        with Batch(context.database, leased_at_once=bool(sweeps)) as batch:
-            place = find_place(context.database, parent, ref, step)
+        with Batch(database, leased_at_once=bool(sweeps)) as batch:
+            place = find_place(database, parent, ref, step)
             try:
                 value_field, fields = _write_values(context, batch, place, draft, attached, sweeps < MAX_SWEEPS - 1)
                 while True:
@@ -93,7 +95,7 @@ def put(
                         return link
                     if (conflicts := conflicts + 1) <= MAX_RECODINGS:
                         break
-                    place = replace(find_place(context.database, parent, ref, step), sweeps=place.sweeps)
+                    place = replace(find_place(database, parent, ref, step), sweeps=place.sweeps)
             except SweptError as error:
                 if (sweeps := sweeps + 1) > MAX_SWEEPS:
                     raise ConflictError(f"a gc has overtaken this put {sweeps} times ({error}); try again") from None

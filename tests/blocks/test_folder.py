@@ -11,7 +11,7 @@ import pytest
 import gradstore
 from gradstore import CorruptError, FormatVersionError, InvalidInputError, NotFoundError, StorageError
 from gradstore.blocks import environment, mounts
-from gradstore.blocks.database import Database
+from gradstore.blocks.local import LocalDatabase
 from gradstore.blocks.records import seal
 from tests.helpers import assert_same, first_block, gradient, overwrite, python
 
@@ -150,7 +150,7 @@ def test_a_put_that_runs_out_of_room_fails_cleanly_and_writing_resumes(tmp_path)
 
 @pytest.mark.parametrize("error", [StorageError("no room"), KeyboardInterrupt()], ids=repr)
 def test_whichever_write_fails_the_put_leaves_no_visible_trace(store, rng, monkeypatch, error):
-    root, value, write = store.put(0, ref="run"), gradient(rng, (2000, 2000)), Database.write
+    root, value, write = store.put(0, ref="run"), gradient(rng, (2000, 2000)), LocalDatabase.write
     for failing in (0, 1, "last"):
         calls = []
 
@@ -161,7 +161,7 @@ def test_whichever_write_fails_the_put_leaves_no_visible_trace(store, rng, monke
             write(self, blocks)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Database, "write", flaky)
+            patch.setattr(LocalDatabase, "write", flaky)
             with pytest.raises(type(error)):
                 store.put(value, ref="run")
         assert (dict(store.refs), store.heads, store.verify().versions) == ({"run": root}, [], 1)

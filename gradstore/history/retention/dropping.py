@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from multiformats import CID
 
-from gradstore.blocks.database import Database, View
+from gradstore.blocks.local import LocalDatabase, View
 from gradstore.errors import InvalidInputError
 from gradstore.history import refs
 from gradstore.history.marking import Marker
@@ -26,7 +26,7 @@ class DropReport:
     """By the next gc, because of this drop."""
 
 
-def drop(database: Database, revisions: Sequence[Revision], heads: bool, dry_run: bool) -> DropReport:
+def drop(database: LocalDatabase, revisions: Sequence[Revision], heads: bool, dry_run: bool) -> DropReport:
     database.check_writable(dry_run)
     if not revisions and not heads:
         raise InvalidInputError("name a ref or an unnamed head to drop, or ask for all unnamed heads")

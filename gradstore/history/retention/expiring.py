@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gradstore.blocks.database import Database, View
+from gradstore.blocks.local import LocalDatabase, View
 from gradstore.errors import ConflictError, InvalidInputError
 from gradstore.history import expiry, refs
-from gradstore.history.ancestry import is_on_line, oldest_where
+from gradstore.history.ancestry import first_height, is_on_line, oldest_where
 from gradstore.history.marking import Marker
 from gradstore.history.node import MAX_STEP, Node
 from gradstore.history.retention.needs import Claim, Graph, Policy, read_policy, write_policy
@@ -32,7 +32,7 @@ class ExpireReport:
 
 
 def expire(
-    database: Database, revision: Revision, keep_last: int | None, keep_every: int | None, dry_run: bool
+    database: LocalDatabase, revision: Revision, keep_last: int | None, keep_every: int | None, dry_run: bool
 ) -> ExpireReport:
     database.check_writable(dry_run)
     if keep_last is None and keep_every is None:
@@ -60,7 +60,7 @@ def _count(name: str, value: Any, least: int, default: int) -> int:
 def _plan(view: View, root: bytes, keep_last: int, keep_every: int) -> "_Plan | None":
     view.held.check()  # a hidden ref could not ask to be spared
     tip = Node(view, refs.read_roots(view.held)[root])
-    if keep_last > tip.height:
+    if keep_last > tip.height - first_height(tip):
         return None
     edge = oldest_where(tip, lambda node: node.height >= tip.height - keep_last)
     return _Plan(view, root, tip.link, Policy(edge.link, keep_every))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradstore.blocks.database import Database
 from gradstore.blocks.records import Records
 from gradstore.history import refs
-from gradstore.history.node import Node
+from gradstore.history.node import node_or_outline
 from gradstore.ipld.link import LINK_BYTES, Link
 
 # The attachments that docs/format.md gives a recorded run: a step without a snapshot is restored from the one before.
@@ -34,6 +34,7 @@ class _Facts(NamedTuple):
     parents: tuple[Link, ...]
     step: int
     needs_parent: bool
+    is_here: bool = True
 
 
 class Claim:
@@ -75,7 +76,9 @@ class Graph:
 
     def facts(self, link: Link) -> _Facts:
         if link not in self._facts:
-            node = Node(self.database, link)
+            node = node_or_outline(self.database, link)
+            if node.is_outline:
+                return _Facts((), node.step, needs_parent=False, is_here=False)
             needs_parent = bool(node.parents) and _RECORDED in node.attachments and _SNAPSHOT not in node.attachments
             self._facts[link] = _Facts(tuple(node.parents), node.step, needs_parent)
         return self._facts[link]
@@ -84,7 +87,7 @@ class Graph:
         """`start` and its ancestors, as far as they are not in `seen`, to which they are added."""
         pending = [start]
         while pending:
-            if (link := pending.pop()) not in seen:
-                pending += self.facts(link).parents
+            if (link := pending.pop()) not in seen and (facts := self.facts(link)).is_here:
+                pending += facts.parents
                 seen.add(link)
                 yield link

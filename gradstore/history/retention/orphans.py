@@ -1,6 +1,5 @@
 """Tell the versions among blocks to which no ref or head leads."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from gradstore.blocks.database import Database
@@ -21,15 +20,3 @@ def versions_among(database: Database, links: Iterable[Link]) -> dict[Link, list
         except NotFoundError:  # a list that holds that word
             continue
     return found
-
-
-def children_first(versions: dict[Link, list[Link] | None]) -> list[Link]:
-    """Heights would not do, since a later parent may be higher than its child."""
-    children = Counter(parent for parents in versions.values() for parent in parents or ())
-    order = [link for link in versions if not children[link]]
-    for link in order:
-        for parent in versions[link] or ():
-            children[parent] -= 1
-            if not children[parent] and parent in versions:
-                order.append(parent)
-    return order

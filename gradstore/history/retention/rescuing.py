@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from multiformats import CID
 
 from gradstore.blocks import locks
-from gradstore.blocks.database import Database, View
 from gradstore.blocks.folder import DATA_FILE
+from gradstore.blocks.local import LocalDatabase, View
 from gradstore.history import refs
 from gradstore.history.retention.orphans import versions_among
 
@@ -19,7 +19,7 @@ class RescueReport:
     """The new unnamed heads: the versions to which nothing led."""
 
 
-def rescue(database: Database) -> RescueReport:
+def rescue(database: LocalDatabase) -> RescueReport:
     database.check_writable()
     with locks.exclusive(database.folder / DATA_FILE):  # keeps gc out
         database.check_pages()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gradstore.blocks.database import Database
+from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import InvalidInputError
 from gradstore.history import refs
 from gradstore.history.marking import Marker
@@ -10,7 +10,7 @@ from gradstore.history.revisions import Revision, label, locate
 from gradstore.ipld.link import Link
 
 
-def root_key(database: Database, revision: Revision, verb: str) -> bytes:
+def root_key(database: LocalDatabase, revision: Revision, verb: str) -> bytes:
     """The key of the ref, or else the unnamed head, that `revision` names."""
     key = b""
     if isinstance(revision, str) and not refs.name_problem(revision):
@@ -27,16 +27,17 @@ def root_key(database: Database, revision: Revision, verb: str) -> bytes:
     raise InvalidInputError(f"{verb} takes a ref or an unnamed head, and {label(revision)} is neither; {way_out}")
 
 
-def weigh(database: Database, marker: Marker, given_up: Iterable[Link]) -> tuple[int, int]:
+def weigh(database: LocalDatabase, marker: Marker, given_up: Iterable[Link]) -> tuple[int, int]:
     """How many versions and bytes `given_up` would keep alive as they are now, beyond what `marker` was given.
 
     Damage is passed over, since dropping a history is a way to be rid of that.
     """
     marker.finish(past_damage=True)
-    kept, versions = set(marker.live), len(marker.versions)
+    kept, versions = set(marker.live), len(marker.versions - marker.outlines)
     marker.as_expired = ()
     marker.add(given_up)
     marker.finish(past_damage=True)
     freed = marker.live - kept
     database.check_pages()
-    return len(marker.versions) - versions, database.sizes(lambda all_: sum(n for link, n in all_ if link in freed))
+    versions = len(marker.versions - marker.outlines) - versions
+    return versions, database.sizes(lambda all_: sum(n for link, n in all_ if link in freed))

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from gradstore.blocks import leases, locks
-from gradstore.blocks.database import FORMAT_KEY, Database, View
 from gradstore.blocks.folder import DATA_FILE
+from gradstore.blocks.local import FORMAT_KEY, LocalDatabase, View
 from gradstore.blocks.records import STATE_KEY, Records
 from gradstore.errors import ConflictError, CorruptError, FormatVersionError, GradStoreError, StorageError
-from gradstore.history import expiry, journal, refs
+from gradstore.history import absent, expiry, journal, refs
 from gradstore.history.marking import Marker
-from gradstore.history.retention.orphans import children_first, versions_among
-from gradstore.history.walk import Progress
+from gradstore.history.retention.orphans import versions_among
+from gradstore.history.walk import Progress, children_first
 from gradstore.ipld.link import Link
 
 BLOCKS_AT_ONCE = 500
@@ -27,7 +27,8 @@ BYTES_AT_ONCE = 64 << 20
 MARKING_SECONDS = 0.01
 PAUSE_SECONDS = 0.001  # LMDB's lock is not fair
 
-_KINDS = {FORMAT_KEY, STATE_KEY, refs.REF_PREFIX, refs.HEAD_PREFIX, refs.POLICY_PREFIX, expiry.PREFIX, journal.PREFIX}
+_KINDS = {FORMAT_KEY, STATE_KEY, refs.REF_PREFIX, refs.HEAD_PREFIX, refs.POLICY_PREFIX}
+_KINDS |= {expiry.PREFIX, absent.PREFIX, journal.PREFIX}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ class GcReport:
     freed_bytes: int
 
 
-def gc(database: Database, dry_run: bool, progress: Progress | None) -> GcReport:
+def gc(database: LocalDatabase, dry_run: bool, progress: Progress | None) -> GcReport:
     database.check_writable(dry_run)
     with locks.exclusive(database.folder / DATA_FILE):  # one gc waits for another
         try:
@@ -54,7 +55,7 @@ def gc(database: Database, dry_run: bool, progress: Progress | None) -> GcReport
 
 
 @contextmanager
-def _journal_kept(database: Database) -> Iterator[int]:
+def _journal_kept(database: LocalDatabase) -> Iterator[int]:
     number = secrets.randbits(63) + 1
 
     def reset(collector: int, view: View) -> bool:
@@ -91,13 +92,14 @@ def _roots(records: Records) -> list[Link]:
 class _Collector:
     """Making one marks from the roots, and lists the garbage in the order in which it may go."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: LocalDatabase) -> None:
         self._database, self._marker = database, Marker(database)
         self._is_marking = False
         self._mark_roots()
         live = self._marker.live
         self._sizes = database.sizes(lambda blocks: {link: size for link, size in blocks if link not in live})
         self._versions = versions_among(database, self._sizes)
+        self._sizes |= {link: 0 for link in database.records(absent.versions) if link not in live}
         self._order = children_first(self._versions) + [link for link in self._sizes if link not in self._versions]
 
     def estimate(self) -> GcReport:
@@ -153,7 +155,8 @@ class _Collector:
         if not is_marked or len(moved) == BLOCKS_AT_ONCE:
             return None
         spared = leases.leased(view.folder).difference(link for link in part if link in self._versions)
-        gone = [link for link in part if link not in self._marker.live and link not in spared and view.delete(link)]
+        garbage = (link for link in part if link not in self._marker.live and link not in spared)
+        gone = [link for link in garbage if view.delete(link) or absent.unmark(records, link)]
         for link in gone:
             if link in self._versions:
                 expiry.unmark(records, link)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from multiformats import CID
 
+from gradstore.blocks.local import local
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
 from gradstore.history.commit import find_place
@@ -54,7 +55,7 @@ def aggregate(
     reduction = Reduction(method, len(revisions), weights, beta, trim, clip)
     codec_chooser(codec)
     with no_fork():
-        parents = find_place(context.database, revisions, ref, step).parents  # refuses now what the put would
+        parents = find_place(local(context.database), revisions, ref, step).parents  # refuses now what the put would
         sides = [Side(context, node, label(each)) for node, each in zip(parents, revisions, strict=True)]
         for side in sides:
             _check_fits(sides[0], side)

@@ -11,7 +11,7 @@ from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.analysis.causes import Divergence, StepComparison
-from gradstore.tensorlogic.analysis.span import span_of
+from gradstore.tensorlogic.analysis.span import Span, span_of
 from gradstore.tensorlogic.analysis.tolerance import Tolerance
 from gradstore.tensorlogic.context import StoreLike
 
@@ -37,10 +37,12 @@ def diverge(
         height = shared_length(ours.head, theirs.head, attrgetter("history"))
         agreed = at_height(ours.head, height - 1).step if height else None
         last = min(ours.head.step, theirs.head.step)
-        for x, y in _shared_steps(ours.head, theirs.head, height):
+        for x, y in _shared_steps(ours, theirs, height):
             comparison = StepComparison(ours, theirs, x, y, tolerance)
             if found := comparison.divergence(agreed):
                 _warn_of_doubt(tolerance, "before that step")
+                if agreed is None and (partial := [each.where for each in (ours, theirs) if each.height]):
+                    warnings.warn(f"{partial[0]} is partial, so the runs may have parted earlier", stacklevel=2)
                 return found
             agreed = x.step if comparison.has_overlap else agreed
             if progress:
@@ -51,9 +53,10 @@ def diverge(
     return None
 
 
-def _shared_steps(a: Node, b: Node, height: int) -> Iterator[tuple[Node, Node]]:
+def _shared_steps(first: Span, second: Span, height: int) -> Iterator[tuple[Node, Node]]:
     """The pairs of versions of one step, from `height` up."""
-    ours, theirs = onward(a, height), onward(b, height)
+    a, b = first.head, second.head
+    ours, theirs = onward(a, max(height, first.height)), onward(b, max(height, second.height))
     x, y = next(ours, None), next(theirs, None)
     if x and y and x.step != y.step:  # one may begin far later, as when it was resumed under a new name
         start = max(x.step, y.step)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
 
-from gradstore.blocks.database import Database
+from gradstore.blocks.database import Database, RecordReader
 from gradstore.codecs.lossless import Lossless, modes
 from gradstore.history.ancestry import line
 from gradstore.history.node import Node
@@ -79,8 +79,8 @@ class _Watched(Database):
     """The same database with nothing parsed yet, which notes the size of each block that is read."""
 
     def __init__(self, database: Database) -> None:
-        self.__dict__.update(database.__dict__)
-        self.parsed = Cache(0)
+        super().__init__(database.where)
+        self._database = database
         self.lengths: dict[Link, int] = {}
         self._recent: Cache[bytes] = Cache(PACK_CACHE_BYTES)
 
@@ -89,7 +89,13 @@ class _Watched(Database):
             self.lengths.update(zip(links, map(len, blocks), strict=True))
             return use(blocks)
 
-        return super().borrow(links, noting)
+        return self._database.borrow(links, noting)
+
+    def size(self, link: Link) -> int | None:
+        return self._database.size(link)
+
+    def records(self, work: Callable[[RecordReader], T]) -> T:
+        return self._database.records(work)
 
     def chunk(self, chunk: Chunk) -> memoryview:
         if (block := self._recent.get(chunk.block)) is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gradstore.errors import InvalidInputError
-from gradstore.history.ancestry import newest_before, oldest_where
+from gradstore.history.ancestry import first_height, newest_before, oldest_where
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision, label, resolve
 from gradstore.history.walk import Progress
@@ -41,5 +41,5 @@ def span_of(store: StoreLike, revision: Revision, start: int | None = None, stop
         last = head if stop is None else newest_before(head, stop)
         if not last or last.step < (start or 0):
             return Span(context, label(revision), head, head.height + 1)
-        height = oldest_where(last, lambda each: each.step >= start).height if start else 0
+        height = oldest_where(last, lambda each: each.step >= start).height if start else first_height(last)
         return Span(context, label(revision), last, height)

@@ -1,0 +1,171 @@
+"""A Kubo node, by its RPC API. Several of its failures arrive as HTTP 200, so no answer is taken on trust."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gradstore.blocks.database import BadBlockError
+from gradstore.blocks.remote.packs import checked
+from gradstore.errors import CorruptError, InvalidInputError, StorageError
+from gradstore.ipld import car
+from gradstore.ipld.link import MAX_BLOCK_BYTES, Block, Link
+
+DEFAULT_API = "http://127.0.0.1:5001"
+FILES_ROOT = "/gradstore"
+PAUSES = (0.2, 0.6, 1.8)
+CONNECT_SECONDS = 10
+ANSWER_SECONDS = 120
+PIN_SECONDS = 3600  # pinning walks the whole history before it answers
+SEARCH_SECONDS = 60
+
+
+class RefusedError(StorageError):
+    """The node has answered with an error; its arguments are the whole message, and the node's words."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def says(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.args[1]))
+
+
+def local_api() -> str:
+    """Where the daemon of this machine says that it listens."""
+    with suppress(OSError, ValueError):
+        address = (Path(os.environ.get("IPFS_PATH") or "~/.ipfs").expanduser() / "api").read_text()
+        if found := re.match(r"/(ip4|ip6|dns[46]?)/([^/]+)/tcp/(\d+)", address):
+            return f"http://{f'[{found[2]}]' if found[1] == 'ip6' else found[2]}:{found[3]}"
+    return DEFAULT_API
+
+
+class Kubo:
+    def __init__(self, api: str) -> None:
+        try:
+            import httpx
+        except ImportError:
+            raise InvalidInputError("IPFS needs httpx: pip install 'gradstore[remote]'") from None
+        self.where = f"the Kubo node at {api}"
+        self._httpx, self._api = httpx, api
+        self._client, self._process = httpx.Client(), os.getpid()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def get(self, link: Link) -> memoryview:
+        """From the node, or from the network that it is on."""
+        try:
+            data = self.call("block/get", link, timeout=f"{SEARCH_SECONDS}s")
+        except RefusedError as error:
+            if error.says("not found|could not find|deadline exceeded"):
+                raise BadBlockError(link, f"missing from {self.where}") from None
+            if error.says("different hash than requested"):
+                raise BadBlockError(link, f"damaged in {self.where}") from None
+            raise
+        return checked(link, memoryview(data), self.where)
+
+    def holds(self, link: Link) -> bool:
+        return self.call_unless("not found|could not find", "block/stat", link, offline=True) is not None
+
+    def add(self, root: Link, blocks: Iterable[Block], pin: bool) -> None:
+        """With `pin`, no gc of the node can come between a block's arrival and its pin."""
+        options: dict[str, Any] = {"pin-roots": pin, "offline": True, "stats": True}
+        answers = self.lines(self.call("dag/import", file=b"".join(car.pieces(root, blocks)), **options))
+        outcomes = [answer["Root"].get("PinErrorMsg") for answer in answers if isinstance(answer.get("Root"), dict)]
+        if any(outcomes) or (pin and not outcomes) or not any(answer.get("Stats") for answer in answers):
+            raise StorageError(f"{self.where} did not take all blocks: {next(filter(None, outcomes), 'no reason')}")
+
+    def pin(self, root: Link, name: str) -> None:
+        name = name.encode()[:255].decode(errors="ignore")
+        answers = self.lines(self.call("pin/add", root, name=name, offline=True, seconds=PIN_SECONDS))
+        if not any(answer.get("Pins") for answer in answers):
+            raise StorageError(f"{self.where} did not pin {root}")
+
+    def unpin(self, root: Link) -> None:
+        self.call_unless("not pinned", "pin/rm", root)
+
+    def call_unless(self, refusal: str, command: str, *arguments: object, **options: Any) -> bytes | None:
+        """None if the node refuses in those words."""
+        try:
+            return self.call(command, *arguments, **options)
+        except RefusedError as error:
+            if error.says(refusal):
+                return None
+            raise
+
+    def call(
+        self, command: str, *arguments: object, file: bytes | None = None, seconds: int = ANSWER_SECONDS, **options: Any
+    ) -> bytes:
+        """Every call that is used here may safely be sent twice."""
+        if self._process != os.getpid():  # a forked child must not share its parent's connections
+            self._client, self._process = self._httpx.Client(), os.getpid()
+        request: dict[str, Any] = {
+            "params": [*(("arg", str(each)) for each in arguments), *options.items()],
+            "files": None if file is None else {"file": file},
+            "timeout": self._httpx.Timeout(seconds, connect=CONNECT_SECONDS),
+        }
+        pauses = list(PAUSES)
+        while True:
+            try:
+                return self._post(command, request)
+            except self._httpx.HTTPError as error:
+                if not pauses:
+                    cause = str(error) or type(error).__name__
+                    raise StorageError(f"cannot reach {self.where}: {cause}; is `ipfs daemon` running?") from error
+                time.sleep(pauses.pop(0))
+
+    def _post(self, command: str, request: dict[str, Any]) -> bytes:
+        with self._client.stream("POST", f"{self._api}/api/v0/{command}", **request) as response:
+            data = bytearray()
+            for part in response.iter_bytes():
+                data += part
+                if len(data) > 2 * MAX_BLOCK_BYTES and command != "files/ls":
+                    raise CorruptError(f"{self.where} answers {command} with more than any block could hold")
+        if response.status_code == 200:
+            return bytes(data)
+        words = f"HTTP {response.status_code}; is that the port of its RPC API?"
+        with suppress(ValueError, LookupError, TypeError):
+            words = str(json.loads(data)["Message"])
+        raise RefusedError(f"{self.where} refuses {command}: {words:.300}", words)
+
+    def lines(self, data: bytes) -> list[dict[str, Any]]:
+        with suppress(ValueError):
+            answers = list(map(json.loads, data.splitlines()))
+            if all(type(answer) is dict for answer in answers):
+                return answers
+        raise CorruptError(f"{self.where} gives an answer that is not JSON")
+
+
+class Files:
+    """Small named objects among the node's mutable files, which its gc spares."""
+
+    def __init__(self, kubo: Kubo) -> None:
+        self._kubo, self.where = kubo, kubo.where
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> memoryview | None:
+        data = self._kubo.call_unless("does not exist", "files/read", f"{FILES_ROOT}/{name}")
+        return None if data is None else memoryview(data)[start:][:length]
+
+    def size(self, name: str) -> int | None:
+        return None if (data := self.read(name)) is None else len(data)
+
+    def names(self, folder: str, most: int | None = None) -> list[str]:
+        answers = self._kubo.lines(
+            self._kubo.call_unless("does not exist", "files/ls", f"{FILES_ROOT}/{folder}") or b""
+        )
+        return [str(entry.get("Name")) for answer in answers for entry in answer.get("Entries") or ()][:most]
+
+    def write(self, name: str, data: bytes) -> None:
+        """For a moment it is missing, since the node cannot replace a file in one step."""
+        self._kubo.call_unless("does not exist", "files/rm", f"{FILES_ROOT}/{name}")
+        self.create(name, data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        link, path = Link.to_raw(data), f"{FILES_ROOT}/{name}"
+        self._kubo.add(link, [(link, data)], pin=False)
+        self._kubo.call_unless("already", "files/mkdir", path.rpartition("/")[0], parents=True)
+        return self._kubo.call_unless("already has entry", "files/cp", f"/ipfs/{link}", path, offline=True) is not None

@@ -1,0 +1,1 @@
+"""Carry histories between stores: through CAR files, object stores and IPFS."""

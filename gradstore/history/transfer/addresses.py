@@ -1,0 +1,126 @@
+"""What an address names: a store, a remote in a folder, a bucket or IPFS, or a CAR file."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from gradstore.blocks.database import Database
+from gradstore.blocks.folder import DATA_FILE, LOCK_FILE
+from gradstore.blocks.local import LocalDatabase
+from gradstore.blocks.remote import bucket
+from gradstore.blocks.remote.kubo import Kubo, local_api
+from gradstore.blocks.remote.objects import Folder
+from gradstore.errors import InvalidInputError, NotFoundError, StorageError
+from gradstore.history.transfer.car_file import CarFile
+from gradstore.history.transfer.ipfs import Ipfs
+from gradstore.history.transfer.packed import SEEKING_NODES, Packed
+from gradstore.ipld.link import Link
+
+Address = Any
+"""A path, a URL, or an obstore store."""
+
+PULLING_NODES = 16
+_REMOTE_FOLDERS = {"refs", "log", "index", "packs"}
+_FORMS = "a folder, s3://, gs://, az://, ipfs:// or ipfs+http://"
+
+
+def absolute(address: Address) -> Any:
+    """A `Path`, unless it names something on another machine."""
+    return _as_path(address) or address
+
+
+def open_database(address: Address, writable: bool) -> Database:
+    """What `gradstore.open` reads."""
+    path = _as_path(address)
+    if path and not _is_foreign(path):
+        if str(path).encode(errors="ignore").decode() != str(path):
+            raise InvalidInputError(f"LMDB needs a path in valid UTF-8, which {str(path)!r} is not")
+        return LocalDatabase(path, writable)
+    if writable:
+        what = f"{path} is {'a CAR file' if path.is_file() else 'a remote'}" if path else "a URL names a remote"
+        raise InvalidInputError(f"{what}, which can only be read in place (mode='r'); write to a local store, and push")
+    database = connect(address)
+    if isinstance(database, Packed) and not database.exists():
+        raise NotFoundError(f"nothing has been pushed to {database.where}")
+    return database
+
+
+def _as_path(address: Address) -> Path | None:
+    if bucket.is_client(address):
+        return None
+    text = os.fspath(address) if isinstance(address, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidInputError(f"expected a path or a URL, not {address!r:.80}")
+    if text.startswith("file://"):
+        if (url := urlsplit(text)).netloc not in ("", "localhost"):
+            raise InvalidInputError("a file:// URL has three slashes, and then an absolute path")
+        return Path(unquote(url.path))
+    return None if "://" in text else Path(os.path.expanduser(text)).absolute()
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether it is a CAR file, or a folder that has been pushed to."""
+    try:
+        if path.is_file():
+            return path.suffix.lower() == ".car"
+        return not _is_store(path) and any((path / name).is_dir() for name in ("refs", "log"))
+    except OSError:  # opening it as a store will say why
+        return False
+
+
+def connect(address: Address, to_push: bool = False, to_pull: bool = False) -> Database:
+    """The caller closes it."""
+    seeking = PULLING_NODES if to_pull else SEEKING_NODES
+    if bucket.is_client(address):
+        return Packed(bucket.Bucket(address), seeking)
+    if not (path := _as_path(address)):
+        return _at_url(os.fspath(address), seeking)
+    try:
+        if _is_store(path):
+            return LocalDatabase(path, writable=to_push)
+        if path.is_file() and not to_push:
+            return CarFile(path)
+        _check_folder(path, to_push)
+    except OSError as error:
+        raise StorageError(f"cannot use {path}: {error.strerror or error}") from error
+    return Packed(Folder(path), seeking)
+
+
+def _is_store(path: Path) -> bool:
+    return (path / DATA_FILE).exists() or (path / LOCK_FILE).exists()
+
+
+def _check_folder(path: Path, to_push: bool) -> None:
+    if to_push and (path.is_file() or path.suffix.lower() == ".car"):
+        raise InvalidInputError(f"{path} names a file, and a push needs {_FORMS}; `export` writes CAR files")
+    names = {name for name in os.listdir(path) if not name.startswith(".")} - {"lost+found"} if path.exists() else set()
+    if not names & _REMOTE_FOLDERS:
+        if not to_push:
+            raise NotFoundError(f"there is no remote, store or CAR file at {path}")
+        if names:
+            raise InvalidInputError(
+                f"{path} is not a remote and is not empty (it holds {min(names)}); name a new folder"
+            )
+
+
+def _at_url(address: str, seeking: int) -> Database:
+    try:
+        url = urlsplit(address)
+        _ = url.port
+    except ValueError:
+        raise InvalidInputError(f"that URL is malformed; a remote is {_FORMS}") from None
+    if url.query or url.password or ("@" in address and not url.scheme.startswith("abfs")):  # and so is not repeated
+        raise InvalidInputError("a remote's URL takes no credentials or options; set them in the environment")
+    if url.scheme in bucket.SCHEMES and url.netloc:
+        return Packed(bucket.Bucket(address.rstrip("/")), seeking)
+    if url.scheme == "ipfs":
+        api, root = local_api(), (url.netloc + url.path).strip("/")
+    elif url.scheme in ("ipfs+http", "ipfs+https") and url.netloc:
+        api, root = f"{url.scheme.removeprefix('ipfs+')}://{url.netloc}", url.path.strip("/")
+    else:
+        hint = f"; for a Kubo node write ipfs+{address}" if url.scheme in ("http", "https") else ""
+        raise InvalidInputError(f"{address} names no remote, which is {_FORMS}{hint}")
+    if root and not Link.parse(root):
+        raise InvalidInputError(f"{root!r:.80} in {address:.200} is no CID")
+    return Ipfs(Kubo(api), Link.parse(root))

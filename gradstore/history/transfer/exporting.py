@@ -1,0 +1,114 @@
+"""Write histories as a CAR file, a block at a time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, BinaryIO
+
+from gradstore.blocks.database import Database
+from gradstore.errors import InvalidInputError, StorageError
+from gradstore.history.holdings import Holdings
+from gradstore.history.node import Node
+from gradstore.history.revisions import resolve
+from gradstore.history.transfer.manifest import Manifest
+from gradstore.history.transfer.pulling import everything
+from gradstore.history.transfer.report import Tally
+from gradstore.history.transfer.selection import (
+    Revisions,
+    beside_gc,
+    cargo_of,
+    check_depth,
+    expanded,
+    named,
+    outlines,
+    select,
+)
+from gradstore.history.walk import Progress
+from gradstore.ipld import car
+from gradstore.ipld.link import Block, Link
+from gradstore.runtime.disk import replacing
+
+File = str | os.PathLike[str] | BinaryIO
+
+
+def export_car(
+    source: Database,
+    revisions: Revisions,
+    file: File,
+    since: Revisions,
+    depth: int | None,
+    tally: Tally,
+    progress: Progress,
+) -> None:
+    check_depth(depth)
+    check_file(file, "write")
+    with beside_gc(source):
+        names, heads = _tips(source, revisions)
+        old, known = _known(source, since)
+        tips = [*names.values(), *heads]
+        selection = select(source, tips, old.__contains__, depth)
+        parents = (each for link in selection.versions for each in Node(source, link).parents)
+        requires = sorted(old.intersection(chain(tips, parents))) if old else []
+        left_out = outlines(source, selection.beyond.difference(tips), set(selection.versions).__contains__)
+        cargo = cargo_of(source, selection.versions, left_out, known)
+        own = Manifest(names, heads, sorted(cargo.expired), sorted(left_out), requires).blocks()
+        root, links = next(iter(own)), [*cargo.held, *cargo.versions]
+
+        def counted() -> Iterator[Block]:
+            for done, block in enumerate(chain(own.items(), left_out.items(), source.fetch(links)), 1):
+                tally.count([len(block[1])])
+                yield block
+                progress(done, len(own) + len(left_out) + len(links))
+
+        with _writing(file) as stream:
+            for piece in car.pieces(root, counted()):
+                _write_all(stream, piece)
+    tally.name(names, heads)
+    tally.versions, tally.roots = len(cargo.versions), [root]
+
+
+def check_file(file: Any, method: str) -> None:
+    if isinstance(file, str | os.PathLike):
+        if not str(file) or "://" in str(file) or "\0" in str(file):
+            raise InvalidInputError("a CAR file needs the path of a local file; for a URL, use push or pull")
+    elif not hasattr(file, method) or hasattr(file, "encoding"):
+        raise InvalidInputError(f"a CAR file is a path, or a file that is open in binary mode, not {file!r:.80}")
+
+
+def _tips(source: Database, revisions: Revisions) -> tuple[dict[str, Link], list[Link]]:
+    """Of two revisions that begin with the same ref, the second travels without a name."""
+    names, heads = dict[str, Link](), dict[Link, None]()
+    for revision in everything(source) if revisions is None else expanded(source, revisions):
+        name, tip = named(source, revision)
+        if not name or names.setdefault(name, tip.link) != tip.link:
+            heads[tip.link] = None
+    return names, list(heads)
+
+
+def _known(source: Database, since: Revisions) -> tuple[set[Link], Holdings]:
+    """The versions and the blocks that the receiver has."""
+    starts = [] if since is None else [resolve(source, each).link for each in expanded(source, since)]
+    versions, known = select(source, starts).versions, Holdings()
+    for link in versions:
+        known.add(node := Node(source, link), with_payload=not node.is_expired())
+    return set(versions), known
+
+
+@contextmanager
+def _writing(file: File) -> Iterator[BinaryIO]:
+    if isinstance(file, str | os.PathLike):
+        with replacing(os.path.expanduser(file)) as path, open(path, "wb") as stream:
+            yield stream
+        return
+    try:
+        yield file
+        getattr(file, "flush", lambda: None)()
+    except OSError as error:
+        raise StorageError(f"cannot write the CAR file: {error.strerror or error}") from error
+
+
+def _write_all(stream: BinaryIO, data: bytes | memoryview) -> None:
+    """A stream without a buffer may take less than it is given."""
+    while (count := stream.write(data)) is not None and count < len(data):
+        data = memoryview(data)[count:]

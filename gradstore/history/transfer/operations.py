@@ -1,0 +1,68 @@
+"""The four transfers as the facade calls them: each connects to its other side, and reports."""
+
+from contextlib import closing
+
+from gradstore.blocks.database import Database
+from gradstore.blocks.local import LocalDatabase, local
+from gradstore.errors import InvalidInputError
+from gradstore.history.transfer import exporting, importing, pulling, pushing, repairing
+from gradstore.history.transfer.addresses import Address, connect
+from gradstore.history.transfer.exporting import File
+from gradstore.history.transfer.foreign import Remote
+from gradstore.history.transfer.report import Tally, TransferReport
+from gradstore.history.transfer.selection import Revisions, expanded
+from gradstore.history.walk import Progress
+
+
+def export_car(
+    source: Database, revisions: Revisions, file: File, since: Revisions, depth: int | None, progress: Progress | None
+) -> TransferReport:
+    exporting.export_car(source, revisions, file, since, depth, tally := Tally(), progress or _unheard)
+    return tally.report()
+
+
+def import_car(store: Database, file: File, to: str | None, force: bool, progress: Progress | None) -> TransferReport:
+    importing.import_car(_writable(store), file, to, force, tally := Tally(), progress or _unheard)
+    return tally.report()
+
+
+def push(
+    source: Database, address: Address, revisions: Revisions, to: str | None, force: bool, progress: Progress | None
+) -> TransferReport:
+    tally, progress = Tally(), progress or _unheard
+    with closing(connect(address, to_push=True)) as remote:
+        if isinstance(remote, Remote):
+            pushing.push(source, remote, revisions, to, force, tally, progress)
+        else:
+            pulling.pull(local(remote), source, expanded(source, revisions), to, None, force, tally, progress)
+    return tally.report()
+
+
+def pull(
+    store: Database,
+    address: Address,
+    revisions: Revisions,
+    to: str | None,
+    depth: int | None,
+    force: bool,
+    repair: bool,
+    progress: Progress | None,
+) -> TransferReport:
+    store, tally, progress = _writable(store), Tally(), progress or _unheard
+    if repair and (to is not None or depth is not None or force):
+        raise InvalidInputError("a repair moves no ref and adds no version, so it takes no `to`, `depth` or `force`")
+    with closing(connect(address, to_pull=not repair)) as source:
+        if repair:
+            repairing.repair(store, source, revisions, tally, progress)
+        else:
+            pulling.pull(store, source, revisions, to, depth, force, tally, progress)
+    return tally.report()
+
+
+def _writable(database: Database) -> LocalDatabase:
+    (store := local(database)).check_writable()
+    return store
+
+
+def _unheard(done: int, total: int) -> None:
+    pass
