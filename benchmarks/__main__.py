@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import accuracy, analysis, healthy, lossy, recording, scale, size, speed, startup
+from benchmarks import accuracy, analysis, healthy, lossy, recording, scale, size, speed, startup, transfer
 from benchmarks.harness import print_bars
 
 SECTIONS = {
@@ -21,6 +21,7 @@ SECTIONS = {
     "recording": recording,
     "analysis": analysis,
     "healthy": healthy,
+    "transfer": transfer,
 }
 
 
@@ -35,7 +36,7 @@ def main() -> None:
     sections = arguments.sections or list(SECTIONS)
     arguments.work.mkdir(parents=True, exist_ok=True)
     traces = arguments.traces or arguments.work / "traces"
-    if not arguments.traces and {"size", "speed", "lossy"} & set(sections):
+    if not arguments.traces and {"size", "speed", "lossy", "transfer"} & set(sections):
         subprocess.run([sys.executable, "-m", "benchmarks.traces", traces], check=True)
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")

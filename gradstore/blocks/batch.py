@@ -14,7 +14,6 @@ from gradstore.runtime.forks import no_fork
 
 MIN_COMMIT_BYTES = 1 << 19
 MAX_COMMIT_BYTES = 8 << 20  # LMDB holds a copy of a transaction until it commits
-MAX_QUEUED_BYTES = 16 << 20
 UNLEASED_BYTES = 16 << 20  # a smaller put is seldom met by a gc, and is soon done again
 
 
@@ -26,9 +25,11 @@ def node_block(node: Any) -> tuple[Link, bytes]:
 class Batch:
     """Use it in a `with` block, inside `no_fork`. Blocks reach the disk early; nothing leads to them until `commit`."""
 
-    def __init__(self, database: LocalDatabase, leased_at_once: bool = False) -> None:
+    def __init__(
+        self, database: LocalDatabase, leased_at_once: bool = False, commit_bytes: int = MAX_COMMIT_BYTES
+    ) -> None:
         database.check_writable()
-        self._database = database
+        self._database, self._commit_bytes = database, commit_bytes
         self._lease, self._unleased_bytes = Lease(database.folder), 0 if leased_at_once else UNLEASED_BYTES
         self._unleased: list[Link] = []
         self._writer: threading.Thread | None = None
@@ -52,7 +53,7 @@ class Batch:
 
     def add(self, link: Link, data: bytes | memoryview) -> Link:
         with self._changed:
-            while self._queued_bytes > MAX_QUEUED_BYTES and not self._error:
+            while self._queued_bytes > 2 * self._commit_bytes and not self._error:
                 self._changed.wait()
             if self._error:
                 raise self._error
@@ -105,7 +106,7 @@ class Batch:
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._closing or self._queued_bytes >= MIN_COMMIT_BYTES)
-                    if self._closing and self._queued_bytes <= MAX_COMMIT_BYTES:  # `commit` takes the rest along
+                    if self._closing and self._queued_bytes <= self._commit_bytes:  # `commit` takes the rest along
                         return
                 self._write_early()
         except BaseException as error:
@@ -125,7 +126,7 @@ class Batch:
     def _take(self) -> list[Block]:
         blocks = []
         with self._changed:
-            goal = max(self._queued_bytes - MAX_COMMIT_BYTES, 0)
+            goal = max(self._queued_bytes - self._commit_bytes, 0)
             while self._queue and self._queued_bytes > goal:
                 blocks.append(self._queue.popleft())
                 self._queued_bytes -= len(blocks[-1][1])

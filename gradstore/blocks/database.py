@@ -1,7 +1,7 @@
 """What every reader works with: blocks under their links, and records, be they in LMDB, a bucket, IPFS or a CAR."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from gradstore.errors import CorruptError, FormatVersionError
@@ -72,7 +72,7 @@ class Database(ABC):
     def has(self, link: Link) -> bool:
         return self.size(link) is not None
 
-    def fetch(self, links: Sequence[Link]) -> Iterator[Block]:
+    def fetch(self, links: Iterable[Link]) -> Iterator[Block]:
         """Many blocks, in whatever order is fastest."""
         return ((link, self.get(link)) for link in links)
 

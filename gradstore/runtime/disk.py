@@ -1,11 +1,17 @@
-"""Write files whole or not at all."""
+"""Write files whole or not at all, and get them onto the disk."""
 
+import ctypes
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradstore.errors import StorageError
+
+WRITE_BACK_SECONDS = 0.003
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 @contextmanager
@@ -43,3 +49,24 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def writing_back(path: Path) -> Iterator[None]:
+    """Meanwhile, send what is written to `path` on to the disk at once, so that a later sync has less to wait for."""
+    done = threading.Event()
+
+    def keep_starting() -> None:
+        start = ctypes.CDLL(None).sync_file_range
+        start.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+        with suppress(OSError), open(path, "rb") as file:
+            while not done.wait(WRITE_BACK_SECONDS):
+                start(file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
+
+    if sys.platform == "linux":
+        with suppress(RuntimeError):  # at exit, or at the process's limit
+            threading.Thread(target=keep_starting, name="gradstore-write-back", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

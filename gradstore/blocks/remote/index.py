@@ -7,7 +7,6 @@ follows from its key; a third of the rows are left empty for that. docs/format.m
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -28,8 +27,6 @@ REQUEST_BYTES = 1 << 16  # about what could be read in the time that one more re
 _FIELDS = struct.Struct(f"<16s{NAME_BYTES}s2I?")
 _ROW_BYTES = _FIELDS.size + 4
 _EMPTY = bytes(_ROW_BYTES)
-
-Read = Callable[[int, int], memoryview]
 
 
 class Place(NamedTuple):
@@ -84,7 +81,7 @@ class Index:
     def find(self, link: Link) -> Place | None:
         key, found = key_of(link), None
         for segment in (segments := self.segments):
-            for _, found in self._matches(segment, key, self._reader(segment)):
+            for _, found in self._matches(segment, key):
                 if not found.expired:  # or else a later push may have brought its payload
                     if segment is not segments[0] and self.segments is segments:
                         self.segments = [segment, *(each for each in segments if each is not segment)]
@@ -98,19 +95,17 @@ class Index:
         for segment in self.segments:
             if not wanted:
                 break
-            if segment.nbytes <= REQUEST_BYTES * len(wanted) and not self._is_at_hand(segment):
-                read = partial(_part, self._whole(segment))
-                places: Iterable[Place | None] = map(partial(self._first, segment, read), wanted)
-            else:
-                apply = map if self._is_at_hand(segment) else overlapped
-                places = apply(partial(self._first, segment, self._reader(segment)), wanted)
+            if segment.nbytes <= REQUEST_BYTES * len(wanted):
+                self._whole(segment)
+            apply: Callable[..., Iterable[Place | None]] = map if self._is_at_hand(segment) else overlapped
+            places = apply(partial(self._first, segment), wanted)
             found |= {link: place for link, place in zip(wanted, places, strict=True) if place}
             wanted = [link for link in wanted if link not in found or found[link].expired]
         return found
 
     def ending_in(self, ending: bytes) -> list[Place]:
         """`ending` has four bytes or more."""
-        found = (self._matches(each, ending[::-1], self._reader(each)) for each in self.segments)
+        found = (self._matches(each, ending[::-1]) for each in self.segments)
         return [place for matches in found for _, place in matches]
 
     def extended(self, segments: Sequence[Segment], new: Mapping[Link, Place]) -> list[Segment]:
@@ -143,30 +138,27 @@ class Index:
                 yield str(error)
 
     def _is_at_hand(self, segment: Segment) -> bool:
-        return self._ranges.by_pages or segment.nbytes <= SMALL_SEGMENT_BYTES
-
-    def _reader(self, segment: Segment) -> Read:
-        return partial(self._ranges.around, segment.path, by_pages=self._is_at_hand(segment))
+        return self._ranges.by_pages or segment.nbytes <= SMALL_SEGMENT_BYTES or self._ranges.has_whole(segment.path)
 
     def _whole(self, segment: Segment) -> memoryview:
-        if blake3(data := self._ranges.exactly(segment.path)).digest(NAME_BYTES) != segment.name:
-            raise self._damaged(segment)
-        return data
+        def check(data: memoryview) -> None:
+            if blake3(data).digest(NAME_BYTES) != segment.name:
+                raise self._damaged(segment)
+
+        return self._ranges.whole(segment.path, check)
 
     def _rows(self, segment: Segment) -> Iterator[tuple[bytes, Place]]:
         table = self._whole(segment)
         rows = (self._row(segment, table[at : at + _ROW_BYTES]) for at in range(0, len(table), _ROW_BYTES))
         return filter(None, rows)
 
-    def _first(self, segment: Segment, read: Read, link: Link) -> Place | None:
-        with suppress(StopIteration):
-            return next(self._matches(segment, key_of(link), read))[1]
-        return None
+    def _first(self, segment: Segment, link: Link) -> Place | None:
+        return next((place for _, place in self._matches(segment, key_of(link))), None)
 
-    def _matches(self, segment: Segment, start_of_key: bytes, read: Read) -> Iterator[tuple[bytes, Place]]:
+    def _matches(self, segment: Segment, start_of_key: bytes) -> Iterator[tuple[bytes, Place]]:
         position, last = _home(start_of_key, segment.rows) * _ROW_BYTES, b""
         while True:
-            window = read(position, WINDOW_ROWS * _ROW_BYTES)
+            window = self._ranges.around(segment.path, position, WINDOW_ROWS * _ROW_BYTES, self._is_at_hand(segment))
             for at in range(0, WINDOW_ROWS * _ROW_BYTES, _ROW_BYTES):
                 if not (row := self._row(segment, window[at : at + _ROW_BYTES])):
                     return
@@ -190,7 +182,3 @@ class Index:
 
     def _damaged(self, segment: Segment) -> CorruptError:
         return CorruptError(f"{segment.path} in {self._ranges.objects.where} is damaged")
-
-
-def _part(data: memoryview, start: int, length: int) -> memoryview:
-    return data[start : start + length]

@@ -16,6 +16,7 @@ from gradstore.runtime.overlap import overlapped
 PACK_BYTES = 16 << 20
 PROBED_BYTES = 1 << 20  # a smaller pack is sent again as fast as it is asked for
 GAP_BYTES = 1 << 18
+FIRST_RUN_BYTES = 1 << 20  # requests grow from this, so that the disk need not wait for eight whole packs
 
 Sizes = Mapping[Link, int]
 
@@ -70,18 +71,26 @@ def _upload(objects: Objects, source: Database, sizes: Sizes) -> tuple[dict[Link
     return places, True
 
 
-def download(ranges: Ranges, places: Mapping[Link, Place]) -> Iterator[Block]:
-    """Neighbours in a pack come in one request."""
-    runs: list[list[tuple[Link, Place]]] = []
-    for link, place in sorted(places.items(), key=lambda item: item[1]):
-        first, last = (runs[-1][0][1], runs[-1][-1][1]) if runs else (None, None)
-        is_near = last and last.pack == place.pack and place.offset <= last.offset + last.length + GAP_BYTES
-        if is_near and first and place.offset - first.offset < PACK_BYTES:
-            runs[-1].append((link, place))
-        else:
-            runs.append([(link, place)])
-    for blocks in overlapped(partial(_download, ranges), runs):
+def download(ranges: Ranges, places: Iterable[tuple[Link, Place]]) -> Iterator[Block]:
+    for blocks in overlapped(partial(_download, ranges), _runs(places)):
         yield from blocks
+
+
+def _runs(places: Iterable[tuple[Link, Place]]) -> Iterator[list[tuple[Link, Place]]]:
+    """Neighbours in a pack, which come in one request. Each kind of block has its own packs, so a few grow at once."""
+    growing: dict[bytes, list[tuple[Link, Place]]] = {}
+    most = FIRST_RUN_BYTES
+    for link, place in places:
+        if run := growing.pop(place.pack, []):
+            first, last = run[0][1], run[-1][1]
+            if not last.offset < place.offset <= min(last.offset + last.length + GAP_BYTES, first.offset + most):
+                yield run
+                run, most = [], min(most + FIRST_RUN_BYTES, PACK_BYTES)
+        run.append((link, place))
+        growing[place.pack] = run
+        if len(growing) > 3:
+            yield growing.pop(next(iter(growing)))
+    yield from growing.values()
 
 
 def _download(ranges: Ranges, run: Sequence[tuple[Link, Place]]) -> list[Block]:

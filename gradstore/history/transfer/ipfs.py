@@ -4,7 +4,7 @@ A whole history is pinned by its manifest. One with links that lead nowhere cann
 raw ones: the node stores blocks by their hashes alone, and does not look inside those.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from gradstore.blocks.batch import node_block
@@ -55,8 +55,8 @@ class Ipfs(Manifested, Remote):
                 raise
             return None
 
-    def fetch(self, links: Sequence[Link]) -> Iterator[Block]:
-        return zip(links, overlapped(self.read_block, links), strict=True)
+    def fetch(self, links: Iterable[Link]) -> Iterator[Block]:
+        return overlapped(lambda link: (link, self.read_block(link)), links)
 
     def names(self) -> list[str]:
         return list(self._manifest(self._root).refs) if self._root else self._log.names()

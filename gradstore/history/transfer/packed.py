@@ -1,7 +1,7 @@
 """A remote in a bucket or a shared folder: packs, their index, and a log for each ref."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from gradstore.blocks.database import BadBlockError, Database
 from gradstore.blocks.remote import packs
@@ -18,6 +18,7 @@ from gradstore.runtime.cache import Cache
 
 SEEKING_NODES = 200  # more than a bisection of two long runs reads
 UNASKED_BYTES = 1 << 20  # so little is sent again faster than the index is asked
+LOCATED_AT_ONCE = 256
 _PLACES_BYTES = 16 << 20
 
 
@@ -71,11 +72,8 @@ class Packed(Remote):
             raise BadBlockError(link, f"missing from {self.where}")
         return packs.checked(link, self._bytes_at(place, link.is_node), self.where)
 
-    def fetch(self, links: Sequence[Link]) -> Iterator[Block]:
-        places = self._index.find_all(links)
-        yield from packs.download(self._ranges, places)
-        if lost := next((link for link in links if link not in places), None):
-            raise BadBlockError(lost, f"missing from {self.where}")
+    def fetch(self, links: Iterable[Link]) -> Iterator[Block]:
+        return packs.download(self._ranges, self._located(iter(links)))
 
     def faults(self) -> list[str]:
         return [*super().faults(), *self._index.faults()]
@@ -110,6 +108,14 @@ class Packed(Remote):
             "index": [list(segment) for segment in segments],
         }
         return self._log.swap(shipment.name, was.entry if was else None, value)
+
+    def _located(self, links: Iterator[Link]) -> Iterator[tuple[Link, Place]]:
+        count = 16
+        while some := list(islice(links, count)):
+            places, count = self._index.find_all(some), min(2 * count, LOCATED_AT_ONCE)
+            if lost := next((link for link in some if link not in places), None):
+                raise BadBlockError(lost, f"missing from {self.where}")
+            yield from ((link, places[link]) for link in some)
 
     def _find(self, link: Link) -> Place | None:
         if not (place := self._places.get(link)) and (place := self._index.find(link)):

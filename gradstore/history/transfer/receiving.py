@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import BadBlockError, Database, RecordReader
+from gradstore.blocks.folder import DATA_FILE
 from gradstore.blocks.local import LocalDatabase, View
 from gradstore.errors import ConflictError, CorruptError, NotFoundError
 from gradstore.history import absent, expiry, journal, refs
@@ -20,10 +21,12 @@ from gradstore.history.walk import Progress
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
 from gradstore.runtime.cache import Cache
+from gradstore.runtime.disk import writing_back
 from gradstore.runtime.forks import no_fork
 
 T = TypeVar("T")
 
+COMMIT_BYTES = 32 << 20
 _RECENT_BYTES = 64 << 20
 
 
@@ -100,24 +103,29 @@ class Arrival(Database):
 
     def land(self, plan: "Plan", progress: Progress) -> None:
         """Fetch what the versions hold and the store lacks, and then commit."""
-        holdings, expired, wanted = Holdings(), set[Link](), list[Link]()
-        for link in plan.versions:
-            _check_version(node := Node(self, link))
-            if not self.has_payload_of(link):
-                expired.add(link)
-            wanted += holdings.add(node, with_payload=link not in expired)
-        lacking = self.store.read(
-            lambda view: [link for link in wanted if link not in self._taken and not view.has(link)]
-        )
-        for done, block in enumerate(self.source.fetch(lacking), 1):
-            self.take(*block)
-            progress(done, len(lacking))
+        holdings, expired, first_holder, done = Holdings(), set[Link](), dict[Link, int](), 0
+
+        def lacking() -> Iterator[Link]:
+            """Lazily, so that the first blocks are on their way while later versions are still being read."""
+            for number, version in enumerate(plan.versions):
+                _check_version(node := Node(self, version))
+                if not self.has_payload_of(version):
+                    expired.add(version)
+                for link in holdings.add(node, with_payload=version not in expired):
+                    if link not in self._taken and not self.store.has(link):
+                        first_holder[link] = number
+                        yield link
+
+        for link, data in self.source.fetch(lacking()):
+            self.take(link, data)
+            progress(done := max(done, first_holder.pop(link)), len(plan.versions))
+        progress(len(plan.versions), len(plan.versions))
         self.flush()
         nodes = {link: self.get(link) for link in plan.versions}
 
         def commit(view: View) -> list[Link]:
             if view.sweeps() != self._sweeps:
-                _check_not_swept(view, [*wanted, *plan.relied_on])
+                _check_not_swept(view, [*holdings.blocks, *plan.relied_on])
             return _commit(view, plan, nodes, expired)
 
         new = self.store.change(commit)
@@ -144,7 +152,7 @@ class _Outlines:
 
 @contextmanager
 def arriving(store: LocalDatabase, tally: Tally) -> Iterator[Arrival]:
-    with no_fork(), Batch(store, leased_at_once=True) as batch:
+    with no_fork(), writing_back(store.folder / DATA_FILE), Batch(store, True, COMMIT_BYTES) as batch:
         try:
             yield Arrival(store, batch, tally)
         except BaseException:
