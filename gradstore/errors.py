@@ -43,7 +43,7 @@ class FormatVersionError(GradStoreError):
 
 
 class StorageError(GradStoreError):
-    """The disk or its permissions failed: mend that and try again."""
+    """The disk, the network or their permissions failed: mend that and try again."""
 
 
 class parsing:  # noqa: N801
