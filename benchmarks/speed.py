@@ -26,7 +26,8 @@ from benchmarks.harness import (
 
 GRADIENTS = ("distilgpt2-bf16", "gpt-f32")
 WEIGHTS = "gpt-weights-f32"
-ROUNDS = 4
+ROUNDS = 3
+CHART_ONLY = ("zstd", "blosc2", "pcodec")
 SETTLE_SECONDS = 0.02  # OpenMP's threads spin for a while after their work, on the next contender's cores
 
 
@@ -35,9 +36,19 @@ def in_turn(contenders: dict[str, Contender], number: int) -> list[tuple[str, Co
     return Random(number).sample(list(contenders.items()), len(contenders))
 
 
-def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], list[float]]) -> dict[str, float]:
+def warm(folder: Path) -> None:
+    """A machine may page out what has lain idle while the other contenders were writing."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
+
+
+def one_round(
+    steps: list[Step], names: list[str], scratch: Path, seconds: dict[tuple[str, str], list[float]]
+) -> dict[str, float]:
     """Adds to `seconds`, and returns each folder's share of the raw bytes."""
-    contenders = {name: kind(scratch / name) for name, kind in CONTENDERS.items()}
+    contenders = {name: CONTENDERS[name](scratch / name) for name in names}
     keys = defaultdict(list)
     for number, step in enumerate(steps):
         for name, contender in in_turn(contenders, number):
@@ -50,6 +61,7 @@ def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], l
                 seconds[name, "put"].append(took)
     for contender in contenders.values():
         contender.close()
+    warm(scratch)
     for number, step in enumerate(steps):
         for name, contender in in_turn(contenders, number):
             sleep(SETTLE_SECONDS)
@@ -67,12 +79,12 @@ def one_round(steps: list[Step], scratch: Path, seconds: dict[tuple[str, str], l
     return shares
 
 
-def measure(steps: list[Step], scratch: Path) -> dict[tuple[str, str], float]:
+def measure(steps: list[Step], names: list[str], scratch: Path) -> dict[tuple[str, str], float]:
     """By contender, its "size" and each operation's raw megabytes a second: the median over all steps and rounds."""
-    one_round(steps[:3], scratch, defaultdict(list))  # imports and compiles
+    one_round(steps[:3], names, scratch, defaultdict(list))  # imports and compiles
     seconds = defaultdict(list)
     for _ in range(ROUNDS):
-        shares = one_round(steps, scratch, seconds)
+        shares = one_round(steps, names, scratch, seconds)
     rates = {key: raw_bytes(steps[0]) / 1e6 / median(times) for key, times in seconds.items()}
     return rates | {(name, "size"): share for name, share in shares.items()}
 
@@ -83,7 +95,7 @@ def draw(trace: str, rate: dict[tuple[str, str], float]) -> None:
             for name in CONTENDERS:
                 is_ours, place = name in ("gradstore", "level=max"), (rate[name, operation], 100 * rate[name, "size"])
                 axes.plot(*place, "o", color="C3" if is_ours else "gray")
-                text = {"level=max": "gradstore, level=max"}.get(name, name)
+                text = {"level=max": "gradstore,\nlevel=max"}.get(name, name)
                 lift = -12 if name in ("pcodec", "gradstore", "Icechunk") else 6
                 axes.annotate(
                     text, place, (0, lift), textcoords="offset points", ha="center", weight=700 if is_ours else 400
@@ -101,7 +113,11 @@ def draw(trace: str, rate: dict[tuple[str, str], float]) -> None:
 def run(traces: Path, scratch: Path) -> list[Bar]:
     present = trace_names(traces)
     names = [name for name in (*GRADIENTS, WEIGHTS) if name in present] or present
-    rates = {name: measure(load_trace(traces, name), scratch) for name in names}
+    fewer = [who for who in CONTENDERS if who not in CHART_ONLY]
+    rates = {
+        name: measure(load_trace(traces, name), fewer if at else list(CONTENDERS), scratch)
+        for at, name in enumerate(names)
+    }
     rows = (
         [name, operation, *(f"{rate[who, operation]:.0f}" if (who, operation) in rate else "" for who in CONTENDERS)]
         for name, rate in rates.items()
