@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench stress
+CORE := tests/released tests/ipld tests/test_store.py tests/test_concurrency.py tests/values/test_trees.py \
+	tests/history/test_refs.py tests/history/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
+
+.PHONY: demo test test-core lint bench stress
 
 demo: $(VENV)/has-base
 	$(BIN)/gradstore demo
 
 test: $(VENV)/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+test-core: $(VENV)/has-test-core
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(CORE) $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

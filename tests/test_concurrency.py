@@ -97,6 +97,7 @@ class Steps:
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_dataloader_workers_share_a_store_that_a_thread_is_writing(store, method):
+    pytest.importorskip("torch")
     from torch.utils.data import DataLoader
 
     for step in range(6):

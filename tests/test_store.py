@@ -111,7 +111,7 @@ def test_errors_are_also_the_builtin_ones_that_callers_expect():
 
 
 def test_a_loss_goes_into_meta_as_it_is(store):
-    import torch
+    torch = pytest.importorskip("torch")
 
     meta = {"a": torch.tensor(1.5, requires_grad=True), "b": np.float32("nan"), "c": np.array([3]), "d": np.bool_(True)}
     assert_same(store.info(store.put(ONE, meta=meta)).meta, {"a": 1.5, "b": float("nan"), "c": 3, "d": True})
