@@ -1,9 +1,12 @@
 """Warn of network file systems. LMDB's lock table and map are shared memory, which those do not keep in step."""
 
 import os
+import sys
+import traceback
 import warnings
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 MOUNTS = Path("/proc/self/mountinfo")
@@ -30,8 +33,14 @@ def warn_if_remote(folder: Path) -> None:
         warnings.warn(
             f"the store at {folder} lies on {kind}, a network file system, where using it from two machines can "
             "destroy it; keep it on a local disk, and push to a folder there",
-            stacklevel=5,
+            stacklevel=_callers_level(),
         )
+
+
+def _callers_level() -> int:
+    """Of the first frame outside the package, for a store may be opened by any of several calls."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in takewhile(lambda module: module.partition(".")[0] == "gradstore", modules))
 
 
 @cache

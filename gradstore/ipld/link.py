@@ -92,7 +92,7 @@ class Link(NamedTuple):
         return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])
 
     def __str__(self) -> str:
-        return _text(self.binary)
+        return _text(self.binary) if self.binary[0] == 1 else str(self.cid())  # version 0 has only base58
 
 
 Block = tuple[Link, bytes | memoryview]

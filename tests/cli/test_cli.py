@@ -48,7 +48,7 @@ def test_several_files_make_a_chain_and_come_back(run, steps, ref):
 
 def test_the_help_lists_every_verb_that_has_a_file(run):
     sources = Path(gradstore.cli.__file__).parent.glob("*.py")
-    verbs = [source.stem for source in sources if "@click.command(" in source.read_text()]
+    verbs = [source.stem.rstrip("_") for source in sources if "@click.command(" in source.read_text()]
     assert sorted(line.split()[0] for line in run("--help").out.split("Commands:\n")[1].splitlines()) == sorted(verbs)
 
 

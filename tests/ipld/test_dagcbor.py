@@ -77,3 +77,8 @@ def test_links_agree_with_multiformats():
     assert (cid.version, cid.codec.name, cid.hashfun.name, str(cid)) == (1, "dag-cbor", "sha2-256", str(link))
     assert Link.of(cid) == Link.parse(str(link)) == link
     assert Link.parse(str(link)[:-1] + "1") is None
+
+
+def test_a_cid_of_version_0_is_spelled_as_ipfs_spells_it():
+    text = "QmfEoLyB5NndqeKieExd1rtJzTduQUPEV8TwAYcUiy3H5Z"
+    assert str(Link.parse(text)) == text
