@@ -1,6 +1,8 @@
 """Arrays to bytes and back; knows no CID and no database."""
 
 from gradstore.codecs.base import Codec
+from gradstore.codecs.compressed import CompressedTensor
+from gradstore.codecs.compressor import CompressorStats
 from gradstore.codecs.delta import compression_ratio, decode_delta, encode_delta
 from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.codecs.lossless import Lossless
@@ -27,6 +29,8 @@ __all__ = [
     "Cast",
     "Codebook",
     "Codec",
+    "CompressedTensor",
+    "CompressorStats",
     "Fingerprint",
     "Hints",
     "Lossless",

@@ -24,6 +24,7 @@ class Codec:
     """Names the byte format, for ever. Decoding needs nothing else, and so none of the options."""
 
     has_payload: ClassVar[bool] = True
+    """False for `fingerprint`, of which nothing can be decoded."""
 
     def __str__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in options_of(type(self)))
@@ -47,7 +48,7 @@ class TileCodec(Codec):
     """Turns tiles into chunks and back. A tile is a contiguous matrix of words; see `tiles`.
 
     `bases` are the same tile of earlier arrays, nearest first. The defaults describe a codec that stores
-    nothing and uses no base.
+    nothing and uses no base. None of these methods is public.
     """
 
     def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:

@@ -148,7 +148,7 @@ def test_factors_whose_product_could_round_are_refused():
 def test_factors_and_their_tile_cut_or_flipped_at_any_byte_decode_or_are_corrupt(rng):
     x = low_rank(rng, (40, 60), ml_dtypes.bfloat16, rank=2)
     x[5], spec, refused = 0, Spec(from_numpy(x.dtype), x.shape), 0
-    chunks = exact_chunks(words(x).ravel(), spec, Lossless("max"))
+    chunks = exact_chunks(words(x).ravel(), spec, Lossless(level="max"))
     assert len(chunks) == 2
     for which, data in enumerate(chunks):
         flips = (data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for at in range(len(data)) for bit in (1, 0x80))

@@ -14,7 +14,7 @@ MIN_FACTORED_WORDS = 2048
 MIN_FACTORED_LINES = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lossless(TileCodec):
     """Exact, and never larger than raw. `level="max"` is slower, and also predicts matrices from their factors."""
 

@@ -23,7 +23,7 @@ SAMPLE = 1 << 14
 AIMS = (0.98, 0.9)  # of the allowed error: the second makes up for a sample that misled, or for rounding
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adaptive(Codec):
     """For each tensor, the smallest candidate whose measured relative L2 error is at most `error`; else `lossless`."""
 
@@ -34,7 +34,7 @@ class Adaptive(Codec):
     def __post_init__(self) -> None:
         options.positive(self, "error", most=0.9, zero=True)
 
-    def candidates(self, values: Array, allowed: float) -> Iterator[list[LossyCodec]]:
+    def _candidates(self, values: Array, allowed: float) -> Iterator[list[LossyCodec]]:
         """Ladders of codecs, each from small to exact. `allowed` is the error relative to the norm of `values`."""
         unit = unit_of(largest(values))
         flat = values.reshape(-1) / np.float64(unit)
@@ -43,9 +43,9 @@ class Adaptive(Codec):
         yield [TopK(k=max(len(flat) - int(np.searchsorted(dropped, aim * budget, "right")), 1)) for aim in (1, 0.9)]
         bounds = (_bound(flat[:: len(flat) // SAMPLE | 1], aim * budget / len(flat)) * unit for aim in AIMS)
         yield [Bounded(abs=bound) for bound in bounds if 0 < bound < 2.0**1022]
-        yield [Sign(), Quantize(2), Quantize(4), Quantize(8), Cast("bfloat16")]
-        yield [Codebook(2), Codebook(16)]
-        yield [PowerSGD(rank, seed=0) for rank in (1, 4, 16)]
+        yield [Sign(), *(Quantize(bits=bits) for bits in (2, 4, 8)), Cast(dtype="bfloat16")]
+        yield [Codebook(bins=2), Codebook(bins=16)]
+        yield [PowerSGD(rank=rank, seed=0) for rank in (1, 4, 16)]
 
 
 def _bound(sample: Array, mean_square: float) -> float:

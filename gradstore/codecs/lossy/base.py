@@ -20,7 +20,7 @@ BASE = "base"
 """A codec that lists `Hints.base` as this part gets it back in `decompress`. It is linked to, not stored again."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Hints:
     """What `compress` may use besides the values."""
 
@@ -50,12 +50,16 @@ class LossyCodec(Codec):
 
     contractive: ClassVar[bool] = False
     """Whether the error is known to stay below the input. If not, feedback damps the output so that it does."""
-    ignores_places: ClassVar[bool] = False
-    """If so, non-finite values are cut out of a flat copy; otherwise zeros stand in for them."""
-    promises_error: ClassVar[bool] = False
-    """Whether it promises nothing but a small error, so that an exact coding will do where that is smaller."""
     predicts: ClassVar[bool] = False
+    """Whether it wants `Hints.base`. If so it is given the whole values under ef21 too, and not their difference."""
     warm_parts: ClassVar[tuple[str, ...]] = ()
+    """The parts that it wants back at the next step, as `Hints.earlier`."""
+
+    # These two and `_misses` are for the built-in codecs alone: not every combination with the others works.
+    _ignores_places: ClassVar[bool] = False
+    """If so, non-finite values are cut out of a flat copy; otherwise zeros stand in for them."""
+    _promises_error: ClassVar[bool] = False
+    """Whether it promises nothing but a small error, so that an exact coding will do where that is smaller."""
 
     def compress(self, values: Array, hints: Hints) -> Parts | None:
         """The parts of a tensor, or None to have it stored exactly.
@@ -74,7 +78,7 @@ class LossyCodec(Codec):
         """Further parts for people to look at, which follow from the stored ones."""
         return {}
 
-    def misses(self, values: Array, decoded: Array) -> Array | None:
+    def _misses(self, values: Array, decoded: Array) -> Array | None:
         """A mask of the values that came out too wrong once rounded to the tensor's dtype; those are kept exactly."""
         return None
 

@@ -16,7 +16,7 @@ SAMPLE = 1024
 MIN_GAIN_BITS = 0.25  # a value; a chain of bases makes a cold get slower
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Bounded(LossyCodec):
     """Every value comes back within `abs` of itself, or within `rel` times its own magnitude.
 
@@ -29,7 +29,7 @@ class Bounded(LossyCodec):
     rel: float | None = None
 
     id = "bounded"
-    contractive = promises_error = predicts = True
+    contractive = predicts = _promises_error = True
 
     def __post_init__(self) -> None:
         name = options.one_of(self, "abs", "rel")
@@ -66,7 +66,7 @@ class Bounded(LossyCodec):
         magnitudes = np.asarray(bits).astype(f"i{width}").view(f"f{width}")
         return np.where(negative ^ (BASE in parts and np.signbit(parts[BASE])), -magnitudes, magnitudes)
 
-    def misses(self, values: Array, decoded: Array) -> Array:
+    def _misses(self, values: Array, decoded: Array) -> Array:
         wide = values.astype(np.float64)
         return np.asarray(~(np.abs(decoded - wide) <= (self.abs or (self.rel or 0) * np.abs(wide))))
 

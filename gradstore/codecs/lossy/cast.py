@@ -13,7 +13,7 @@ _FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _ALIASES = {"float8": "float8_e4m3fn", "float8_e4m3": "float8_e4m3fn"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cast(LossyCodec):
     """Rounds to a narrower float, ties to even. For float8, the largest magnitude is first scaled to the type's.
 
@@ -44,7 +44,7 @@ class Cast(LossyCodec):
         values = part(parts, "values", "fV", shape).astype(np.float32)
         return values * part(parts, "scale", "f", ()) if "scale" in parts else values
 
-    def misses(self, values: Array, decoded: Array) -> Array | None:
+    def _misses(self, values: Array, decoded: Array) -> Array | None:
         """What would round to infinity: that would be false evidence of an overflow in training."""
         if self.dtype in _FLOAT8 or largest(values) <= LARGEST[self.dtype]:
             return None

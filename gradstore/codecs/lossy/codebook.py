@@ -14,7 +14,7 @@ MAX_ROUNDS = 200
 KNOTS_A_BIN = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Codebook(LossyCodec):
     """Replaces each value by the nearest of at most `bins` centres, fitted by Lloyd's algorithm.
 
@@ -24,7 +24,7 @@ class Codebook(LossyCodec):
     bins: int = 16
 
     id = "codebook"
-    contractive = ignores_places = True
+    contractive = _ignores_places = True
 
     def __post_init__(self) -> None:
         options.integer(self, "bins", 2, 1 << 16)

@@ -89,7 +89,7 @@ def encode(codec: Codec, words: Array, spec: Spec, situation: Situation) -> Mess
             message, may_be_exact = tensor.exactly(words.copy()), False
         elif isinstance(codec, LossyCodec):
             message = tensor.through(codec)
-            may_be_exact = codec.promises_error
+            may_be_exact = codec._promises_error
         else:
             assert isinstance(codec, Adaptive)
             message, may_be_exact = tensor.smallest_within(codec), True
@@ -126,7 +126,7 @@ class _Tensor:
         best: Message | None = None
         norms = floats.sums(self._target, wanted)
         allowed = codec.error * floats.relative(math.sqrt(norms.xx), math.sqrt(norms.yy))
-        for ladder in codec.candidates(wanted, min(allowed, 1.0)):
+        for ladder in codec._candidates(wanted, min(allowed, 1.0)):
             for candidate in ladder:
                 message = self.through(candidate)
                 if not message or (best and message.nbytes >= best.nbytes):
@@ -141,7 +141,7 @@ class _Tensor:
         wanted = self._wanted(adds)
         # Nothing can be added to a base that is not finite, so the tensor starts afresh at those places.
         places = np.union1d(self._holes, self._base_holes) if adds else self._holes
-        is_cut = codec.ignores_places and len(places) > 0
+        is_cut = codec._ignores_places and len(places) > 0
         values = frozen(np.delete(wanted, places) if is_cut else wanted.reshape(self._spec.shape))
         if not values.size or (parts := codec.compress(values, self._hints(codec))) is None:
             return None
@@ -160,7 +160,7 @@ class _Tensor:
             payload = replace(payload, gain=_damping(wanted, dense(output, len(wanted))))
         words = payload.apply(output, self._situation.base)
         decoded = self._values(words)
-        sums, misses = floats.sums(self._input, decoded), codec.misses(self._target, decoded)
+        sums, misses = floats.sums(self._input, decoded), codec._misses(self._target, decoded)
         if math.isnan(sums.squared_error):
             misses = np.isnan(decoded) | (misses is not None and misses)
         if misses is not None and misses.any():
@@ -194,7 +194,7 @@ class _Tensor:
             source = (situation.step, situation.name, situation.digest if seed is None else seed)
             seed = int.from_bytes(blake3(ascii(source).encode()).digest(8), "little")
         base = frozen(self._base.reshape(self._spec.shape)) if codec.predicts and self._base is not None else None
-        return Hints(seed, situation.earlier, base, bool(situation.feedback))
+        return Hints(seed=seed, earlier=situation.earlier, base=base, feedback=bool(situation.feedback))
 
     def _exact_words(self, places: Array | slice) -> Array:
         if self._target is self._input:

@@ -12,7 +12,7 @@ _LEAST, _MOST = -1074, 1023
 _POWERS = np.concatenate([1 << np.arange(52, dtype=np.int64), np.arange(1, 2047, dtype=np.int64) << 52]).view(float)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Natural(LossyCodec):
     """Natural compression (Horváth et al., 2019): rounds each value at random to a power of two beside it.
 

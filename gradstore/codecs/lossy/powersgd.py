@@ -16,7 +16,7 @@ COLD_ITERATIONS = 4
 SPARE_COLUMNS = 4  # they speed the iteration up, and cover what a warm start has no part of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PowerSGD(LossyCodec):
     """Vogels et al., 2019: factors of rank `rank` of the tensor as a matrix, with its first axis as the rows.
 

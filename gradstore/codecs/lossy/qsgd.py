@@ -27,7 +27,7 @@ def _rounded(values: Array, scale: float, levels: int, hints: Hints) -> Parts:
     return {"codes": codes, "scale": np.array(scale)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QSGD(_Multiples):
     """Alistarh et al., 2017: rounds each value at random to one of `levels` equal parts of the tensor's L2 norm."""
 
@@ -46,7 +46,7 @@ class QSGD(_Multiples):
         return _rounded(values, scale, self.levels, hints) if math.isfinite(scale) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ternary(_Multiples):
     """TernGrad (Wen et al., 2017), without its clipping: each value becomes zero or the largest magnitude, signed."""
 

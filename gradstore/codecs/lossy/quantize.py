@@ -12,7 +12,7 @@ from gradstore.runtime.deferred import deferred_finite_kernel, deferred_kernel, 
 from gradstore.values.dtypes import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Quantize(LossyCodec):
     """Rounds to evenly spaced levels, from the least to the greatest value of each block.
 
@@ -25,7 +25,7 @@ class Quantize(LossyCodec):
     block: int = 256
 
     id = "quantize"
-    contractive = ignores_places = True
+    contractive = _ignores_places = True
 
     def __post_init__(self) -> None:
         if self.bits not in (8, 4, 2, 1):

@@ -13,7 +13,7 @@ from gradstore.runtime.deferred import deferred_kernel
 from gradstore.values.dtypes import Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RandomK(LossyCodec):
     """Keeps k of the d values, drawn without replacement, and multiplies them by d / k so that it is unbiased.
 

@@ -18,7 +18,7 @@ class Sign(LossyCodec):
     """
 
     id = "sign"
-    contractive = ignores_places = True
+    contractive = _ignores_places = True
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         unit = unit_of(largest(values)) if values.dtype == np.float64 else 1.0

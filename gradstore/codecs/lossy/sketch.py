@@ -16,7 +16,7 @@ MAX_ROWS = 15
 STRIP = 1 << 15
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sketch(LossyCodec):
     """A count sketch (Charikar et al., 2002) of `ratio` cells a value in all, decoded by the median of its rows.
 

@@ -22,7 +22,7 @@ class _Largest(LossyCodec):
         return Sparse(indices, part(parts, "values", "f", indices.shape))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TopK(_Largest):
     """Keeps `k` values of each tensor, or the share `ratio`. Of equal magnitudes, the lower index wins."""
 
@@ -61,7 +61,7 @@ def _at_least(flat: Array, magnitude: float) -> Array:
     return np.flatnonzero((flat >= magnitude) | (flat <= -magnitude))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Threshold(_Largest):
     """Keeps the values whose magnitude is at or above `value`."""
 

@@ -27,7 +27,7 @@ def test_the_cases_cover_every_codec_and_print_as_they_parse():
     assert {codec.partition(":")[0] for codec in LOSSY} == {kind.id for kind in codecs.lossy.CODECS}
     assert [str(codecs.parse_codec(codec)) for codec in LOSSY] == LOSSY
     assert codecs.parse_codec(" topk : k = 3 ") == codecs.TopK(k=np.int64(3))
-    assert codecs.Cast(torch.float16) == codecs.Cast(np.float16) == codecs.Cast(np.dtype("f2"))
+    assert codecs.Cast(dtype=torch.float16) == codecs.Cast(dtype=np.float16) == codecs.Cast(dtype=np.dtype("f2"))
 
 
 @each_codec
