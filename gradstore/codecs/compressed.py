@@ -1,7 +1,7 @@
 """A compressed value outside a store: its bytes, and its parts to look at."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -29,24 +29,32 @@ _ERROR = struct.Struct("<d")
 class CompressedTensor:
     """One array. Each of its `parts` is an attribute too, such as `.indices` and `.values` after `topk`."""
 
-    spec: Spec
+    _spec: Spec = field(repr=False)
     codec: str
     """The id of the codec that decodes it."""
     error: float
     """The relative L2 error, as measured."""
-    check: bytes = field(repr=False)
+    _check: bytes = field(repr=False)
     """The beginning of the digest of what it decodes to."""
-    chunks: Sequence[bytes] = field(repr=False)
+    _chunks: Sequence[bytes] = field(repr=False)
+
+    @property
+    def dtype(self) -> str:
+        return self._spec.dtype.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.chunks))
+        return sum(map(len, self._chunks))
 
     @lazy
     def parts(self) -> Mapping[str, Array]:
         """Of an exact tensor, just its `values`."""
         if not (payload := self._payload):
-            return {"values": from_words(self._decode(None), self.spec)}
+            return {"values": from_words(self._decode(None), self._spec)}
         return {**payload.parts, **payload.codec.derived(payload.parts, payload.shape)}
 
     @property
@@ -57,7 +65,7 @@ class CompressedTensor:
     @lazy
     def _payload(self) -> Payload | None:
         codec = stored_codec(self.codec)
-        return None if isinstance(codec, TileCodec) else Payload.from_bytes(codec, self.spec, b"".join(self.chunks))
+        return None if isinstance(codec, TileCodec) else Payload.from_bytes(codec, self._spec, b"".join(self._chunks))
 
     def _decode(self, base: Array | None) -> Array:
         """Its flat words, given those of the step before."""
@@ -65,7 +73,7 @@ class CompressedTensor:
             return self._payload.decode(base)
         codec = stored_codec(self.codec)
         assert isinstance(codec, TileCodec)
-        return exact_words([memoryview(chunk) for chunk in self.chunks], self.spec, codec).reshape(-1)
+        return exact_words([memoryview(chunk) for chunk in self._chunks], self._spec, codec).reshape(-1)
 
     def __getattr__(self, name: str) -> Array:
         if name.startswith("_") or name == "parts" or name not in self.parts:
@@ -89,7 +97,7 @@ class Compressed:
         return len(self.to_bytes())
 
     def to_bytes(self) -> bytes:
-        arrays = [[each.codec, _ERROR.pack(each.error), each.check, list(each.chunks)] for each in self._arrays]
+        arrays = [[each.codec, _ERROR.pack(each.error), each._check, list(each._chunks)] for each in self._arrays]
         node = [self._schema.tokens, list(map(scalars.encode, self._scalars)), arrays]
         return envelope.seal(_MAGIC, dagcbor.encode(node))
 
@@ -117,6 +125,9 @@ class Compressed:
         if name not in self._schema.tensors:
             raise NotFoundError(f"there is no tensor {name!r}{suggestion(str(name), self._schema.tensors)}")
         return self._arrays[self._schema.tensors[name].arrays[0]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._schema.tensors)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or len(self._schema.tensors) != 1:

@@ -62,8 +62,20 @@ class Compressor:
             raise InvalidInputError(f"feedback must be 'ef21', 'residual' or None, not {feedback!r:.80}")
         if not hasattr(warmup, "__index__") or warmup < 0:
             raise InvalidInputError(f"warmup must be a number of steps from 0 up, not {warmup!r:.80}")
-        self.codec, self.feedback, self.warmup = codec, feedback, int(warmup)
+        self._codec, self._feedback, self._warmup = codec, feedback, int(warmup)
         self.reset()
+
+    @property
+    def codec(self) -> CodecLike:
+        return self._codec
+
+    @property
+    def feedback(self) -> Feedback:
+        return self._feedback
+
+    @property
+    def warmup(self) -> int:
+        return self._warmup
 
     def reset(self) -> None:
         """Forget all steps, and begin the warm-up again."""
@@ -143,9 +155,9 @@ class Compressor:
 
     def _decode(self, name: str, tensor: CompressedTensor) -> Array:
         def is_right(found: Array | None) -> bool:
-            return found is not None and words.digest(found, tensor.spec)[:CHECK_BYTES] == tensor.check
+            return found is not None and words.digest(found, tensor._spec)[:CHECK_BYTES] == tensor._check
 
-        known = [_words_if_fit(self._arrays[side].get(name), tensor.spec) for side in ("received", "sent")]
+        known = [_words_if_fit(self._arrays[side].get(name), tensor._spec) for side in ("received", "sent")]
         if (known[0] is not None or not tensor.delta) and is_right(decoded := tensor._decode(known[0])):
             return decoded
         for found in filter(is_right, known):  # the last step again, or one that this Compressor made itself

@@ -195,6 +195,20 @@ def test_statistics_are_measured(rng):
     )
 
 
+def test_a_receiver_can_list_the_tensors_with_their_dtypes_and_shapes(rng):
+    value = {"w": gradient(rng, (4, 9)), "step": 3, "n": np.arange(2)}
+    compressed = Compressed.from_bytes(Compressor("sign").compress(value).to_bytes())
+    assert ("w" in compressed, "step" in compressed) == (True, False)
+    described = [(name, compressed[name].dtype, compressed[name].shape) for name in compressed]
+    assert described == [("w", "float32", (4, 9)), ("n", "int64", (2,))]
+
+
+@pytest.mark.parametrize("option", ["codec", "feedback", "warmup"])
+def test_a_compressors_options_cannot_be_changed_under_its_state(option):
+    with pytest.raises(AttributeError):
+        setattr(Compressor("sign", feedback="residual"), option, None)
+
+
 def test_damaged_bytes_are_refused(rng):
     data = Compressor("sign").compress(gradient(rng, (4, 9))).to_bytes()
     for at in range(len(data)):

@@ -218,11 +218,11 @@ def test_a_payload_cut_or_flipped_at_any_byte_decodes_or_is_corrupt(rng, codec):
     steps[1][3, 3] = np.nan
     base = words(compressor.decompress(compressor.compress(steps[0]))).ravel()
     tensor = compressor.compress(steps[1])[""]
-    [data], refused = tensor.chunks, 0
+    [data], refused = tensor._chunks, 0
     flips = (data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for at in range(len(data)) for bit in (1, 0x80))
     for damaged in (*(data[:at] for at in range(len(data))), *flips):
         try:
-            payload = Payload.from_bytes(registry.stored_codec(tensor.codec), tensor.spec, damaged)
+            payload = Payload.from_bytes(registry.stored_codec(tensor.codec), tensor._spec, damaged)
             assert payload.decode(base).shape == base.shape
         except gradstore.CorruptError:
             refused += 1
