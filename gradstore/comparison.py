@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any
 
 from gradstore.codecs.base import Codec
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.lossy.floats import LARGEST, relative
+from gradstore.codecs.lossy.message import Feedback
 from gradstore.codecs.registry import parse_codec
 from gradstore.errors import InvalidInputError
 from gradstore.history.content import TensorInfo
 from gradstore.history.walk import Progress
 from gradstore.store import Store
+
+__all__ = ["Comparison", "compare"]
 
 USUAL = (
     *("lossless", "cast:dtype=bfloat16", "cast:dtype=float8_e4m3fn", *(f"quantize:bits={bits}" for bits in (8, 4, 2))),
@@ -46,12 +49,12 @@ def compare(
     steps: Sequence[Any],
     codecs: Iterable[Codec | str] | None = None,
     *,
-    feedback: Literal["ef21", "residual"] | None = None,
+    feedback: Feedback = None,
     progress: Progress | None = None,
 ) -> list[Comparison]:
     """Put `steps`, a list of consecutive gradients, through each codec.
 
-    By default that is all of them at usual settings, with thresholds scaled to the first step.
+    By default those are `lossless` and each lossy codec at usual settings, with thresholds scaled to the first step.
     """
     if not isinstance(steps, list | tuple) or not steps:
         raise InvalidInputError("compare takes a list of one or more gradients; for a single one, pass [gradient]")
@@ -78,7 +81,7 @@ def _floats(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
     return [tensor for tensor in tensors if tensor.dtype in LARGEST]
 
 
-def _try(steps: Sequence[Any], codec: Codec, feedback: Literal["ef21", "residual"] | None) -> Comparison:
+def _try(steps: Sequence[Any], codec: Codec, feedback: Feedback) -> Comparison:
     with tempfile.TemporaryDirectory() as folder, Store(folder) as store:
         if len(steps) < 3:  # too few for the median to leave out the first, which loads and compiles kernels
             with Store(f"{folder}/.warm") as other:

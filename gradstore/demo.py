@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from gradstore import recording, report, tensorlogic
+from gradstore.history.walk import Progress
 from gradstore.recording.run import State
 from gradstore.store import Store
 from gradstore.values.dtypes import Array
+
+__all__ = ["DemoResult", "Spot", "run_demo"]
 
 LAYERS = (256, 384, 384, 10)
 BATCH = 64
@@ -32,6 +35,8 @@ class Spot:
 
 @dataclass(frozen=True, slots=True)
 class DemoResult:
+    """What `gradstore demo --json` prints."""
+
     ref: str
     flipped_ref: str
     steps: int
@@ -51,7 +56,7 @@ class DemoResult:
     """The page's path."""
 
 
-def run_demo(store: Store, steps: int = 40, progress: Callable[[int, int], None] | None = None) -> DemoResult:
+def run_demo(store: Store, *, steps: int = 40, progress: Progress | None = None) -> DemoResult:
     """Take the first of the names `demo`, `demo-2`, ... that is free as a ref, and as a page in this folder."""
     ref = next(name for n in count(1) if _is_free(store, name := f"demo-{n}".removesuffix("-1")))
     flipped_ref, page = f"{ref}-flipped", Path(f"{ref}.html")

@@ -3,8 +3,9 @@ from typing import Any
 import click
 
 from gradstore import tensorlogic
-from gradstore.cli.common import open_store, progress_bar
+from gradstore.cli.common import progress_bar
 from gradstore.cli.output import say
+from gradstore.cli.retention import store_to_change
 from gradstore.tensorlogic.analysis.reductions import DEFAULT_BETA, DEFAULT_TRIM, METHODS
 
 
@@ -25,7 +26,7 @@ def command(revisions: tuple[str, ...], method: str, weights: str | None, **opti
         numbers = None if weights is None else list(map(float, weights.split(",")))
     except ValueError:
         raise click.BadParameter(f"{weights!r} is not numbers joined by commas", param_hint="--weights") from None
-    open_store("r")  # without a store there are no inputs, and nothing to create one for
+    store = store_to_change()
     with progress_bar("Aggregating") as progress:
-        cid = tensorlogic.aggregate(open_store("a"), revisions, method, weights=numbers, progress=progress, **options)
+        cid = tensorlogic.aggregate(store, revisions, method, weights=numbers, progress=progress, **options)
     say(str(cid))

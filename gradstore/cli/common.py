@@ -18,6 +18,9 @@ PROBLEM_FOUND, WRONG_CALL, FAILED = 1, 2, 3
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 optional_revision = click.argument("revision", metavar="[REV]", required=False)
 other_option = click.option("--other", metavar="STORE", help="The store that holds the second revision, if another.")
+feedback_option = click.option(
+    "--feedback", type=click.Choice(["ef21"]), help="Code the difference from the decoded parent."
+)
 names_option = click.option(
     "-n", "--name", "names", metavar="PATTERN", multiple=True, help="Only the tensors that match."
 )
@@ -59,6 +62,15 @@ def is_torch_run(store: gradstore.Store, revision: str) -> bool:
     if is_torch:
         frameworks.builder("torch")
     return is_torch
+
+
+@contextmanager
+def reading_input() -> Iterator[None]:
+    """A damaged input file is a wrong call; only a damaged store is a failure."""
+    try:
+        yield
+    except gradstore.CorruptError as error:
+        raise click.ClickException(str(error)) from error
 
 
 @contextmanager

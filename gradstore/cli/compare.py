@@ -4,9 +4,8 @@ from typing import Literal
 import click
 
 from gradstore import files
-from gradstore.cli.common import json_option, progress_bar
+from gradstore.cli.common import json_option, progress_bar, reading_input
 from gradstore.cli.output import print_json, share, size, table
-from gradstore.cli.put import from_file
 from gradstore.comparison import compare
 
 
@@ -23,7 +22,8 @@ def command(
     The files are consecutive steps. No store is needed.
     """
     with progress_bar("Comparing") as progress:
-        steps = [from_file(files.load, path) for path in paths]
+        with reading_input():
+            steps = [files.load(path) for path in paths]
         results = compare(steps, codecs or None, feedback=feedback, progress=progress)
     if as_json:
         print_json(list(map(asdict, results)))

@@ -13,7 +13,7 @@ from gradstore.demo import run_demo
 def command(steps: int, as_json: bool) -> int:
     """Find one flipped bit between two runs, and write a report."""
     with progress_bar("Training") as progress:
-        result = run_demo(open_store("a"), steps, progress)
+        result = run_demo(open_store("a"), steps=steps, progress=progress)
     if as_json:
         print_json(asdict(result))
     else:

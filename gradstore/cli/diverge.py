@@ -1,4 +1,3 @@
-import sys
 import warnings
 from dataclasses import asdict
 
@@ -14,7 +13,7 @@ from gradstore.cli.common import (
     other_option,
     progress_bar,
 )
-from gradstore.cli.output import print_json, printable, say
+from gradstore.cli.output import print_json, say, tell
 
 
 @click.command("diverge")
@@ -34,7 +33,7 @@ def command(a: str, b: str, other: str | None, rtol: float, atol: float, as_json
         warnings.simplefilter("always", UserWarning)
         found = tensorlogic.diverge(store, a, b, other=second, rtol=rtol, atol=atol, progress=progress)
     for doubt in doubts:
-        print(printable(f"gradstore: {doubt.message}"), file=sys.stderr)
+        tell(str(doubt.message))
     if as_json:
         print_json(found and asdict(found) | {"message": found.message})
     elif found:

@@ -5,7 +5,7 @@ import click
 from gradstore.cli.common import json_option, progress_bar
 from gradstore.cli.output import print_json, say, size
 from gradstore.cli.retention import dry_run_option, store_to_change
-from gradstore.runtime.text import counted
+from gradstore.runtime.text import counted, listed
 
 NAMES_SHOWN = 5
 
@@ -35,6 +35,5 @@ def command(name: str, keep_last: int | None, keep_every: int | None, dry_run: b
     else:
         say(f"expired {versions} of {name}" + ("; `gradstore gc` frees the room" if report.expired else ""))
     if report.spared:
-        more = len(report.spared_for) - NAMES_SHOWN
-        others = ", ".join(report.spared_for[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        others = listed(report.spared_for, NAMES_SHOWN)
         say(f"spared {counted(report.spared, 'version')} that other refs or heads need: {others}")

@@ -23,6 +23,7 @@ __all__ = [
     "share",
     "size",
     "table",
+    "tell",
     "version_fields",
 ]
 
@@ -31,6 +32,11 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 def say(line: str = "") -> None:
     _write(printable(line))
+
+
+def tell(remark: str) -> None:
+    """On stderr, since it is no result."""
+    print(f"gradstore: {printable(remark)}", file=sys.stderr)
 
 
 def _write(text: str, end: str = "\n") -> None:

@@ -5,8 +5,9 @@ import click
 
 import gradstore
 from gradstore import files
-from gradstore.cli.common import open_store, progress_bar
+from gradstore.cli.common import feedback_option, open_store, progress_bar, reading_input
 from gradstore.cli.output import say
+from gradstore.files.kinds import kind_of
 from gradstore.history.node import MAX_STEP
 from gradstore.history.refs import check_name
 
@@ -17,7 +18,7 @@ from gradstore.history.refs import check_name
 @click.option("-p", "--parent", "parents", metavar="REV", multiple=True, help="A parent of the first file's version.")
 @click.option("--step", type=click.IntRange(0, MAX_STEP), help="The first file's step.")
 @click.option("-c", "--codec", default="lossless", show_default=True, help="Such as raw, or topk:ratio=0.01.")
-@click.option("--feedback", type=click.Choice(["ef21"]), help="Code the difference from the decoded parent.")
+@feedback_option
 @click.option("-m", "--meta", "pairs", metavar="KEY=VALUE", multiple=True, help="VALUE is JSON, or else text.")
 def command(
     paths: tuple[str, ...],
@@ -33,8 +34,9 @@ def command(
     A file is .safetensors, .npy, .npz or .pt, told by its content.
     """
     chosen, meta = gradstore.codecs.parse_codec(codec), dict(map(_meta_pair, pairs))
-    for path in paths:
-        from_file(files.kind_of, path)
+    with reading_input():
+        for path in paths:
+            kind_of(path)
     if ref is not None:
         check_name(ref)
     if parents:
@@ -42,20 +44,14 @@ def command(
     store, parent = None, parents or None
     with progress_bar("Storing") as progress:
         for done, path in enumerate(paths, 1):
-            value, header = from_file(files.load, path), files.metadata(path)
+            with reading_input():
+                value, header = files.load(path), files.metadata(path)
             store = store or open_store("a")
             own_meta = meta | {"safetensors": header} if header else meta
             cid = store.put(value, parent, ref=ref, step=step, codec=chosen, feedback=feedback, meta=own_meta)
             say(str(cid))
             parent, step, value = None if ref else (str(cid),), None, None
             progress(done, len(paths))
-
-
-def from_file(read: Any, path: str) -> Any:
-    try:
-        return read(path)
-    except gradstore.CorruptError as error:  # the input is at fault, not the store
-        raise click.ClickException(str(error)) from error
 
 
 def _meta_pair(pair: str) -> tuple[str, Any]:

@@ -1,4 +1,4 @@
-"""What the verbs of retention share."""
+"""What the verbs that change an existing store share."""
 
 import click
 

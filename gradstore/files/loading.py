@@ -68,10 +68,8 @@ def _load_pt(path: FilePath) -> Any:
     import torch
 
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            open(path, "rb") as file,
-        ):  # given a name, torch trusts its suffix
+        # Given a name, torch would trust its suffix.
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InvalidInputError(

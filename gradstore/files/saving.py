@@ -17,7 +17,7 @@ from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 
 
-def save(value: Any, path: FilePath, metadata: Mapping[str, str] | None = None) -> list[str]:
+def save(value: Any, path: FilePath, *, metadata: Mapping[str, str] | None = None) -> list[str]:
     """Write `value` as the suffix of `path` says, whole or not at all. `metadata` goes into a safetensors header.
 
     Only .pt keeps a tree and its scalars. The others hold tensors by name; the result names what they left out.
@@ -71,9 +71,8 @@ def _save_flat(tensors: dict[str, Array], kind: str, path: Path, metadata: Mappi
         with path.open("wb") as file:
             np.save(file, next(iter(tensors.values())))
     else:
-        with zipfile.ZipFile(
-            path, "w"
-        ) as archive:  # np.savez would take the names "file" and "allow_pickle" for its own
+        # np.savez would take the names "file" and "allow_pickle" for its own.
+        with zipfile.ZipFile(path, "w") as archive:
             for name, array in tensors.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array)

@@ -18,7 +18,7 @@ from tests.helpers import assert_same, block_key, first_block, flip, gradient
 def steps(run, rng):
     values = [{"b": gradient(rng)[0], "w": gradient(rng)} for _ in range(3)]
     for value, name in zip(values, ("0.npz", "1.pt", "2.safetensors"), strict=True):
-        files.save(value, name, {"format": "pt"})
+        files.save(value, name, metadata={"format": "pt"})
     return values
 
 

@@ -5,29 +5,19 @@ import pytest
 
 import gradstore
 from gradstore import files
-from gradstore.cli import main
 from gradstore.comparison import compare
 from tests.codecs.lossy.cases import relative_error, through
 from tests.helpers import gradient
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys, rng):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("GRADSTORE", raising=False)
+@pytest.fixture(autouse=True)
+def steps(run, rng):
     for step in range(3):
         files.save({"w": gradient(rng), "n": np.arange(4)}, f"{step}.npz")
 
-    def call(line):
-        with pytest.raises(SystemExit) as exit_:
-            main(line.split())
-        return exit_.value.code, "".join(capsys.readouterr())
-
-    return call
-
 
 def test_compare_measures_every_codec_and_leaves_no_store(run, tmp_path):
-    status, printed = run("compare 0.npz 1.npz 2.npz --json")
+    status, printed, _ = run("compare 0.npz 1.npz 2.npz --json")
     results = {each["codec"]: each for each in json.loads(printed)}
     assert status == 0
     assert {codec.partition(":")[0] for codec in results} == {"lossless"} | {
@@ -41,7 +31,7 @@ def test_compare_measures_every_codec_and_leaves_no_store(run, tmp_path):
 
 
 def test_compare_takes_codecs_and_feedback_and_names_what_is_wrong(run):
-    status, printed = run("compare 0.npz 0.npz 0.npz 0.npz -c topk:k=5000 --feedback ef21")
+    status, printed, _ = run("compare 0.npz 0.npz 0.npz 0.npz -c topk:k=5000 --feedback ef21")
     assert (status, [line.split()[0] for line in printed.splitlines()]) == (0, ["codec", "topk:k=5000"])
     x = files.load("0.npz")["w"]
     plain, fed = (compare([x] * 4, "topk:k=5000", feedback=feedback)[0].error for feedback in (None, "ef21"))
@@ -51,7 +41,7 @@ def test_compare_takes_codecs_and_feedback_and_names_what_is_wrong(run):
         "0.npz -c top": "topk",
         "0.npz -c fingerprint": "no values",
     }.items():
-        status, printed = run(f"compare {line}")
+        status, _, printed = run(f"compare {line}")
         assert (status, message in printed) == (2, True)
     with pytest.raises(gradstore.InvalidInputError, match=r"pass \[gradient\]"):
         compare(x)

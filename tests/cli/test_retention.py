@@ -1,27 +1,15 @@
 import json
 import os
-from collections import namedtuple
 
 import pytest
 
-from gradstore.cli import compact, drop, expire, gc, gradstore_command, main, rescue
 from tests.helpers import block_key, first_block, flip, gradient, overwrite, snapshot
-
-Result = namedtuple("Result", "status out err")
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(run, tmp_path, monkeypatch):
     monkeypatch.setenv("GRADSTORE", str(tmp_path / "store"))
-    for verb in (drop, expire, gc, compact, rescue):
-        monkeypatch.setitem(gradstore_command.commands, verb.command.name, verb.command)
-
-    def call(line):
-        with pytest.raises(SystemExit) as exit_:
-            main(line.split())
-        return Result(exit_.value.code, *capsys.readouterr())
-
-    return call
+    return run
 
 
 @pytest.fixture

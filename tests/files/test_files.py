@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from gradstore import CorruptError, InvalidInputError, NotFoundError, files
+from gradstore.files.kinds import kind_of
 from tests.helpers import assert_same, random_bits
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -31,7 +32,7 @@ def misnamed(request, tmp_path):
 
 def test_files_are_told_by_content(store, misnamed):
     path, kind = misnamed
-    assert files.kind_of(path) == kind
+    assert kind_of(path) == kind
     assert store.put(files.load(path)) == store.put(W if kind == "npy" else {"w": W})
 
 
@@ -69,7 +70,7 @@ def test_safetensors_of_every_dtype_agree_with_the_library(store, tmp_path, rng)
     dtypes = [*"bBhHiIqQefdF", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
     value = {np.dtype(dtype).name: random_bits(rng, (3, 5), dtype).T for dtype in dtypes}
     value |= {"scalar": np.array(1.5), "empty": np.zeros((0, 3)), "mask": W > 3}
-    files.save(value, path := tmp_path / "all.safetensors", {"format": "pt"})
+    files.save(value, path := tmp_path / "all.safetensors", metadata={"format": "pt"})
     digests = {
         store.info(store.put(each)).digest for each in (value, files.load(path), safetensors.torch.load_file(path))
     }

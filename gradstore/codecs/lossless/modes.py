@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 SAME = 0  # equal to the base, or without one all zero bits
 BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(1, 8)
+NAMES = ("same", "bytes", "planes", "scaled", "sparse", "predicted", "halves", "dictionary")
 
 REACHES = {SAME: (0, 1), SPARSE: (1,), PREDICTED: (1, 2)}
 HALF_TYPES = ((16, DTYPES["bfloat16"]), (0, DTYPES["uint16"]))

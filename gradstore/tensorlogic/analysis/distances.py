@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradstore.codecs.lossy.floats import relative
 from gradstore.runtime.floats import ieee_floats
 from gradstore.tensorlogic.arrays import pieces, widened
 from gradstore.values.dtypes import Array
@@ -49,8 +50,7 @@ def distance(a: Array, b: Array) -> Distance:
     if norm_a and norm_b:
         parts = zip(cosines, norms_a, norms_b, strict=True)
         cosine = max(min(sum(each * (x / norm_a) * (y / norm_b) for each, x, y in parts), 1.0), -1.0)
-    relative = l2 / norm_a if norm_a else math.inf if l2 else 0.0
-    return Distance(differing, first, nonfinite, largest, l2, relative, cosine)
+    return Distance(differing, first, nonfinite, largest, l2, relative(l2, norm_a), cosine)
 
 
 def norm(wide: Array) -> float:

@@ -25,7 +25,6 @@ T = TypeVar("T")
 
 BASE_SEARCH_VERSIONS = 20_000
 
-_MODES = ("same", "bytes", "planes", "scaled", "sparse", "predicted", "halves", "dictionary")
 _PARTS = {"dense": ("",), "coo": ("values", "indices"), "affine": ("integers", "scales", "zero points")}
 
 
@@ -172,7 +171,7 @@ def _note_tile(database: _Watched, level: _Level, tile: int) -> int:
     level.chunks.append(operation.chunks[tile])
     data, tile_bytes = database.chunk(level.chunks[-1]), rows * columns * operation.spec.dtype.word_size
     if isinstance(operation.codec, Lossless):
-        level.modes["raw" if len(data) == tile_bytes else _MODES[modes.header(data).mode]] += 1
+        level.modes["raw" if len(data) == tile_bytes else modes.NAMES[modes.header(data).mode]] += 1
     return operation.tile_codec.reach(data, tile_bytes)
 
 
