@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradstore import recording, report, tensorlogic
+from gradstore.errors import InvalidInputError
 from gradstore.history.walk import Progress
 from gradstore.recording.run import State
 from gradstore.store import Store
@@ -58,6 +59,8 @@ class DemoResult:
 
 def run_demo(store: Store, *, steps: int = 40, progress: Progress | None = None) -> DemoResult:
     """Take the first of the names `demo`, `demo-2`, ... that is free as a ref, and as a page in this folder."""
+    if not isinstance(steps, int) or steps < 1:
+        raise InvalidInputError(f"steps must be an integer from 1 up, not {steps!r:.80}")
     ref = next(name for n in count(1) if _is_free(store, name := f"demo-{n}".removesuffix("-1")))
     flipped_ref, page = f"{ref}-flipped", Path(f"{ref}.html")
     done = count(1)

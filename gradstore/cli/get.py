@@ -4,6 +4,7 @@ from gradstore import files
 from gradstore.cli.common import names_option, open_store, progress_bar
 from gradstore.cli.output import tell
 from gradstore.files.kinds import kind_for
+from gradstore.files.saving import is_metadata
 from gradstore.runtime.text import listed
 
 
@@ -20,8 +21,7 @@ def command(revision: str, output: str, names: tuple[str, ...], attachment: str 
             revision, names=names or None, attachment=attachment, framework="torch" if is_torch else "numpy"
         )
         header = next(store.log(revision)).meta.get("safetensors")
-        is_header = isinstance(header, dict) and all(isinstance(text, str) for pair in header.items() for text in pair)
-    save_and_tell(value, output, header if is_header else None)
+    save_and_tell(value, output, header if is_metadata(header) else None)
 
 
 def save_and_tell(value: object, output: str, header: dict[str, str] | None) -> None:

@@ -26,9 +26,9 @@ SAFETENSORS_DTYPES = {
 
 def kind_of(path: FilePath) -> str:
     """One of "safetensors", "npy", "npz" and "pt", told by the file's content and not its name."""
-    if Path(path).is_fifo():
-        raise InvalidInputError(f"{path} is a pipe; save it to a file first")
     try:
+        if Path(path).is_fifo():
+            raise InvalidInputError(f"{path} is a pipe; save it to a file first")
         with open(path, "rb") as file:
             start = file.read(32)
         if start.startswith(b"PK") and start[2:4] in (b"\x03\x04", b"\x05\x06"):
@@ -59,6 +59,6 @@ def kind_for(path: FilePath) -> str:
     """The kind of file that `save` writes under this name."""
     if (suffix := Path(path).suffix.lower()) not in _SUFFIXES:
         raise InvalidInputError(f"cannot tell what to write to {path}; end its name in {', '.join(_SUFFIXES)}")
-    if not Path(path).parent.is_dir() or Path(path).is_dir():
+    if not os.path.isdir(Path(path).parent) or os.path.isdir(path):
         raise InvalidInputError(f"cannot write {path}: it is a folder, or its folder does not exist")
     return _SUFFIXES[suffix]

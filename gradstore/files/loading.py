@@ -3,7 +3,9 @@
 import json
 import pickle
 import warnings
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,21 +20,30 @@ from gradstore.values.tree import flatten
 def load(path: FilePath) -> Any:
     """The value in a file, ready for `put`. No code in the file is run."""
     kind = kind_of(path)
-    try:
+    with _reading(path, kind):
         value = _LOADERS[kind](path)
+    flatten(value, str(path))  # refuses what `put` would, and names the file
+    return value
+
+
+def metadata(path: FilePath) -> dict[str, str]:
+    """The free text in the header of a safetensors file; empty for other files."""
+    if (kind := kind_of(path)) != "safetensors":
+        return {}
+    with _reading(path, kind):
+        return _safetensors_header(path)[0].get("__metadata__") or {}
+
+
+@contextmanager
+def _reading(path: FilePath, kind: str) -> Iterator[None]:
+    try:
+        yield
     except GradStoreError:
         raise
     except Exception as error:  # each library has its own errors for a damaged file
         if "allow_pickle" in str(error):
             raise InvalidInputError(f"{path} holds an array of Python objects, which cannot be stored") from error
         raise CorruptError(f"{path} is a cut or damaged .{kind} file: {str(error).partition(chr(10))[0]}") from error
-    flatten(value, str(path))  # refuses what `put` would, and names the file
-    return value
-
-
-def metadata(path: FilePath) -> dict[str, str]:
-    """The free text in the header of a safetensors file that `load` accepts; empty for other files."""
-    return (_safetensors_header(path)[0].get("__metadata__") or {}) if kind_of(path) == "safetensors" else {}
 
 
 def _safetensors_header(path: FilePath) -> tuple[dict[str, Any], int]:
@@ -59,8 +70,13 @@ def _load_safetensors(path: FilePath) -> dict[str, Array]:
 
 
 def _load_npz(path: FilePath) -> dict[str, Array]:
-    with np.load(path, allow_pickle=False) as archive:
-        return dict(archive)
+    """Asked for "w.npy", np.load gives the tensor "w" if there is one."""
+    tensors = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                tensors[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+    return tensors
 
 
 def _load_pt(path: FilePath) -> Any:

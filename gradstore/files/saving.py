@@ -22,6 +22,8 @@ def save(value: Any, path: FilePath, *, metadata: Mapping[str, str] | None = Non
 
     Only .pt keeps a tree and its scalars. The others hold tensors by name; the result names what they left out.
     """
+    if metadata is not None and not is_metadata(metadata):
+        raise InvalidInputError(f"metadata must be a dict from text to text, not {metadata!r:.80}")
     kind, flat = kind_for(path), flatten(value)
     schema, make = Schema(flat.tokens), frameworks.builder("torch" if kind == "pt" else "numpy")
     tensors = {}
@@ -42,6 +44,15 @@ def save(value: Any, path: FilePath, *, metadata: Mapping[str, str] | None = Non
     return [] if kind == "pt" else list(schema.scalars)
 
 
+def is_metadata(metadata: object) -> bool:
+    """Whether a safetensors header can hold it."""
+    return isinstance(metadata, Mapping) and all(_is_utf8(text) for pair in metadata.items() for text in pair)
+
+
+def _is_utf8(text: object) -> bool:
+    return isinstance(text, str) and text.encode(errors="ignore").decode() == text
+
+
 def _check_fits(tensors: dict[str, Array], kind: str, path: FilePath) -> None:
     if kind == "npy" and len(tensors) != 1:
         raise InvalidInputError(f"{path} can hold one tensor, not {len(tensors)}; pick one, or write .npz")
@@ -52,7 +63,7 @@ def _check_fits(tensors: dict[str, Array], kind: str, path: FilePath) -> None:
             fits, other = array.dtype.type.__module__ == "numpy", ".safetensors or .pt"
         if not fits:
             raise InvalidInputError(f"a .{kind} file cannot hold {name!r}, which is {array.dtype}; write {other}")
-        if kind != "npy" and (name == "__metadata__" or "\0" in name or name.encode(errors="ignore").decode() != name):
+        if kind != "npy" and (name == "__metadata__" or "\0" in name or not _is_utf8(name)):
             raise InvalidInputError(f"a .{kind} file cannot hold the name {name!r}; write .pt")
 
 

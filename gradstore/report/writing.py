@@ -30,7 +30,7 @@ def write(
     target = Path(path)
     if target.suffix.lower() not in (".html", ".htm"):
         raise InvalidInputError(f"a report is a web page; end {str(path)!r} in .html")
-    if not target.parent.is_dir() or target.is_dir():
+    if not os.path.isdir(target.parent) or os.path.isdir(target):
         raise InvalidInputError(f"cannot write {path}: it is a folder, or its folder does not exist")
     if other is not None and b is None:
         raise InvalidInputError("another store is for a second run; name that run too")
@@ -53,8 +53,8 @@ def write(
             sections.sizes(runs),
             sections.branches(runs),
         )
-    with replacing(target) as path:
-        path.write_text(page, "utf-8")
+    with replacing(target) as partial:
+        partial.write_text(page, "utf-8")
 
 
 def _parting(store: Store, other: Store, a: Run, b: Run) -> tuple[int | None, Markup]:

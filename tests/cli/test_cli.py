@@ -11,6 +11,7 @@ import pytest
 
 import gradstore
 from gradstore import files
+from gradstore.demo import run_demo
 from tests.helpers import assert_same, block_key, first_block, flip, gradient
 
 
@@ -46,9 +47,16 @@ def test_several_files_make_a_chain_and_come_back(run, steps, ref):
     assert_same(np.load("w.npy"), steps[1]["w"])
 
 
+def test_get_leaves_out_a_header_that_safetensors_cannot_hold(run):
+    with gradstore.open(".gradstore") as store:
+        store.put({"w": np.ones(2)}, ref="run", meta={"safetensors": {"name": "\ud800"}})
+    assert run("get run -o out.safetensors") == (0, "", "")
+    assert files.metadata("out.safetensors") == {}
+
+
 def test_the_help_lists_every_verb_that_has_a_file(run):
     sources = Path(gradstore.cli.__file__).parent.glob("*.py")
-    verbs = [source.stem for source in sources if "@click.command(" in source.read_text()]
+    verbs = [source.stem.removesuffix("_") for source in sources if "@click.command(" in source.read_text()]
     assert sorted(line.split()[0] for line in run("--help").out.split("Commands:\n")[1].splitlines()) == sorted(verbs)
 
 
@@ -166,6 +174,13 @@ def test_the_demo_finds_its_flipped_bit_and_never_touches_an_earlier_run_or_page
         ("demo-flipped", 40),
     ]
     assert run("log").status == 2
+
+
+@pytest.mark.parametrize("steps", [0, 1.5])
+def test_a_demo_of_no_whole_step_is_refused_before_it_writes(store, steps):
+    with pytest.raises(gradstore.InvalidInputError, match="steps must be"):
+        run_demo(store, steps=steps)
+    assert not store.refs
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_only_results(steps):

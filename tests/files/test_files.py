@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from gradstore import CorruptError, InvalidInputError, NotFoundError, files
+from gradstore import CorruptError, InvalidInputError, NotFoundError, StorageError, files, report
 from gradstore.files.kinds import kind_of
 from tests.helpers import assert_same, random_bits
 
@@ -42,6 +42,34 @@ def test_a_cut_file_is_corrupt(misnamed):
         os.truncate(path, length)
         with pytest.raises(CorruptError, match=path.name):
             files.load(path)
+
+
+def test_the_metadata_of_a_cut_file_is_corrupt(tmp_path):
+    files.save({"w": W}, path := tmp_path / "x.safetensors")
+    os.truncate(path, 40)
+    with pytest.raises(CorruptError, match=path.name):
+        files.metadata(path)
+
+
+@pytest.mark.parametrize("metadata", [{"epoch": 3}, "text", {"name": "\ud800"}])
+def test_metadata_that_is_no_text_is_refused(tmp_path, metadata):
+    with pytest.raises(InvalidInputError, match="from text to text"):
+        files.save(W, tmp_path / "x.safetensors", metadata=metadata)
+
+
+def test_a_name_that_ends_in_npy_keeps_its_own_tensor(tmp_path):
+    files.save(value := {"w.npy": W, "w": W + 1}, tmp_path / "x.npz")
+    assert_same(files.load(tmp_path / "x.npz"), value)
+
+
+def test_a_path_that_the_system_refuses_is_a_storage_error(store, tmp_path):
+    long = tmp_path / ("x" * 300)
+    with pytest.raises(StorageError, match="cannot read"):
+        files.load(long)
+    with pytest.raises(StorageError, match="cannot write"):
+        files.save(W, f"{long}.npy")
+    with pytest.raises(StorageError, match="cannot write"):
+        report.write(store, store.put(W), path=f"{long}.html")
 
 
 class Trap:
