@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
@@ -59,6 +59,8 @@ def compare(
     if not isinstance(steps, list | tuple) or not steps:
         raise InvalidInputError("compare takes a list of one or more gradients; for a single one, pass [gradient]")
     names = _usual(steps[0]) if codecs is None else [codecs] if isinstance(codecs, Codec | str) else codecs
+    if isinstance(names, Mapping) or not isinstance(names, Iterable):
+        raise InvalidInputError(f"codecs must be a list of codecs, each for all tensors, not {codecs!r:.80}")
     chosen, results = list(map(parse_codec, names)), []
     if bare := [codec for codec in chosen if not codec.has_payload]:
         raise InvalidInputError(f"a {bare[0]} has no values to compare")

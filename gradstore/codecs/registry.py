@@ -78,18 +78,18 @@ def _options(kind: type[Codec], text: str, whole: str) -> dict[str, object]:
         if key not in fields or not equals or key in options:
             takes = f"takes {', '.join(f'{name}=' for name in fields)}, each once" if fields else "takes no options"
             raise InvalidInputError(f"bad codec {whole!r}: {kind.id} {takes}")
-        options[key] = _number_or_text(value)
+        options[key] = _option_value(value)
     for name, field in fields.items():
         if name not in options and field.default is field.default_factory is dataclasses.MISSING:
             raise InvalidInputError(f"the codec {kind.id} needs the option {name}=")
     return options
 
 
-def _number_or_text(text: str) -> object:
+def _option_value(text: str) -> object:
     for number in (int, float):
         with suppress(ValueError):
             return number(text)
-    return text
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def codec_chooser(codec: CodecLike) -> Callable[[str], Codec]:

@@ -1,6 +1,7 @@
 """What the page says of each run, and of a pair."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -26,9 +27,9 @@ class Run:
     def losses(self) -> dict[str, Array]:
         """The numbers in the meta whose key has "loss" in it, `loss` itself first."""
         keys = dict.fromkeys(key for meta in self.series.metas for key in meta)
-        named = [key for key in keys if isinstance(key, str) and "loss" in key.lower() and "scale" not in key]
-        columns = ((key, self.series.numbers(key)) for key in sorted(named, key="loss".__ne__)[:MAX_LOSSES])
-        return {key: values for key, values in columns if np.isfinite(values).any()}
+        named = [key for key in keys if isinstance(key, str) and "loss" in key.lower() and "scale" not in key.lower()]
+        columns = ((key, self.series.numbers(key)) for key in sorted(named, key="loss".__ne__))
+        return dict(islice(((key, values) for key, values in columns if np.isfinite(values).any()), MAX_LOSSES))
 
     def marked_norms(self) -> Array:
         """Each tensor's norms, from the backward pass where it was measured; infinite where it is not finite."""

@@ -45,6 +45,9 @@ def test_compare_takes_codecs_and_feedback_and_names_what_is_wrong(run):
         assert (status, message in printed) == (2, True)
     with pytest.raises(gradstore.InvalidInputError, match=r"pass \[gradient\]"):
         compare(x)
+    for wrong in ({"w": "sign"}, gradstore.Compressor("sign")):
+        with pytest.raises(gradstore.InvalidInputError, match="a list of codecs"):
+            compare([x], wrong)
 
 
 def test_put_takes_a_lossy_codec_and_show_tells_its_error(run):

@@ -45,6 +45,12 @@ def test_bytes_by_tensor_are_those_of_stats(store, rng):
     assert sizes["extra", ""].stored == usages["extra:a"].stored_bytes + usages["extra:b"].stored_bytes
 
 
+def test_text_and_loss_scales_take_the_place_of_no_loss(store):
+    texts = dict.fromkeys(["loss_fn", "loss_mode", "loss_name"], "mean")
+    store.put(np.zeros(1), ref="run", meta=texts | {"LossScale": 1024.0, "train_loss": 0.5})
+    assert list(read_run(span_of(store, "run"), None).losses()) == ["train_loss"]
+
+
 def test_the_graph_keeps_the_newest_merges_and_counts_the_rest(store):
     store.put(np.zeros(1), ref="run")
     store.put(1, ref="stranger")

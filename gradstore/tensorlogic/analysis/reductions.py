@@ -1,7 +1,7 @@
 """The methods of `aggregate`, over arrays."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -72,12 +72,16 @@ class Reduction:
     def _weigh(self, method: str, count: int, weights: Iterable[float] | None) -> None:
         if weights is not None or method == "weighted_mean":
             given = weights.tolist() if weights is not None and hasattr(weights, "tolist") else weights
-            if not isinstance(given, Iterable) or len(given := list(given)) != count:
+            given = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping | Set) else []
+            if len(given) != count:
                 raise InvalidInputError(f"weights must be a list of {count} numbers, one for each input")
             least, words = (-math.inf, "") if method == "sum" else (0, "from 0 up")
             self._factors = self.record["weights"] = [number("a weight", each, words, least) for each in given]
         if method != "sum":
-            self._divisor = math.fsum(self._factors)
+            try:
+                self._divisor = math.fsum(self._factors)
+            except OverflowError:
+                raise InvalidInputError("the weights add up to more than a float holds; scale them down") from None
             if not self._divisor:
                 raise InvalidInputError("the weights of a mean cannot all be 0")
 

@@ -265,6 +265,37 @@ with gradstore.open(sys.argv[1], "r") as store:
     assert python(elsewhere, store.path).startswith("example.thinned:every=2 True\nthe codec 'example.thinned' is not")
 
 
+def test_a_users_flag_is_parsed_as_a_flag_and_its_documented_hooks_are_called(store, own_codec):
+    seen = []
+
+    @codecs.register
+    @dataclass(frozen=True)
+    class Moves(codecs.LossyCodec):
+        exact: bool = False
+        id = "example.moves"
+        contractive = predicts = True
+        warm_parts = ("moves",)
+
+        def compress(self, values, hints):
+            seen.append((list(hints.earlier), hints.base is not None, hints.feedback))
+            return {"moves": values} if hints.base is None else {"moves": values - hints.base, "base": hints.base}
+
+        @staticmethod
+        def decompress(parts, shape):
+            return parts["moves"] + parts.get("base", 0)
+
+        @staticmethod
+        def derived(parts, shape):
+            return {"check": parts["moves"].max()}
+
+    assert [codecs.parse_codec(str(Moves(flag))) for flag in (False, True)] == [Moves(False), Moves(True)]
+    x = np.arange(4096, 8192, dtype="f4")
+    for step in (x, x + 1):
+        assert_same(store.get(store.put(step, ref="run", codec=Moves(), feedback="ef21")), step)
+    assert seen == [([], False, True), (["moves"], True, True)]
+    assert Compressor(Moves()).compress(x).check == 8191
+
+
 def test_a_codec_that_has_changed_since_it_wrote_gives_an_error_and_no_wrong_data(store, own_codec):
     cid = store.put(np.arange(6.0), codec=own_codec())
     own_codec.decompress = staticmethod(lambda parts, shape: np.zeros(shape))
