@@ -27,7 +27,7 @@ def test_the_cases_cover_every_codec_and_print_as_they_parse():
     assert {codec.partition(":")[0] for codec in LOSSY} == {kind.id for kind in codecs.lossy.CODECS}
     assert [str(codecs.parse_codec(codec)) for codec in LOSSY] == LOSSY
     assert codecs.parse_codec(" topk : k = 3 ") == codecs.TopK(k=np.int64(3))
-    assert codecs.Cast(torch.float16) == codecs.Cast(np.float16) == codecs.Cast(np.dtype("f2"))
+    assert codecs.Cast(dtype=torch.float16) == codecs.Cast(dtype=np.float16) == codecs.Cast(dtype=np.dtype("f2"))
 
 
 @each_codec
@@ -218,11 +218,11 @@ def test_a_payload_cut_or_flipped_at_any_byte_decodes_or_is_corrupt(rng, codec):
     steps[1][3, 3] = np.nan
     base = words(compressor.decompress(compressor.compress(steps[0]))).ravel()
     tensor = compressor.compress(steps[1])[""]
-    [data], refused = tensor.chunks, 0
+    [data], refused = tensor._chunks, 0
     flips = (data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for at in range(len(data)) for bit in (1, 0x80))
     for damaged in (*(data[:at] for at in range(len(data))), *flips):
         try:
-            payload = Payload.from_bytes(registry.stored_codec(tensor.codec), tensor.spec, damaged)
+            payload = Payload.from_bytes(registry.stored_codec(tensor.codec), tensor._spec, damaged)
             assert payload.decode(base).shape == base.shape
         except gradstore.CorruptError:
             refused += 1
@@ -263,6 +263,37 @@ with gradstore.open(sys.argv[1], "r") as store:
         print(error)
 """
     assert python(elsewhere, store.path).startswith("example.thinned:every=2 True\nthe codec 'example.thinned' is not")
+
+
+def test_a_users_flag_is_parsed_as_a_flag_and_its_documented_hooks_are_called(store, own_codec):
+    seen = []
+
+    @codecs.register
+    @dataclass(frozen=True)
+    class Moves(codecs.LossyCodec):
+        exact: bool = False
+        id = "example.moves"
+        contractive = predicts = True
+        warm_parts = ("moves",)
+
+        def compress(self, values, hints):
+            seen.append((list(hints.earlier), hints.base is not None, hints.feedback))
+            return {"moves": values} if hints.base is None else {"moves": values - hints.base, "base": hints.base}
+
+        @staticmethod
+        def decompress(parts, shape):
+            return parts["moves"] + parts.get("base", 0)
+
+        @staticmethod
+        def derived(parts, shape):
+            return {"check": parts["moves"].max()}
+
+    assert [codecs.parse_codec(str(Moves(flag))) for flag in (False, True)] == [Moves(False), Moves(True)]
+    x = np.arange(4096, 8192, dtype="f4")
+    for step in (x, x + 1):
+        assert_same(store.get(store.put(step, ref="run", codec=Moves(), feedback="ef21")), step)
+    assert seen == [([], False, True), (["moves"], True, True)]
+    assert Compressor(Moves()).compress(x).check == 8191
 
 
 def test_a_codec_that_has_changed_since_it_wrote_gives_an_error_and_no_wrong_data(store, own_codec):
