@@ -3,6 +3,7 @@ import click
 from gradstore import files, recording
 from gradstore.cli.common import is_torch_run, open_store, progress_bar
 from gradstore.cli.get import save_and_tell
+from gradstore.tensorlogic.analysis.ranks import any_rank
 
 
 @click.command("restore")
@@ -10,11 +11,11 @@ from gradstore.cli.get import save_and_tell
 @click.option("-o", "--output", metavar="FILE", required=True, help="Ends in .safetensors, .npz or .pt.")
 @click.option("--approximate", is_flag=True, help="Go as near as replay gets, where it cannot be exact.")
 def command(revision: str, output: str, approximate: bool) -> None:
-    """Write the weights and buffers after a step of a recorded run."""
+    """Write the weights and buffers after a step of a recorded run; whole ones, if it is sharded."""
     files.kind_for(output)
     store = open_store()
     with progress_bar("Replaying") as progress:
-        if is_torch_run(store, revision):
+        if is_torch_run(store, any_rank(store, revision)):
             from gradstore.torch import weights_at
 
             weights = weights_at(store, revision, approximate=approximate, progress=progress)

@@ -26,13 +26,15 @@ class AuditReport:
     step: int | None = None
     tensor: str | None = None
     kind: str | None = None
-    """One of "update", "snapshot", "gradient", "edit", "environment" and "damage"."""
+    """One of "update", "snapshot", "gradient", "edit", "environment", "drift" and "damage"."""
     replayed: int = 0
     recomputed: int = 0
     exact: bool = True
     """False if the tolerance was needed."""
     edited: tuple[int, ...] = ()
     """The steps before which weights were changed outside the optimizer."""
+    rank: int | None = None
+    """In a run of several ranks, the one that failed."""
 
     @property
     def ok(self) -> bool:

@@ -13,6 +13,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import Allocator
 from gradstore.runtime.pool import default_threads
 from gradstore.runtime.workers import Job, run
+from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.kept import Kept, KeptArray
 from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values.dtypes import Array, Spec
@@ -58,6 +59,17 @@ def capture(value: Any, what: str, fingerprint: bool = False) -> Captured:
             leaves[name] = Source(source.form, partial(_arrays, matrices, specs))
         run(jobs, hook_threads())
         return Captured(schema.build(leaves), nbytes)
+
+
+def fingerprint_of(tensor: Any, what: str) -> Any:
+    """A leaf for `put` that holds no values, wherever the tensor lies. A sparse one counts as dense."""
+    with no_fork():
+        [source] = flatten(tensor, what).tensors
+        if source.form.layout != "dense":
+            [source] = flatten(dense_array(source)).tensors
+        leaves: dict[str, Any] = {}
+        _describe(source, "", leaves)
+        return leaves[""]
 
 
 def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:

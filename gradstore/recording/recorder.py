@@ -18,11 +18,11 @@ from gradstore.recording.capture import Captured, capture
 from gradstore.recording.following import read_marks
 from gradstore.recording.logs import Logs
 from gradstore.recording.marks import Mark, changed_since, pack_marks, take_marks
-from gradstore.recording.resuming import resume_point
+from gradstore.recording.resuming import replica_step, resume_point
 from gradstore.recording.run import Rules, State
 from gradstore.recording.writer import Queue, Step, Writer
 from gradstore.store import Store
-from gradstore.tensorlogic.recorded import SKIPPED
+from gradstore.tensorlogic.recorded import RANK, SKIPPED, Rank
 from gradstore.values.names import patterns_of, select
 
 
@@ -57,15 +57,22 @@ class Recorder:
     A step is handed to the writer only after the next one, since logs and schedulers come after the update.
     """
 
-    def __init__(self, store: Store, ref: str, state: State, rules: Rules, options: Options) -> None:
+    def __init__(
+        self, store: Store, ref: str, state: State, rules: Rules, options: Options, rank: Rank | None = None
+    ) -> None:
         check_name(ref)
+        self.ref = rank.ref(ref) if rank else ref
+        """The ref that this process writes."""
+        check_name(self.ref)
+        self._rank, self._is_replica = rank, bool(rank and rank.is_replica)
         self._options, self._rules, self._extras = options, rules, extras.named_extras(options.extra)
         self._chosen = (
             None if options.names is None else select(patterns_of(options.names), state["weights"], "the model")
         )
         is_partial = self._chosen is not None or options.every > 1 or options.window or options.codec == "fingerprint"
         self._side_codec = "fingerprint" if is_partial else "lossless"  # for what only a replay would need
-        self._queue, self._writer = Queue(options.queue_bytes), Writer(store, ref, options.codec, options.window)
+        self._queue = Queue(options.queue_bytes)
+        self._writer = Writer(store, ref, self.ref.removeprefix(ref), options.codec, options.window)
         self._current: Step | None = None  # between `_begin` and `_end`
         self._latest: Step | None = None  # ended, but still open to logs
         self._sealed: Step | None = None  # complete, but not yet sent
@@ -74,23 +81,26 @@ class Recorder:
         self._marks: dict[str, dict[str, Mark]] = {}
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
-        self.step = operator.index(options.start_step or 0)
+        self.step = 0
         """The number of updates so far."""
         self._start(store, ref, state)
         atexit.register(self._close)
 
     def _start(self, store: Store, ref: str, state: State) -> None:
-        if ref in store.refs:
-            head = resume_point(store, ref, state, self._rules, self._options.start_step, self._options.rewind)
+        step, rewind, head = self._options.start_step, self._options.rewind, None
+        if self._is_replica and step is None:
+            step, rewind = replica_step(store, ref, self.ref, state), True
+        if self.ref in store.refs:
+            head = resume_point(store, self.ref, state, self._rules, step, rewind, self._rank)
+        self.step = operator.index(step) if step is not None else head.step if head else 0
+        if head:
             snapshot = run.latest_with(store, head, run.SNAPSHOT)
-            self.step, self._writer.head = head.step, head.cid
-            self._writer.snapshot = snapshot.cid if snapshot else None
-            weights, stored = take_marks(self._only_chosen(state["weights"])), read_marks(store, head)["weights"]
-            # Weights that were edited after the head's update are left out, so that the next step keeps them.
-            unedited = {
-                name: mark for name, mark in weights.items() if name in stored and stored[name].digest == mark.digest
-            }
-            self._marks = {"weights": unedited, "buffers": take_marks(state["buffers"])}
+            self._writer.head, self._writer.snapshot = head.cid, snapshot.cid if snapshot else None
+        if head and head.step == self.step:
+            # What has changed since the head's update is left out, so that the next step keeps it.
+            for part, stored in read_marks(store, head).items():
+                marks = take_marks({name: each for name, each in state[part].items() if name in stored})
+                self._marks[part] = {name: mark for name, mark in marks.items() if mark.digest == stored[name].digest}
         else:
             self._latest = Step(self.step)
             self._describe(self._latest, state, {}, snapshot=True)
@@ -159,11 +169,12 @@ class Recorder:
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
-            copied = capture(self._only_chosen(gradients), "the gradients", self._options.codec == "fingerprint")
+            copied = capture(self._kept(gradients), "the gradients", self._options.codec == "fingerprint")
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
             if edits := self._only_chosen(edits):
-                self._current.attach(run.EDITS, capture(edits, "the weights"), codec=self._side_codec, chained=True)
+                codec = "fingerprint" if self._is_replica else self._side_codec
+                self._current.attach(run.EDITS, capture(edits, "the weights"), codec=codec, chained=True)
 
     def _end(self, state: State, skipped: bool = False, closure: list[Any] | None = None) -> None:
         """`closure` is what further calls of a closure gave, already captured."""
@@ -174,7 +185,8 @@ class Recorder:
         if step:
             meta |= step.meta | ({SKIPPED: True} if skipped else {})
             step.meta = meta
-            settings = {"given": self._settings, "whole": self._chosen is None, "closure": closure or []}
+            whole = self._chosen is None and not self._is_replica
+            settings = {"given": self._settings, "whole": whole, "closure": closure or []}
             codec = {"closure/*/gradients/*": self._side_codec}
             step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
             self._describe(step, state, marks_before.get("buffers", {}), self.step % self._options.snapshot_every == 0)
@@ -195,8 +207,11 @@ class Recorder:
         if snapshot or environment != self._last_environment:
             step.attach(run.ENVIRONMENT, capture(environment, "the environment"))
         self._last_environment, self._early = environment, {}
+        if rank := self._rank_now():
+            step.attach(RANK, Captured(rank.pack(), 0))
         if snapshot:
-            step.attach(run.SNAPSHOT, capture(state, "the state"))
+            own = state | {"weights": {}, "optimizer": None} if self._is_replica else state
+            step.attach(run.SNAPSHOT, capture(own, "the state"))
             self._early = self._capture_extras(late=False)
 
     def _edits(self, state: State) -> dict[str, Any]:
@@ -237,6 +252,9 @@ class Recorder:
     def _only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
         return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
 
+    def _kept(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
+        return {} if self._is_replica else self._only_chosen(gradients)
+
     def _is_recorded(self, step: int) -> bool:
         return step % self._options.every == 0 or step % self._options.snapshot_every == 0
 
@@ -251,6 +269,9 @@ class Recorder:
 
     def _environment(self) -> dict[str, Any]:
         return {}
+
+    def _rank_now(self) -> Rank | None:
+        return self._rank
 
     def _random_state(self) -> dict[str, Any]:
         return extras.random_state()

@@ -1,5 +1,6 @@
 """Decide whether a live state may go on recording onto an existing ref."""
 
+import warnings
 from contextlib import suppress
 
 from gradstore.errors import ConflictError, InvalidInputError, NoPayloadError
@@ -10,34 +11,61 @@ from gradstore.recording.marks import differences, take_marks
 from gradstore.recording.restoring import rebuild
 from gradstore.recording.run import Rules, State
 from gradstore.store import Store
+from gradstore.tensorlogic.recorded import Rank
 
 
-def resume_point(store: Store, ref: str, state: State, rules: Rules, step: int | None, rewind: bool) -> Version:
-    """The version that `state` is the state of: the ref's head or, with `rewind`, the one at `step`."""
+def resume_point(
+    store: Store, ref: str, state: State, rules: Rules, step: int | None, rewind: bool, rank: Rank | None
+) -> Version:
+    """The version to go on from: the ref's head or, with `rewind`, the one at `step`. `state` must be its state.
+
+    Where a rewind finds no such step, as after a kill, it is the last before that. Then the run needs a new snapshot.
+    """
     head = point = run.recorded(store, ref)
     if step is not None and step != head.step:
         if not rewind:
             raise _conflict(ref, head, f"it is at step {head.step}, not {step}", step)
-        point = run.recorded(store, f"{ref}@{step}")
-    if name := _first_difference(store, point, state, rules):
+        if not (earlier := next((each for each in store.log(head) if each.step <= step), None)):
+            raise _conflict(ref, head, f"it begins after step {step}", None)
+        point = run.recorded(store, earlier)
+    if step is not None and point.step < step:
+        warnings.warn(
+            f"{ref!r} lacks step {step}, so it goes on from a new snapshot, after step {point.step}", stacklevel=6
+        )
+    elif name := _first_difference(store, point, state, rules, rank):
         raise _conflict(ref, head, f"{name} is not as it was at step {point.step}", None)
     if point != head:
         store.set_ref(ref, point, expect=head)
     return point
 
 
-def _first_difference(store: Store, version: Version, state: State, rules: Rules) -> str | None:
-    marks = read_marks(store, version)
-    wrong = deviations(state, marks)
-    if wrong and run.RESUME in version.attachments:  # the loop may have changed them after that update
-        marks["weights"] |= take_marks(store.get(version, attachment=run.RESUME)["edits"])
-        wrong = deviations(state, marks)
-    if wrong:
-        return repr(next(iter(wrong)))
+def replica_step(store: Store, first: str, own: str, state: State) -> int | None:
+    """The step of rank 0's ref, `first`, if a replica goes on from there. After a crash its own may end elsewhere."""
+    if first not in store.refs:
+        return None
+    head = run.recorded(store, first)
+    return head.step if own not in store.refs or not _wrong_tensors(store, head, state, ["weights"]) else None
+
+
+def _first_difference(store: Store, version: Version, state: State, rules: Rules, rank: Rank | None) -> str | None:
+    # DDP, and the trainers' checkpoints, give every rank the buffers of rank 0.
+    if wrong := _wrong_tensors(store, version, state, ["weights"] if rank and rank.number else ["weights", "buffers"]):
+        return repr(wrong[0])
+    if rank and rank.is_replica:
+        return None
     with suppress(NoPayloadError, InvalidInputError):  # where it cannot be replayed, the weights have to do
         if found := differences(state["optimizer"], rebuild(store, version, rules).state["optimizer"]):
             return f"the optimizer's {next(iter(found))!r}"
     return None
+
+
+def _wrong_tensors(store: Store, version: Version, state: State, parts: list[str]) -> list[str]:
+    marks = {part: each for part, each in read_marks(store, version).items() if part in parts}
+    wrong = deviations(state, marks)
+    if wrong and run.RESUME in version.attachments:  # the loop may have changed them after that update
+        marks["weights"] |= take_marks(store.get(version, attachment=run.RESUME)["edits"])
+        wrong = deviations(state, marks)
+    return list(wrong)
 
 
 def _conflict(ref: str, head: Version, cause: str, step: int | None) -> ConflictError:

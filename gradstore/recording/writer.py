@@ -87,8 +87,9 @@ class Queue:
 class Writer:
     """Appends steps to a ref. With a window, they go there as fingerprints, and the last few are held back."""
 
-    def __init__(self, store: Store, ref: str, codec: CodecLike | Compressor, window: int) -> None:
-        self._store, self._ref, self._codec = store, ref, codec
+    def __init__(self, store: Store, run: str, suffix: str, codec: CodecLike | Compressor, window: int) -> None:
+        """`suffix` tells one rank's refs from another's."""
+        self._store, self._run, self._suffix, self._codec = store, run, suffix, codec
         self._window: deque[tuple[CID | None, Step]] = deque(maxlen=window)
         self._was_finite = True
         self.head: CID | None = None
@@ -98,7 +99,8 @@ class Writer:
         if has_snapshot := SNAPSHOT in step.attachments:
             step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self.snapshot)
         parent = self.head
-        self.head = self._put(step, parent, self._ref, "fingerprint" if self._window.maxlen else self._codec)
+        codec = "fingerprint" if self._window.maxlen else self._codec
+        self.head = self._put(step, parent, self._run + self._suffix, codec)
         self.snapshot = self.head if has_snapshot else self.snapshot
         if self._window.maxlen and parent:
             step.attachments.pop(SNAPSHOT, None)
@@ -112,7 +114,7 @@ class Writer:
         """Store the window on top of the version before it, so that it has the same steps and digests."""
         if not self._window:
             raise InvalidInputError("there is nothing to dump: that takes record(window=N), and at least one step")
-        ref, parent = f"{self._ref}/window-{self._window[-1][1].number}", self._window[0][0]
+        ref, parent = f"{self._run}/window-{self._window[-1][1].number}{self._suffix}", self._window[0][0]
         for _, step in self._window:
             parent = self._put(step, parent, None, self._codec)
         self._store.set_ref(ref, str(parent))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradstore.tensorlogic.analysis.aggregation import aggregate
+    from gradstore.tensorlogic.analysis.blaming import Blame, blame
     from gradstore.tensorlogic.analysis.causes import Divergence
     from gradstore.tensorlogic.analysis.columns import table
     from gradstore.tensorlogic.analysis.contraction import einsum
@@ -12,9 +13,11 @@ if TYPE_CHECKING:
     from gradstore.tensorlogic.analysis.divergence import diverge
     from gradstore.tensorlogic.analysis.explanation import Decoding, Explanation, TensorPlan, explain
     from gradstore.tensorlogic.analysis.findings import Finding, scan
+    from gradstore.tensorlogic.analysis.gathering import gather
     from gradstore.tensorlogic.analysis.histories import History, history
 
 __all__ = [
+    "Blame",
     "Decoding",
     "Difference",
     "Divergence",
@@ -23,10 +26,12 @@ __all__ = [
     "History",
     "TensorPlan",
     "aggregate",
+    "blame",
     "diff",
     "diverge",
     "einsum",
     "explain",
+    "gather",
     "history",
     "scan",
     "table",
@@ -34,6 +39,7 @@ __all__ = [
 
 _HOMES = {
     "aggregation": ("aggregate",),
+    "blaming": ("Blame", "blame"),
     "causes": ("Divergence",),
     "columns": ("table",),
     "contraction": ("einsum",),
@@ -41,6 +47,7 @@ _HOMES = {
     "divergence": ("diverge",),
     "explanation": ("Decoding", "Explanation", "TensorPlan", "explain"),
     "findings": ("Finding", "scan"),
+    "gathering": ("gather",),
     "histories": ("History", "history"),
 }
 

@@ -1,20 +1,76 @@
 """What `record` attaches to a version, as far as it can be read without a payload. docs/format.md describes it."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradstore.errors import typed
+from gradstore.errors import natural, typed
 from gradstore.history.node import Node
 from gradstore.ipld import dagcbor
 from gradstore.values import scalars
 
 SETTINGS, MARKS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
 SNAPSHOT, RESUME, ENVIRONMENT, BACKWARD = "snapshot", "resume", "environment", "backward"
+RANK, LOCAL = "rank", "local"
 
 SKIPPED, LOSS_SCALE = "skipped", "loss_scale"
 """Keys of a step's meta."""
+
+
+class Shard(NamedTuple):
+    """Where a rank's part of a tensor lies."""
+
+    whole: tuple[int, ...]
+    """The shape of the whole tensor."""
+    offset: tuple[int, ...]
+    """An empty shard lies at the end."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Which of several processes recorded a version."""
+
+    number: int
+    world: int
+    sharded: bool
+    """Whether each rank has a part of the model; if not, each has a replica of rank 0's."""
+    launch: str
+    """The same for the ranks that were started together, and for no others."""
+    shards: Mapping[str, Shard] = field(default_factory=dict)
+    """By weight or buffer. The others are whole."""
+    sharded_state: tuple[str, ...] = ()
+    """The keys of the optimizer's state that are cut up as their weight is."""
+
+    @property
+    def is_replica(self) -> bool:
+        """Whether it leaves gradients, weights and optimizer state to rank 0."""
+        return not self.sharded and self.number > 0
+
+    def ref(self, run: str, number: int | None = None) -> str:
+        """Where this rank, or another of its world, records `run`."""
+        number = self.number if number is None else number
+        return rank_ref(run, number) if self.sharded or number else run
+
+    def pack(self) -> bytes:
+        shards = {name: list(map(list, each)) for name, each in self.shards.items()}
+        return dagcbor.encode(vars(self) | {"shards": shards, "sharded_state": list(self.sharded_state)})
+
+    @staticmethod
+    def unpack(data: bytes) -> "Rank":
+        """For use inside `parsing`."""
+        fields = dagcbor.decode(data)
+        number, world = natural(fields["number"]), natural(fields["world"])
+        shards = {name: Shard(*(tuple(map(natural, part)) for part in each)) for name, each in fields["shards"].items()}
+        if number >= world or any(len(each.whole) != len(each.offset) for each in shards.values()):
+            raise ValueError("a rank lies outside its world, or a shard outside its tensor")
+        keys = tuple(typed(key, str) for key in fields["sharded_state"])
+        return Rank(number, world, typed(fields["sharded"], bool), typed(fields["launch"], str), shards, keys)
+
+
+def rank_ref(run: str, number: int) -> str:
+    return f"{run}/rank{number}"
 
 
 def split_marks(data: bytes) -> dict[str, tuple[bytes, bytes]]:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from gradstore.recording.plain import keywords
 from gradstore.store import Store
+from gradstore.torch.ranks import team_of
 from gradstore.torch.recorder import TorchOptions, TorchRecorder, record
 
 
@@ -20,10 +21,14 @@ class Recording:
         self._store, self._ref, self._options = store, ref, options
         self._open = ExitStack()
         self.recorder: TorchRecorder | None = None
-        """While training, on the main process; for `log` and `dump`."""
+        """While training, on each process that records; for `log` and `dump`."""
 
-    def _start(self, model: nn.Module, optimizer: Optimizer, step: int, scaler: Any, extra: dict[str, Any]) -> None:
+    def _start(
+        self, model: nn.Module, optimizer: Optimizer, step: int, scaler: Any, extra: dict[str, Any], is_main: bool
+    ) -> None:
         self.close()
+        if not is_main and not team_of(model, self._options.get("ranks", "auto"), self._options.get("group")):
+            return
         options = {"start_step": step, "rewind": step > 0, "extra": extra} | self._options
         with ExitStack() as opened:
             store = self._store if isinstance(self._store, Store) else opened.enter_context(Store(self._store))

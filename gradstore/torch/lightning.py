@@ -18,14 +18,10 @@ class GradStoreCallback(Recording, Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if len(trainer.optimizers) != 1:
             raise InvalidInputError(f"a run has one optimizer, not {len(trainer.optimizers)}; call `record` for each")
-        if trainer.is_global_zero:
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
-            objects = {
-                "scheduler": next((each.scheduler for each in trainer.lr_scheduler_configs), None),
-                "scaler": scaler,
-            }
-            extra = {name: each for name, each in objects.items() if each}
-            self._start(pl_module, trainer.optimizers[0], trainer.global_step, scaler, extra)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        objects = {"scheduler": next((each.scheduler for each in trainer.lr_scheduler_configs), None), "scaler": scaler}
+        extra = {name: each for name, each in objects.items() if each}
+        self._start(pl_module, trainer.optimizers[0], trainer.global_step, scaler, extra, trainer.is_global_zero)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

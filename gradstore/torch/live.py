@@ -1,6 +1,6 @@
 """A live model and optimizer, seen as a state: read it, and load one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.recording.run import State
+from gradstore.tensorlogic.recorded import Shard
+from gradstore.torch import shards
 from gradstore.values.tree import flatten
 
 LOOSE = "optimizer:"  # begins the name of a parameter that the optimizer has and the model does not
@@ -21,6 +23,11 @@ def inner_optimizer(optimizer: Any) -> Optimizer:
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
         raise InvalidInputError(f"expected a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    if any(kind.__module__.startswith("torch.distributed.optim.") for kind in type(optimizer).__mro__):
+        raise InvalidInputError(
+            f"a {type(optimizer).__name__} exchanges weights within its step, which cannot be replayed; "
+            "use a plain optimizer, with `fully_shard` to shard its state"
+        )
     return optimizer
 
 
@@ -33,39 +40,61 @@ def _inner_model(model: Any) -> nn.Module:
 
 
 def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 class Live:
-    """Looks at the objects as they are now. Make another once their parameters may have changed."""
+    """Looks at the objects as they are now. Make another once their parameters may have changed.
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+    Of a DTensor, its states and gradients hold this rank's shard.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None, before: "Live | None" = None) -> None:
         self.model, self.optimizer = _inner_model(model), optimizer and inner_optimizer(optimizer)
+        if not before:
+            shards.reshard(self.model)
         self.weights: dict[str, torch.Tensor] = {_plain(name): each for name, each in self.model.named_parameters()}
-        self._names = {id(each): name for name, each in self.weights.items()}
+        # From a forward pass to the next backward pass, FSDP shows whole weights in place of the optimizer's.
+        self.sharded: dict[str, torch.Tensor] = (
+            before.sharded if before else {name: each for name, each in self.weights.items() if shards.is_dtensor(each)}
+        )
+        self._names = {id(each): name for name, each in (*self.weights.items(), *self.sharded.items())}
+        self.weights |= self.sharded
         for number, group in enumerate(self._groups):
             for place, loose in enumerate(group["params"]):
                 if id(loose) not in self._names:
                     name = self._names[id(loose)] = f"{LOOSE}{number}.{place}"
                     self.weights[name] = loose
-        self._entries = self.model.state_dict(keep_vars=True)
+        entries = _own_state(self.model) if self.sharded else self.model.state_dict(keep_vars=True).items()
+        self._entries = {_plain(name): each for name, each in entries}
+        self.buffers = {name: each for name, each in self._entries.items() if id(each) not in self._names}
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return self.optimizer.param_groups if self.optimizer else []
 
+    def moments(self) -> dict[str, Any]:
+        """The optimizer's own state, by weight."""
+        state = self.optimizer.state if self.optimizer else {}
+        return {name: found for name, each in self.weights.items() if (found := state.get(each))}
+
     def state(self) -> State:
-        moments = self.optimizer.state if self.optimizer else {}
-        return {
-            "weights": self.weights,
-            "buffers": {_plain(name): each for name, each in self._entries.items() if id(each) not in self._names},
-            "optimizer": {name: moments[each] for name, each in self.weights.items() if moments.get(each)},
-        }
+        weights, buffers, moments = self.weights, self.buffers, self.moments()
+        if self.sharded:
+            moments = {name: shards.local_state(each, weights[name], name) for name, each in moments.items()}
+            weights, buffers = (
+                {name: shards.local(each) for name, each in part.items()} for part in (weights, buffers)
+            )
+        return {"weights": weights, "buffers": buffers, "optimizer": moments}
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """Those that the optimizer sees or, without one, all."""
         own = {id(each) for group in self._groups for each in group["params"]} if self.optimizer else self._names
-        return {name: each.grad for name, each in self.weights.items() if each.grad is not None and id(each) in own}
+        return {
+            name: shards.local_like(each.grad, each, f"the gradient of {name!r}") if self.sharded else each.grad
+            for name, each in self.weights.items()
+            if each.grad is not None and id(each) in own
+        }
 
     def groups(self) -> list[dict[str, Any]]:
         """`param_groups`, with the names of the parameters in one string; see `members`."""
@@ -76,7 +105,7 @@ class Live:
 
     def aliases(self) -> dict[str, str]:
         """For each further name of a tied weight, its first."""
-        named = ((_plain(name), self._names.get(id(each))) for name, each in self._entries.items())
+        named = ((name, self._names.get(id(each))) for name, each in self._entries.items())
         return {name: first for name, first in named if first and first != name}
 
     def check_fits(self, state: State, where: str) -> None:
@@ -88,15 +117,28 @@ class Live:
                 if here != there and (self.optimizer or not name.startswith(LOOSE)):
                     raise InvalidInputError(f"{name!r} is {here} in the model, but {there} in {where}")
 
+    def check_shards(self, recorded: Mapping[str, Shard], where: str) -> None:
+        """Under another mesh, a shard of the same shape may lie elsewhere."""
+        for name, tensor in (self.weights | self.buffers).items():
+            if shards.is_dtensor(tensor) and (here := shards.shard_of(tensor, name)) != recorded.get(name):
+                raise InvalidInputError(
+                    f"this rank's shard of {name!r} begins at {list(here.offset)} of {list(here.whole)}, and that of "
+                    f"{where} does not; shard the model as it was when it was recorded"
+                )
+
     def load_model(self, state: State) -> None:
+        entries = self.model.state_dict(keep_vars=True)
         with torch.no_grad():
             for name, weight in self.weights.items():
-                weight.copy_(state["weights"][name])
-        buffers = {name: state["buffers"][_plain(name)] for name in self._entries if _plain(name) in state["buffers"]}
-        self._entries.update(buffers)
-        self.model.load_state_dict(self._entries)
+                shards.local(weight).copy_(state["weights"][name])
+        for name, buffer in entries.items():
+            if _plain(name) in state["buffers"]:
+                entries[name] = shards.spread_like(state["buffers"][_plain(name)], buffer)
+        self.model.load_state_dict(entries)
 
-    def load_optimizer(self, moments: Mapping[str, Any], groups: list[dict[str, Any]]) -> None:
+    def load_optimizer(
+        self, moments: Mapping[str, Any], groups: list[dict[str, Any]], sharded_state: Collection[str]
+    ) -> None:
         """Not by `load_state_dict`, which casts the state to each parameter's dtype."""
         if not self.optimizer:
             return
@@ -107,7 +149,22 @@ class Live:
             group["params"][:] = [self.weights[name] for name in members(recorded)]
             group.update({key: value for key, value in recorded.items() if key != "params"})
             for name in set(members(recorded)) & set(moments):
-                self.optimizer.state[self.weights[name]] = placed_state(moments[name], self.weights[name], group)
+                weight = self.weights[name]
+                state = self.optimizer.state[weight] = placed_state(moments[name], shards.local(weight), group)
+                for key in sharded_state:
+                    if key in state:
+                        state[key] = shards.spread_like(state[key], weight)
+
+
+def _own_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The items of `state_dict`, without its hooks: FSDP's frees the whole weights, which costs another all-gather."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        own: dict[str, Any] = module._parameters | module._buffers
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            own["_extra_state"] = module.get_extra_state()
+        for name, each in own.items():
+            if name not in module._non_persistent_buffers_set and (each is not None or name == "_extra_state"):
+                yield f"{path}.{name}" if path else name, each
 
 
 def members(group: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -17,20 +17,28 @@ from gradstore.recording.capture import Captured, capture
 from gradstore.recording.plain import keywords
 from gradstore.recording.recorder import Options, Recorder
 from gradstore.store import Store
-from gradstore.tensorlogic.recorded import BACKWARD, LOSS_SCALE, pack_backward
+from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, Rank, pack_backward
+from gradstore.torch import shards
 from gradstore.torch.backward import BackwardNorms
 from gradstore.torch.live import Live, inner_optimizer, storable
+from gradstore.torch.local import LocalGradients
+from gradstore.torch.ranks import Ranks, check_ranks, team_of, warn_if_one_of_several
 from gradstore.torch.rules import TorchRules, class_name, layout_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class TorchOptions(Options):
     backward: bool = False
+    ranks: Ranks = "auto"
+    group: Any = None
+    rank_fingerprints: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.backward, bool):
-            raise InvalidInputError(f"backward must be True or False, not {self.backward!r}")
+        check_ranks(self.ranks)
+        for name in ("backward", "rank_fingerprints"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InvalidInputError(f"{name} must be True or False, not {value!r}")
 
 
 def record(
@@ -41,6 +49,8 @@ def record(
     Options: `codec`, `snapshot_every`, `extra`, `start_step`, `rewind`, `every`, `names`, `window` and
     `queue_bytes`. With `scaler`, a step that this GradScaler skips gets a version too. With `backward=True`, each
     gradient is also measured during the backward pass, so that `scan` can name the layer in which a NaN began.
+
+    Under DDP and FSDP2 every rank makes this call; docs/distributed.md has `ranks`, `group` and `rank_fingerprints`.
     """
     return TorchRecorder(store, ref, model, inner_optimizer(optimizer), scaler, keywords(TorchOptions, options))
 
@@ -51,18 +61,24 @@ class TorchRecorder(Recorder):
     def __init__(
         self, store: Store, ref: str, model: nn.Module, optimizer: Optimizer, scaler: Any, options: TorchOptions
     ) -> None:
+        team = team_of(model, options.ranks, options.group)
+        if not team and options.ranks == "auto":
+            warn_if_one_of_several(ref)
         self._model, self._optimizer, self._live = model, optimizer, Live(model, optimizer)
         self._outermost: FrameType | None = None
         self._calls: list[dict[str, Any]] = []
         self._has_begun = self._saw_backward = self._overflowed = False
         self._scaler, self._backward = scaler, BackwardNorms() if options.backward else None
-        super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options)
+        self._local = LocalGradients(self._is_measured) if options.rank_fingerprints else None
+        super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options, team and team.rank(ref))
 
         self._hooks = hooks = ExitStack()
         hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
         after = hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
         # First among its kind, since the others may edit the weights.
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+        if self._local:
+            hooks.enter_context(self._local.attached(self._live))
         self._hooked: set[torch.Tensor] = set()
         self._hook_weights()
         if scaler is not None:
@@ -91,11 +107,16 @@ class TorchRecorder(Recorder):
             if weight.requires_grad and weight.is_leaf and weight not in self._hooked:
                 self._hooked.add(weight)
                 self._hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._note_backward, name)))
+                if self._local:
+                    self._local.hook(name, weight)
+
+    def _is_measured(self, name: str) -> bool:
+        return (self._chosen is None or name in self._chosen) and self._is_recorded(self.step + 1)
 
     def _note_backward(self, name: str, weight: torch.Tensor) -> None:
         self._saw_backward = True
-        if self._backward and (self._chosen is None or name in self._chosen) and self._is_recorded(self.step + 1):
-            self._backward.note(name, weight.grad)
+        if self._backward and self._is_measured(name):
+            self._backward.note(name, shards.local(weight.grad))
 
     def _before_step(self, _optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         # A subclass's `super().step()` fires the hooks again. A count would go wrong after an exception.
@@ -117,11 +138,11 @@ class TorchRecorder(Recorder):
 
         def watched() -> Any:
             loss = closure()
-            call = {"loss": loss if isinstance(loss, torch.Tensor | float) else None}
+            call = {"loss": shards.local(loss) if isinstance(loss, torch.Tensor | float) else None}
             if not self._has_begun:
                 self._begin_now(called=True)
             elif self._current:
-                call["gradients"] = self._only_chosen(self._live.gradients())  # type: ignore[assignment]
+                call["gradients"] = self._kept(self._live.gradients())
             if self._current:
                 self._calls.append(capture(call, "what the closure gave").value)
             return loss
@@ -136,7 +157,7 @@ class TorchRecorder(Recorder):
             self._end_now(self._overflowed)
 
     def _begin_now(self, called: bool) -> None:
-        self._live = live = Live(self._model, self._optimizer)
+        self._live = live = self._look()
         settings = {"called": called, "groups": live.groups()}
         # A fused optimizer gets these from GradScaler, and unscales or skips by itself.
         settings |= {
@@ -161,9 +182,24 @@ class TorchRecorder(Recorder):
             self._current.meta[LOSS_SCALE] = scale
         if self._current and norms:
             self._current.attach(BACKWARD, Captured(pack_backward(norms), 0))
+        if self._local and (passes := self._local.take()) and self._current:
+            self._current.attach(LOCAL, Captured(passes, 0))
+
+    def _look(self) -> Live:
+        return Live(self._model, self._optimizer, self._live)
+
+    def _rank_now(self) -> Rank | None:
+        if not self._rank or not self._live.sharded:
+            return self._rank
+        tensors, moments = self._live.weights | self._live.buffers, self._live.moments().values()
+        return replace(
+            self._rank,
+            shards={name: shards.shard_of(each, name) for name, each in tensors.items() if shards.is_dtensor(each)},
+            sharded_state=tuple(sorted({key for state in moments for key in state if shards.is_dtensor(state[key])})),
+        )
 
     def _environment(self) -> dict[str, Any]:
-        layouts = {name: layout_of(weight) for name, weight in self._live.weights.items()}
+        layouts = {name: layout_of(shards.local(weight)) for name, weight in self._live.weights.items()}
         defaults = storable(self._optimizer.defaults)
         return {
             "optimizer": class_name(self._optimizer),
@@ -173,17 +209,17 @@ class TorchRecorder(Recorder):
             "threads": torch.get_num_threads(),
             "layouts": {name: layout for name, layout in layouts.items() if layout != ("cpu", None)},
             "aliases": self._live.aliases(),
-        }
+        } | ({"shards": True} if self._live.sharded else {})
 
     def _random_state(self) -> dict[str, Any]:
         cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         return super()._random_state() | {"torch": torch.get_rng_state(), "cuda": cuda}
 
     def _next_settings(self) -> Any:
-        return {"groups": Live(self._model, self._optimizer).groups()}
+        return {"groups": self._look().groups()}
 
     def _edits_now(self) -> dict[str, Any]:
-        return self._edits(Live(self._model, self._optimizer).state())
+        return self._edits(self._look().state())
 
     def _is_update_near(self) -> bool:
         return self._saw_backward

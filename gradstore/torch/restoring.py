@@ -1,6 +1,7 @@
 """Restore and audit a PyTorch run."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,12 +12,20 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.walk import Progress
 from gradstore.recording import extras, run
-from gradstore.recording.auditing import AuditReport, Checks, audit_run
+from gradstore.recording import ranks as by_rank
+from gradstore.recording.auditing import AuditReport, Checks
 from gradstore.recording.plain import keywords
-from gradstore.recording.restoring import Restored, random_state_at, rebuild, resume_data
+from gradstore.recording.restoring import Restored, random_state_at, resume_data
 from gradstore.store import Store
+from gradstore.tensorlogic.analysis.gathering import Part, assemble
+from gradstore.tensorlogic.analysis.ranks import rank_of, shard_members
+from gradstore.tensorlogic.recorded import Rank
+from gradstore.torch import shards
 from gradstore.torch.live import LOOSE, Live, members
+from gradstore.torch.ranks import Ranks, is_running, team_in, team_of
 from gradstore.torch.rules import OptimizerLike, TorchRules, class_name
+
+_MODEL_PARTS: tuple[Part, ...] = ("weights", "buffers")
 
 
 def restore(
@@ -29,14 +38,60 @@ def restore(
     rng: bool = True,
     approximate: bool = False,
     progress: Progress | None = None,
+    ranks: Ranks = "auto",
+    group: Any = None,
 ) -> Restored:
     """Put `model` and `optimizer` into their state just after a step. If that cannot be done, neither is touched.
 
     With `extra`, it is the state that the next iteration starts from. Where the step keeps the state of the
     global random generators, they are set too, unless `rng` is false.
+
+    In a run of several ranks, each gets its own state. For a sharded model every rank must make this call.
     """
+    team, live = team_of(model, ranks, group), Live(model, optimizer)
+
+    def prepare(own: Revision) -> _Plan:
+        return _plan(store, own, live, extra, approximate, progress)
+
+    if team and team.sharded:
+        number, world = team.number, team.world
+        plan, found = team.together(
+            lambda: prepare(by_rank.own_shards(store, revision, number, world)),
+            lambda plan: (plan.restored.step, plan.rank and plan.rank.launch),
+        )
+        by_rank.check_same_step(revision, found)
+    else:
+        if not team and ranks != "single" and is_running():  # DDP may wrap the model only after this
+            team = team_in(group, sharded=False)
+        plan = prepare(by_rank.own_replica(store, revision, *(team[:2] if team else (0, 1))))
+
+    live.load_model(plan.restored.state)
+    live.load_optimizer(plan.restored.state["optimizer"], plan.groups, plan.rank.sharded_state if plan.rank else ())
+    extras.load_extras(extras.named_extras(extra), plan.extras)
+    if rng and (generators := plan.generators):
+        extras.set_random_state(generators)
+        torch.set_rng_state(torch.from_numpy(generators["torch"]))
+        if generators["cuda"] is not None and torch.cuda.is_available():
+            torch.cuda.set_rng_state(torch.from_numpy(generators["cuda"]))
+    return plan.restored
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All that a restore will load, read and checked."""
+
+    restored: Restored
+    groups: list[dict[str, Any]]
+    extras: dict[str, Any]
+    generators: dict[str, Any] | None
+    rank: Rank | None
+
+
+def _plan(
+    store: Store, revision: Revision, live: Live, extra: extras.Extra, approximate: bool, progress: Progress | None
+) -> _Plan:
     version, where = run.recorded(store, revision), label(revision)
-    live, rules, objects = Live(model, optimizer), TorchRules(optimizer), extras.named_extras(extra)
+    rules, objects = TorchRules(live.optimizer), extras.named_extras(extra)
     environment = run.environment_at(store, version)
     rules.update_in(environment)
     if live.optimizer and not rules.same_class(class_name(live.optimizer), environment["optimizer"]):
@@ -45,27 +100,18 @@ def restore(
         )
     is_root = run.SETTINGS not in version.attachments
     resume = resume_data(store, revision, list(objects), rules) if extra is not None or is_root else None
-    restored = rebuild(store, revision, rules, approximate, progress)
-    state = restored.state
+    restored = by_rank.rebuild_own(store, revision, rules, approximate, progress)
     if resume:
-        state["weights"] |= resume["edits"]
+        restored.state["weights"] |= resume["edits"]
     settings = (
         resume["settings"]
         if resume
         else store.get(version, attachment=run.SETTINGS, names="given/*", framework="torch")["given"]
     )
-    live.check_fits(state, where)
-
-    live.load_model(state)
-    live.load_optimizer(state["optimizer"], settings["groups"])
-    if resume:
-        extras.load_extras(objects, resume["extra"])
-    if rng and (generators := random_state_at(store, version)):
-        extras.set_random_state(generators)
-        torch.set_rng_state(torch.from_numpy(generators["torch"]))
-        if generators["cuda"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.from_numpy(generators["cuda"]))
-    return restored
+    rank = rank_of(store, version)
+    live.check_fits(restored.state, where)
+    live.check_shards(rank.shards if rank else {}, where)
+    return _Plan(restored, settings["groups"], resume["extra"] if resume else {}, random_state_at(store, version), rank)
 
 
 def weights_at(
@@ -76,11 +122,25 @@ def weights_at(
     approximate: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """The model's `state_dict` just after a step, without the model's code."""
-    state = rebuild(store, revision, TorchRules(optimizer), approximate, progress).state
-    aliases = run.environment_at(store, run.recorded(store, revision)).get("aliases", {})
-    weights = {name: each for name, each in state["weights"].items() if not name.startswith(LOOSE)}
-    return weights | {name: weights[first] for name, first in aliases.items()} | dict(state["buffers"])
+    """The model's `state_dict` just after a step, without the model's code; of a sharded run, with whole tensors."""
+
+    def rebuilt(own: Revision) -> run.State:
+        return by_rank.rebuild_own(store, own, TorchRules(optimizer), approximate, progress).state
+
+    if found := shard_members(store, revision):
+        states, versions = [(each.rank, rebuilt(each.where)) for each in found], [each.version for each in found]
+        weights, buffers = (
+            assemble([(rank, state[part]) for rank, state in states], part, label(revision), "torch")
+            for part in _MODEL_PARTS
+        )
+    else:
+        state, versions = rebuilt(revision), [run.recorded(store, revision)]
+        weights, buffers = state["weights"], state["buffers"]
+    aliases = {
+        name: first for each in versions for name, first in run.environment_at(store, each).get("aliases", {}).items()
+    }
+    weights = {name: each for name, each in weights.items() if not name.startswith(LOOSE)}
+    return weights | {name: weights[first] for name, first in aliases.items()} | dict(buffers)
 
 
 def audit(
@@ -97,6 +157,8 @@ def audit(
     `recompute(model, step)` gets `model` as it was before that step, and runs the step's backward pass on your
     data. An optimizer outside `torch.optim` must be passed, as its class or an instance.
     Checks: `tolerance`, `allow_edits`, `sample` and `progress`.
+
+    A sharded run is audited rank by rank; of a replica, rank 0's run is audited, and the replica held against it.
     """
     if (model is None) != (recompute is None):
         raise InvalidInputError("recompute= and model= go together: the model is loaded with each step's weights")
@@ -113,6 +175,8 @@ def audit(
         groups = store.get(f"{label(revision)}@{step}", attachment=run.SETTINGS, names="given/*")["given"]["groups"]
         trained = {name for group in groups for name in members(group)}
         found = given if isinstance(given, Mapping) else {name: each.grad for name, each in live.weights.items()}
-        return {name: each for name, each in found.items() if each is not None and name in trained}
+        return {name: shards.local(each) for name, each in found.items() if each is not None and name in trained}
 
-    return audit_run(store, revision, TorchRules(optimizer), recompute and gradients, keywords(Checks, checks))
+    return by_rank.audit_ranks(
+        store, revision, TorchRules(optimizer), recompute and gradients, keywords(Checks, checks)
+    )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradstore.errors import InvalidInputError
+from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.recording.run import Rules, State, Update
 from gradstore.torch.live import inner_optimizer, members, placed, placed_state
 
@@ -23,6 +23,7 @@ _KNOWN: dict[str, type[Optimizer]] = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
 }
+_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def class_name(optimizer: Optimizer) -> str:
@@ -66,6 +67,8 @@ class TorchRules(Rules):
     def _step(self, environment: Mapping[str, Any], state: State, gradients: dict[str, Any], settings: Any) -> State:
         if not settings["called"]:
             return state
+        if environment.get("shards") and (kind := environment["optimizer"].rpartition(".")[2]) in _NOT_ELEMENTWISE:
+            raise NoPayloadError(f"{kind} updates a shard from the other ranks' shards too")
         weights, moments = state["weights"], state["optimizer"]
         names = [name for group in settings["groups"] for name in members(group)]
         for name in names:

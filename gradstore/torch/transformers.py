@@ -14,10 +14,11 @@ class GradStoreCallback(Recording, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if state.is_world_process_zero:
-            scaler = getattr(objects["optimizer"], "scaler", None)
-            extra = {name: each for name, each in (("scheduler", objects["lr_scheduler"]), ("scaler", scaler)) if each}
-            self._start(objects["model"], objects["optimizer"], state.global_step, scaler, extra)
+        scaler = getattr(objects["optimizer"], "scaler", None)
+        extra = {name: each for name, each in (("scheduler", objects["lr_scheduler"]), ("scaler", scaler)) if each}
+        self._start(
+            objects["model"], objects["optimizer"], state.global_step, scaler, extra, state.is_world_process_zero
+        )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._catch_up(state.global_step)

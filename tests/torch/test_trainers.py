@@ -10,7 +10,8 @@ from gradstore import tensorlogic as tl
 from gradstore.torch import audit, weights_at
 from gradstore.torch.lightning import GradStoreCallback as LightningCallback
 from gradstore.torch.transformers import GradStoreCallback as TrainerCallback
-from tests.torch.loops import assert_equal_bits, deep_network, network
+from tests.torch.loops import assert_equal_bits, deep_network
+from tests.torch.regression import Regression
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -44,21 +45,6 @@ def test_hugging_faces_trainer_is_recorded_and_resumes_from_its_own_checkpoint(s
     fine_tune(store, tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-10"))
     assert store.info("run").history_digest == history
     assert audit(store, "run").ok
-
-
-class Regression(lightning.LightningModule):
-    def __init__(self, fail_at=None):
-        super().__init__()
-        self.net, self.fail_at = network(), fail_at
-
-    def training_step(self, x, _):
-        if self.global_step == self.fail_at:
-            raise ZeroDivisionError
-        return (self.net(x) - x[:, :3]).square().mean()
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3), "interval": "step"}]
 
 
 def fit(store, folder, model, steps, checkpoint=None):
