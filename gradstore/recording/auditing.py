@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from gradstore.errors import GradStoreError, InvalidInputError, NoPayloadError
@@ -71,27 +72,42 @@ Recompute = Callable[[State, int], dict[str, Any]]
 def audit_run(
     store: Store, revision: Revision, rules: Rules, recompute: Recompute | None, checks: Checks
 ) -> AuditReport:
+    run.check_store(store)
     if problems := store.verify(revision, deep=True).problems:
         return AuditReport(str(problems[0]), problems[0].step, problems[0].tensor, "damage")
-    last = first = run.recorded(store, revision)
-    for version in store.log(last):
-        first = version if run.SNAPSHOT in version.attachments else first
-    if run.SNAPSHOT not in first.attachments:
-        raise NoPayloadError(f"no snapshot comes before {label(revision)}")
-    auditor = _Auditor(Follower(store, first, rules), rules, recompute, checks)
+    last = run.recorded(store, revision)
+    if not (stretches := _stretches(store, last)):
+        raise NoPayloadError(f"no snapshot that has not expired comes before {label(revision)}")
+    first = stretches[0][0]
+    auditor = _Auditor(store, rules, recompute, checks, last.step - first.step)
     step = tensor = kind = None
     try:
-        auditor.follow(last, _sampled(range(first.step + 1, last.step + 1), checks.sample, recompute is not None))
+        auditor.follow(stretches, _sampled(range(first.step + 1, last.step + 1), checks.sample, recompute is not None))
         how = "bit for bit" if auditor.exact else f"within {checks.tolerance:g}"
         message = f"steps {first.step} to {last.step} follow from each other {how}"
+        message += "; the steps before them have expired, and are not checked" * bool(first.parents)
     except _Failure as failure:
         step, tensor, kind, cause = failure.args
         message = f"step {step} does not follow: {cause}"
     except NoPayloadError as error:
-        raise NoPayloadError(f"{label(revision)} cannot be audited: {str(error).partition(';')[0]}") from None
+        cause = run.cause_of(error, *(end for _, end in stretches))
+        raise NoPayloadError(f"{label(revision)} cannot be audited: {cause}") from None
     return AuditReport(
         message, step, tensor, kind, auditor.replayed, auditor.recomputed, auditor.exact, tuple(auditor.edited)
     )
+
+
+def _stretches(store: Store, last: Version) -> list[tuple[Version, Version]]:
+    """The first and last version of each part that was recorded without a gap, back to what has expired."""
+    stretches: list[tuple[Version, Version]] = []
+    first = end = None
+    for version in takewhile(lambda each: not each.expired, store.log(last)):
+        end = end or version
+        first = version if run.SNAPSHOT in version.attachments else first
+        if first is version and run.SETTINGS not in version.attachments:
+            stretches.append((version, end))
+            first = end = None
+    return ([(first, end)] if first and end else []) + stretches[::-1]
 
 
 def _sampled(steps: range, sample: int | Collection[int] | None, can_recompute: bool) -> Container[int]:
@@ -107,14 +123,25 @@ def _sampled(steps: range, sample: int | Collection[int] | None, can_recompute: 
 
 
 class _Auditor:
-    def __init__(self, follower: Follower, rules: Rules, recompute: Recompute | None, checks: Checks) -> None:
-        self._follower, self._rules, self._recompute, self._checks = follower, rules, recompute, checks
+    _follower: Follower
+
+    def __init__(self, store: Store, rules: Rules, recompute: Recompute | None, checks: Checks, total: int) -> None:
+        self._store, self._rules, self._recompute, self._checks, self._total = store, rules, recompute, checks, total
         self.replayed = self.recomputed = 0
         self.exact = True
         self.edited: list[int] = []
 
-    def follow(self, last: Version, sampled: Container[int]) -> None:
-        follower, total = self._follower, last.step - self._follower.version.step
+    def follow(self, stretches: list[tuple[Version, Version]], sampled: Container[int]) -> None:
+        for number, (first, last) in enumerate(stretches):
+            if number:
+                self.edited.append(first.step)
+                if not self._checks.allow_edits:
+                    cause = f"recording broke off after step {stretches[number - 1][1].step}, and began anew here"
+                    raise _Failure(first.step, None, "edit", cause)
+            self._follow(first, last, sampled)
+
+    def _follow(self, first: Version, last: Version, sampled: Container[int]) -> None:
+        self._follower = follower = Follower(self._store, first, self._rules)
         self._check_snapshot_marks()
         for version, gradients in follower.steps_to(last):
             if edited := follower.apply_edits(version):
@@ -132,7 +159,7 @@ class _Auditor:
                 self._check_snapshot(version)
             self.replayed += 1
             if self._checks.progress:
-                self._checks.progress(self.replayed, total)
+                self._checks.progress(self.replayed, self._total)
 
     def _update(self, version: Version, gradients: dict[str, Any]) -> None:
         try:

@@ -1,5 +1,6 @@
 """Copy a live value, so that training may go on while it is written."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,12 +30,16 @@ class Captured(NamedTuple):
     nbytes: int
 
 
-def hook_threads() -> int:
+Spread = Callable[[list[Job]], None]
+"""Does jobs on several threads, while the training thread waits."""
+
+
+def on_spare_cores(jobs: list[Job]) -> None:
     """Half of the cores: the framework's own threads go on spinning on the others after each of its operations."""
-    return max(default_threads() // 2, 1)
+    run(jobs, max(default_threads() // 2, 1))
 
 
-def capture(value: Any, what: str, fingerprint: bool = False) -> Captured:
+def capture(value: Any, what: str, fingerprint: bool = False, spread: Spread = on_spare_cores) -> Captured:
     """Whatever cannot be stored is refused now, in the training thread.
 
     With `fingerprint`, a dense tensor in this machine's memory is described where it lies, and never copied.
@@ -57,7 +62,7 @@ def capture(value: Any, what: str, fingerprint: bool = False) -> Captured:
             matrices = [allocator.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
             jobs.append(Job(specs[0].nbytes, partial(_copy, source, matrices)))
             leaves[name] = Source(source.form, partial(_arrays, matrices, specs))
-        run(jobs, hook_threads())
+        spread(jobs)
         return Captured(schema.build(leaves), nbytes)
 
 

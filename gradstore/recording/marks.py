@@ -12,7 +12,7 @@ from xxhash import xxh3_128_intdigest as _checksum_of
 
 from gradstore.codecs.lossless.probes import positions
 from gradstore.ipld import dagcbor
-from gradstore.recording.capture import hook_threads
+from gradstore.recording.capture import Spread, on_spare_cores
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.arrays import dense_array
@@ -53,17 +53,19 @@ def unpack_marks(data: bytes) -> dict[str, Mark]:
     return {name: Mark(*mark) for name, mark in split_marks(data).items()}
 
 
-def take_marks(leaves: Mapping[str, Any]) -> dict[str, Mark]:
-    return _for_each(leaves, _mark, lambda leaf: Mark(digest := value_digest(leaf), b"", _checksum_of(digest)))
+def take_marks(leaves: Mapping[str, Any], spread: Spread = on_spare_cores) -> dict[str, Mark]:
+    return _for_each(leaves, _mark, lambda leaf: Mark(digest := value_digest(leaf), b"", _checksum_of(digest)), spread)
 
 
-def changed_since(marks: Mapping[str, Mark], leaves: Mapping[str, Any]) -> dict[str, Any]:
+def changed_since(marks: Mapping[str, Mark], leaves: Mapping[str, Any], spread: Spread) -> dict[str, Any]:
     """The leaves that `marks`, which `take_marks` gave, lack or no longer fit."""
-    checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)))
+    checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)), spread)
     return {name: leaf for name, leaf in leaves.items() if name not in marks or marks[name].checksum != checksums[name]}
 
 
-def _for_each(leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], other: Callable[[Any], T]) -> dict[str, T]:
+def _for_each(
+    leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], other: Callable[[Any], T], spread: Spread
+) -> dict[str, T]:
     results: dict[str, T] = {}
 
     def work(name: str, source: Source) -> None:
@@ -77,7 +79,7 @@ def _for_each(leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], othe
                 jobs.append(workers.Job(source.form.arrays[0].nbytes, partial(work, name, source)))
             else:
                 results[name] = other(leaf)
-        workers.run(jobs, hook_threads())
+        spread(jobs)
     return {name: results[name] for name in leaves}
 
 

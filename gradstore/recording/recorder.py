@@ -14,13 +14,14 @@ from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
 from gradstore.history.refs import check_name
 from gradstore.recording import extras, run
-from gradstore.recording.capture import Captured, capture
+from gradstore.recording.capture import Captured, capture, on_spare_cores
 from gradstore.recording.following import read_marks
 from gradstore.recording.logs import Logs
 from gradstore.recording.marks import Mark, changed_since, pack_marks, take_marks
 from gradstore.recording.resuming import replica_step, resume_point
 from gradstore.recording.run import Rules, State
 from gradstore.recording.writer import Queue, Step, Writer
+from gradstore.runtime.workers import Job
 from gradstore.store import Store
 from gradstore.tensorlogic.recorded import RANK, SKIPPED, Rank
 from gradstore.values.names import patterns_of, select
@@ -60,6 +61,7 @@ class Recorder:
     def __init__(
         self, store: Store, ref: str, state: State, rules: Rules, options: Options, rank: Rank | None = None
     ) -> None:
+        run.check_store(store)
         check_name(ref)
         self.ref = rank.ref(ref) if rank else ref
         """The ref that this process writes."""
@@ -114,19 +116,28 @@ class Recorder:
     def end_step(self) -> None:
         """Say that the loop's iteration ends here, so that the next starts from the extras and generators of now."""
         self._check_open()
-        self._early = {}
-        self._seal(with_resume=self._is_snapshot())
-        self._send()
+        self._logs.close_step()
+        if self._is_snapshot():  # another step stays in hand, since it may turn out to be the last
+            self._finish(with_resume=True)
 
     def flush(self) -> None:
-        """End the step, and wait until all steps so far are on disk."""
-        self.end_step()
+        """End the iteration, and wait until all steps so far are on disk. Training can be resumed from this one."""
+        self._check_open()
+        self._finish(with_resume=self._is_snapshot() or not self._is_update_near())
         self._queue.flush()
 
     def dump(self) -> str:
         """Store the gradients that `window=` holds, and return the ref that they are under."""
-        self.flush()
+        self._check_open()
+        self._finish(with_resume=self._is_snapshot())
+        self._queue.flush()
         return self._writer.dump()
+
+    def _finish(self, with_resume: bool) -> None:
+        if not self._is_update_near():
+            self._early = {}
+        self._seal(with_resume)
+        self._send()
 
     def close(self) -> None:
         """Detach and flush; harmless to repeat."""
@@ -169,14 +180,16 @@ class Recorder:
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
-            copied = capture(self._kept(gradients), "the gradients", self._options.codec == "fingerprint")
+            copied = capture(self._kept(gradients), "the gradients", self._options.codec == "fingerprint", self._spread)
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
             if edits := self._only_chosen(edits):
                 codec = "fingerprint" if self._is_replica else self._side_codec
                 self._current.attach(run.EDITS, capture(edits, "the weights"), codec=codec, chained=True)
 
-    def _end(self, state: State, skipped: bool = False, closure: list[Any] | None = None) -> None:
+    def _end(
+        self, state: State, skipped: bool = False, closure: list[Any] | None = None, is_break: bool = False
+    ) -> None:
         """`closure` is what further calls of a closure gave, already captured."""
         self.step += 1
         step, meta = self._current, self._logs.open_step()  # for a step that `every=` leaves out, logs are dropped
@@ -189,14 +202,16 @@ class Recorder:
             settings = {"given": self._settings, "whole": whole, "closure": closure or []}
             codec = {"closure/*/gradients/*": self._side_codec}
             step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
-            self._describe(step, state, marks_before.get("buffers", {}), self.step % self._options.snapshot_every == 0)
+            # No replay leads across a change that was made to the optimizer's state from outside.
+            snapshot = self.step % self._options.snapshot_every == 0 or (is_break and self._side_codec == "lossless")
+            self._describe(step, state, marks_before.get("buffers", {}), snapshot)
         self._send()
 
     def _describe(self, step: Step, state: State, before: Mapping[str, Mark], snapshot: bool) -> None:
         """Attach what there is to say of the state after the step."""
         buffers = state["buffers"]
         weights = state["weights"] if snapshot else self._only_chosen(state["weights"])
-        self._marks = {"weights": take_marks(weights), "buffers": take_marks(buffers)}
+        self._marks = {"weights": take_marks(weights, self._spread), "buffers": take_marks(buffers)}
         kept = self._marks | {"weights": self._only_chosen(self._marks["weights"])}
         marks = {part: pack_marks(kept[part]) for part in kept}
         step.attach(run.MARKS, Captured(marks, 0), chained=True)
@@ -222,7 +237,7 @@ class Recorder:
             for name, each in state["weights"].items()
             if self._chosen is None or name in known or name in self._chosen
         }
-        return changed_since(known, weights)
+        return changed_since(known, weights, self._spread)
 
     def _seal(self, with_resume: bool, edits: Mapping[str, Any] | None = None) -> None:
         self._send()
@@ -269,6 +284,9 @@ class Recorder:
 
     def _environment(self) -> dict[str, Any]:
         return {}
+
+    def _spread(self, jobs: list[Job]) -> None:
+        on_spare_cores(jobs)
 
     def _rank_now(self) -> Rank | None:
         return self._rank

@@ -30,6 +30,8 @@ def rebuild(
     snapshot = run.latest_with(store, target, run.SNAPSHOT)
     if not snapshot:
         raise NoPayloadError(f"no snapshot comes before {where}")
+    if snapshot.expired:
+        raise NoPayloadError(f"{where} cannot be restored: its snapshot, at step {snapshot.step}, has expired")
     follower = Follower(store, snapshot, rules)
     try:
         for version, gradients in follower.steps_to(target, approximate):
@@ -40,7 +42,7 @@ def rebuild(
     except NoPayloadError as error:
         if not approximate:
             raise NoPayloadError(
-                f"{where} cannot be restored exactly ({str(error).partition(';')[0]}); "
+                f"{where} cannot be restored exactly ({run.cause_of(error, target)}); "
                 f"restore the snapshot at step {snapshot.step}, or ask for an approximation"
             ) from None
     wrong = follower.deviations()

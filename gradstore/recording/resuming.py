@@ -23,6 +23,11 @@ def resume_point(
     """
     head = point = run.recorded(store, ref)
     if step is not None and step != head.step:
+        if not rewind and step > head.step:
+            raise ConflictError(
+                f"cannot resume {ref!r}: it is at step {head.step}, not {step}. To go on from step {head.step}, "
+                f"restore {ref!r} first. To go on from step {step}, with a gap, pass rewind=True"
+            )
         if not rewind:
             raise _conflict(ref, head, f"it is at step {head.step}, not {step}", step)
         if not (earlier := next((each for each in store.log(head) if each.step <= step), None)):

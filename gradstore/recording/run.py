@@ -1,17 +1,19 @@
 """How a run lies in a store, and what it takes to follow one. docs/format.md describes the attachments."""
 
 import platform
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from gradstore.errors import InvalidInputError
+from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.store import Store
 from gradstore.tensorlogic import recorded as layout
+from gradstore.tensorlogic.context import context_of
 from gradstore.values.frameworks import Framework
 
 SETTINGS, MARKS, EDITS, BUFFERS = layout.SETTINGS, layout.MARKS, layout.EDITS, layout.BUFFERS
@@ -57,11 +59,22 @@ def whole_state(state: Mapping[str, Any]) -> State:
     return whole
 
 
+def check_store(store: Store) -> None:
+    """A path is easily given in its place, since the trainers' callbacks take one."""
+    context_of(store)
+
+
 def recorded(store: Store, revision: Revision) -> Version:
+    check_store(store)
     version = next(store.log(revision))
     if MARKS not in version.attachments:
         raise InvalidInputError(f"{label(revision)} was not written by `record`, so it holds no training state")
     return version
+
+
+def cause_of(error: NoPayloadError, *ends: Version) -> str:
+    """Why a replay up to one of `ends` has stopped, without a way out that does not apply."""
+    return re.sub("|".join(f"{end}@" for end in ends), "step ", str(error).partition(";")[0])
 
 
 def latest_with(store: Store, version: Version, attachment: str) -> Version | None:

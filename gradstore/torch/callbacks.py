@@ -39,6 +39,11 @@ class Recording:
         while self.recorder and self.recorder.step < step:
             self.recorder.skip()
 
+    def _flush(self) -> None:
+        """When the trainer saves a checkpoint, so that a run which is killed can go on from that without a gap."""
+        if self.recorder:
+            self.recorder.flush()
+
     def close(self, error: BaseException | None = None) -> None:
         """Flush and detach. The trainer does this, unless it ends in an exception that it tells no callback of."""
         self.recorder = None

@@ -30,6 +30,9 @@ class GradStoreCallback(Recording, Callback):
         if self.recorder and isinstance(outputs, Mapping) and "loss" in outputs:
             self.recorder.log(loss=outputs["loss"])
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._flush()
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.close()
 

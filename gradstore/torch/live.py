@@ -114,8 +114,17 @@ class Live:
         for part in ("weights", "buffers"):
             for name in ours[part] | state[part]:
                 here, there = (_describe(each[part], name) for each in (ours, state))
+                if here != there and "missing" not in (here, there) and part == "buffers" and self._resizes(name):
+                    continue
                 if here != there and (self.optimizer or not name.startswith(LOOSE)):
                     raise InvalidInputError(f"{name!r} is {here} in the model, but {there} in {where}")
+
+    def _resizes(self, buffer: str) -> bool:
+        """Observers learn the shape of their buffers from their first input, or when they are loaded."""
+        owner = {_plain(f"{path}."): each for path, each in self.model.named_modules()}.get(
+            buffer.rpartition(".")[0] + "."
+        )
+        return any(kind.__module__.startswith("torch.ao.quantization.") for kind in type(owner).__mro__)
 
     def check_shards(self, recorded: Mapping[str, Shard], where: str) -> None:
         """Under another mesh, a shard of the same shape may lie elsewhere."""
@@ -145,6 +154,8 @@ class Live:
         del self._groups[len(groups) :]
         self._groups.extend(dict(self.optimizer.defaults, params=[]) for _ in groups[len(self._groups) :])
         self.optimizer.state.clear()
+        for weight in self.weights.values():  # or the next step would add to the gradients of other weights
+            weight.grad = None
         for group, recorded in zip(self._groups, groups, strict=True):
             group["params"][:] = [self.weights[name] for name in members(recorded)]
             group.update({key: value for key, value in recorded.items() if key != "params"})

@@ -1,6 +1,7 @@
 """Attach a recorder to a model and its optimizer. The hooks sit on the optimizer, so the model stays picklable."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -16,14 +17,17 @@ from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured, capture
 from gradstore.recording.plain import keywords
 from gradstore.recording.recorder import Options, Recorder
+from gradstore.runtime.workers import Job
 from gradstore.store import Store
 from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, Rank, pack_backward
-from gradstore.torch import shards
+from gradstore.torch import openmp, shards
 from gradstore.torch.backward import BackwardNorms
 from gradstore.torch.live import Live, inner_optimizer, storable
 from gradstore.torch.local import LocalGradients
 from gradstore.torch.ranks import Ranks, check_ranks, team_of, warn_if_one_of_several
 from gradstore.torch.rules import TorchRules, class_name, layout_of
+from gradstore.torch.scalers import watching
+from gradstore.torch.watch import StateWatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,14 +62,20 @@ def record(
 class TorchRecorder(Recorder):
     """What `record` returns."""
 
+    _rules: TorchRules
+
     def __init__(
         self, store: Store, ref: str, model: nn.Module, optimizer: Optimizer, scaler: Any, options: TorchOptions
     ) -> None:
+        if scaler is not None and not all(hasattr(scaler, each) for each in ("step", "get_scale", "is_enabled")):
+            raise InvalidInputError(f"scaler must be a GradScaler, not {scaler!r:.80}")
         team = team_of(model, options.ranks, options.group)
         if not team and options.ranks == "auto":
             warn_if_one_of_several(ref)
         self._model, self._optimizer, self._live = model, optimizer, Live(model, optimizer)
         self._outermost: FrameType | None = None
+        self._nested = 0
+        self._moments, self._is_break = StateWatch(self._live.moments()), False
         self._calls: list[dict[str, Any]] = []
         self._has_begun = self._saw_backward = self._overflowed = False
         self._scaler, self._backward = scaler, BackwardNorms() if options.backward else None
@@ -73,8 +83,9 @@ class TorchRecorder(Recorder):
         super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options, team and team.rank(ref))
 
         self._hooks = hooks = ExitStack()
-        hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
-        after = hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        # Where the step is compiled, the hooks must not be.
+        hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
+        after = hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
         # First among its kind, since the others may edit the weights.
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
         if self._local:
@@ -82,24 +93,18 @@ class TorchRecorder(Recorder):
         self._hooked: set[torch.Tensor] = set()
         self._hook_weights()
         if scaler is not None:
-            self._watch(scaler)
+            hooks.enter_context(watching(scaler, self._scaler_step))
 
     def skip(self) -> None:
         """Count a step at which the trainer left the optimizer out."""
         self._begin_now(called=False)
         self._end_now(skipped=True)
 
-    def _watch(self, scaler: Any) -> None:
-        original, own = scaler.step, vars(scaler).get("step")
-
-        def step(optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
-            before, result = self.step, original(optimizer, *arguments, **options)
-            if self.step == before and inner_optimizer(optimizer) is self._optimizer:
-                self.skip()
-            return result
-
-        scaler.step = step
-        self._hooks.callback(lambda: setattr(scaler, "step", own) if own else delattr(scaler, "step"))
+    def _scaler_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        before, result = self.step, step()
+        if self.step == before and inner_optimizer(optimizer) is self._optimizer:
+            self.skip()
+        return result
 
     def _hook_weights(self) -> None:
         """Again at each step, for those that have been added or unfrozen since."""
@@ -119,13 +124,14 @@ class TorchRecorder(Recorder):
             self._backward.note(name, shards.local(weight.grad))
 
     def _before_step(self, _optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        # A subclass's `super().step()` fires the hooks again. A count would go wrong after an exception.
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._outermost:
-            frame = frame.f_back
-        if frame:
+        # A subclass's `super().step()` fires the hooks again. A count alone would go wrong after an exception.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if self._outermost in frames:
+            self._nested += 1
             return None
-        self._outermost, self._calls, self._has_begun = sys._getframe(1), [], False
+        self._outermost = next(each for each in frames if not each.f_globals.get("__name__", "").startswith("torch._"))
+        self._rules.is_compiled = any(each.f_code.co_name == "compile_wrapper" for each in frames)
+        self._calls, self._has_begun, self._nested = [], False, 0
         if callable(closure := options.get("closure")):
             return arguments, options | {"closure": self._watching(closure)}
         if len(arguments) > 1 and callable(arguments[1]):
@@ -136,8 +142,8 @@ class TorchRecorder(Recorder):
     def _watching(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The gradients exist only once the closure has run, and LBFGS runs it many times."""
 
-        def watched() -> Any:
-            loss = closure()
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def note(loss: Any) -> Any:
             call = {"loss": shards.local(loss) if isinstance(loss, torch.Tensor | float) else None}
             if not self._has_begun:
                 self._begin_now(called=True)
@@ -147,10 +153,12 @@ class TorchRecorder(Recorder):
                 self._calls.append(capture(call, "what the closure gave").value)
             return loss
 
-        return watched
+        return lambda: note(closure())
 
     def _after_step(self, _optimizer: Optimizer, _arguments: object, _options: object) -> None:
-        if sys._getframe(1) is self._outermost:
+        if self._nested:
+            self._nested -= 1
+        elif self._outermost:
             self._outermost = None
             if not self._has_begun:  # it never called its closure
                 self._begin_now(called=False)
@@ -166,6 +174,7 @@ class TorchRecorder(Recorder):
             if (value := getattr(self._optimizer, key, None)) is not None
         }
         self._overflowed = bool(settings.get("found_inf", False))
+        self._is_break |= self._moments.has_changed(live.moments())
         self._begin(live.state(), live.gradients(), settings)
         self._has_begun = True
 
@@ -173,7 +182,8 @@ class TorchRecorder(Recorder):
         calls, self._calls, self._saw_backward = self._calls, [], False
         self._hook_weights()
         self._add_measures()
-        self._end(self._live.state(), skipped, calls)
+        is_break, self._is_break, self._moments = self._is_break, False, StateWatch(self._live.moments())
+        self._end(self._live.state(), skipped, calls, is_break)
 
     def _add_measures(self) -> None:
         scale = self._scaler.get_scale() if self._scaler is not None and self._scaler.is_enabled() else None
@@ -187,6 +197,10 @@ class TorchRecorder(Recorder):
 
     def _look(self) -> Live:
         return Live(self._model, self._optimizer, self._live)
+
+    def _spread(self, jobs: list[Job]) -> None:
+        if not (all(each.is_cpu for each in self._live.weights.values()) and openmp.run(jobs)):
+            super()._spread(jobs)
 
     def _rank_now(self) -> Rank | None:
         if not self._rank or not self._live.sharded:

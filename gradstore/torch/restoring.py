@@ -28,6 +28,7 @@ from gradstore.torch.rules import OptimizerLike, TorchRules, class_name
 _MODEL_PARTS: tuple[Part, ...] = ("weights", "buffers")
 
 
+@torch.inference_mode(False)  # or the optimizer could not update the state that it is given
 def restore(
     store: Store,
     revision: Revision,

@@ -38,6 +38,8 @@ class TorchRules(Rules):
 
     def __init__(self, optimizer: OptimizerLike) -> None:
         self._given = optimizer
+        self.is_compiled = False
+        """Whether `torch.compile` has the step in hand, which then rounds otherwise. A replay never does."""
         self._built: tuple[object, Optimizer] | None = None
 
     @staticmethod
@@ -47,7 +49,12 @@ class TorchRules(Rules):
 
     def machine(self) -> dict[str, Any]:
         gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
-        return {"torch": str(torch.__version__), "instruction set": torch.backends.cpu.get_cpu_capability(), "GPU": gpu}
+        return {
+            "torch": str(torch.__version__),
+            "instruction set": torch.backends.cpu.get_cpu_capability(),
+            "GPU": gpu,
+            "the step": "compiled" if self.is_compiled else "eager",
+        }
 
     def update_in(self, environment: Mapping[str, Any]) -> Update:
         if environment["framework"] != "torch":

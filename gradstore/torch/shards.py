@@ -17,7 +17,9 @@ def loaded(module: str, name: str) -> Any:
 
 
 def is_dtensor(value: object) -> bool:
-    return isinstance(value, loaded("torch.distributed.tensor", "DTensor"))
+    return type(value) not in (torch.Tensor, nn.Parameter) and isinstance(
+        value, loaded("torch.distributed.tensor", "DTensor")
+    )
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:

@@ -28,5 +28,8 @@ class GradStoreCallback(Recording, TrainerCallback):
         if self.recorder and "train_runtime" not in logs:  # the closing timings would change the last CID every time
             self.recorder.log(**logs)
 
+    def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._flush()
+
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self.close()

@@ -1,5 +1,6 @@
 """PyTorch tensors to stored arrays and back. Imported only once the user has imported or asked for torch."""
 
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ from gradstore.values.dtypes import DTYPES, Array, Spec
 from gradstore.values.forms import Form, Source, check_indices, points_outside
 from gradstore.values.words import from_words
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
 _PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 
 
@@ -85,9 +86,28 @@ def to_torch(form: Form, arrays: Sequence[Array]) -> torch.Tensor:
 
 def _bits(tensor: torch.Tensor) -> Array:
     """The tensor's elements as NumPy integers, which exist for every dtype; a view where it is on the CPU."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    integer = _INTEGERS.get(tensor.element_size(), tensor.dtype)
-    return tensor.view(integer).cpu().numpy()
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_cpu:
+        tensor = tensor.resolve_conj().resolve_neg().cpu()
+    if not tensor.numel() or tensor._is_zerotensor():
+        return np.zeros(tensor.shape, _INTEGERS[tensor.element_size()])
+    return np.asarray(_Memory(tensor))
+
+
+class _Memory:
+    """Lends NumPy a tensor's memory. After `Tensor.numpy` it could never be resized, as observers' buffers are."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, size, shape, strides = tensor, tensor.element_size(), tuple(tensor.shape), tensor.stride()
+        last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
+        if (last + 1) * size > tensor.untyped_storage().nbytes():
+            raise InvalidInputError(f"cannot store a tensor of shape {list(shape)}: its storage has been freed")
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": _INTEGERS[size],
+            "shape": shape,
+            "strides": tuple(size * each for each in strides),
+            "data": (tensor.data_ptr(), False),
+        }
 
 
 def _dtype(name: str) -> torch.dtype:

@@ -16,7 +16,7 @@ from tests.torch.regression import Regression
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def fine_tune(store, folder, **resume):
+def fine_tune(store, folder, *callbacks, **resume):
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
@@ -29,7 +29,9 @@ def fine_tune(store, folder, **resume):
         folder, max_steps=14, warmup_steps=3, per_device_train_batch_size=4, gradient_accumulation_steps=2,
         logging_steps=2, save_steps=5, use_cpu=True, report_to="none", disable_tqdm=True,
     )  # fmt: skip
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[TrainerCallback(store.path, "run")])
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=data, callbacks=[TrainerCallback(store.path, "run"), *callbacks]
+    )
     trainer.train(**resume)
     return trainer
 
@@ -71,6 +73,26 @@ def test_lightning_flushes_when_training_fails(store, tmp_path):
     with pytest.raises(ZeroDivisionError):
         fit(store, tmp_path, Regression(fail_at=5), 9)
     assert store.info("run").step == 5
+
+
+def test_a_checkpoints_step_is_on_disk_before_the_trainer_goes_on(store, tmp_path):
+    """Or a run that is killed just then could not be resumed without a gap."""
+    seen = []
+
+    class Hugging(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            seen.append(store.info("run").step)
+
+    fine_tune(store, tmp_path, Hugging())
+    assert (seen[5], seen[10]) == (5, 10)
+    store.drop("run")
+
+    class Saving(Regression):
+        def on_train_epoch_start(self):
+            seen.append(store.info("run").step)
+
+    fit(store, tmp_path, Saving(), 6)
+    assert seen[-2:] == [0, 4]
 
 
 def assert_skipped_and_traced(store, steps):

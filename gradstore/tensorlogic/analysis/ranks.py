@@ -53,6 +53,8 @@ def rank_of(store: Reader, version: Version) -> Rank | None:
 
 def any_rank(store: Reader, revision: R) -> R | str:
     """`revision` or, where only the ranks have a ref of its name, the same step of the lowest that is here."""
+    if not hasattr(store, "refs"):
+        raise InvalidInputError(f"expected a store, as `gradstore.open` gives it, not {store!r:.80}")
     name, place = split(revision)
     if name in store.refs:
         return revision
