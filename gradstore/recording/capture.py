@@ -1,5 +1,6 @@
 """Copy a live value, so that training may go on while it is written."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import Allocator
 from gradstore.runtime.pool import default_threads
 from gradstore.runtime.workers import Job, run
+from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.kept import Kept, KeptArray
 from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values.dtypes import Array, Spec
@@ -28,12 +30,16 @@ class Captured(NamedTuple):
     nbytes: int
 
 
-def hook_threads() -> int:
+Spread = Callable[[list[Job]], None]
+"""Does jobs on several threads, while the training thread waits."""
+
+
+def on_spare_cores(jobs: list[Job]) -> None:
     """Half of the cores: the framework's own threads go on spinning on the others after each of its operations."""
-    return max(default_threads() // 2, 1)
+    run(jobs, max(default_threads() // 2, 1))
 
 
-def capture(value: Any, what: str, fingerprint: bool = False) -> Captured:
+def capture(value: Any, what: str, fingerprint: bool = False, spread: Spread = on_spare_cores) -> Captured:
     """Whatever cannot be stored is refused now, in the training thread.
 
     With `fingerprint`, a dense tensor in this machine's memory is described where it lies, and never copied.
@@ -56,8 +62,19 @@ def capture(value: Any, what: str, fingerprint: bool = False) -> Captured:
             matrices = [allocator.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
             jobs.append(Job(specs[0].nbytes, partial(_copy, source, matrices)))
             leaves[name] = Source(source.form, partial(_arrays, matrices, specs))
-        run(jobs, hook_threads())
+        spread(jobs)
         return Captured(schema.build(leaves), nbytes)
+
+
+def fingerprint_of(tensor: Any, what: str) -> Any:
+    """A leaf for `put` that holds no values, wherever the tensor lies. A sparse one counts as dense."""
+    with no_fork():
+        [source] = flatten(tensor, what).tensors
+        if source.form.layout != "dense":
+            [source] = flatten(dense_array(source)).tensors
+        leaves: dict[str, Any] = {}
+        _describe(source, "", leaves)
+        return leaves[""]
 
 
 def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:

@@ -1,9 +1,10 @@
 """Attach a recorder to a model and its optimizer. The hooks sit on the optimizer, so the model stays picklable."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,21 +17,32 @@ from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured, capture
 from gradstore.recording.plain import keywords
 from gradstore.recording.recorder import Options, Recorder
+from gradstore.runtime.workers import Job
 from gradstore.store import Store
-from gradstore.tensorlogic.recorded import BACKWARD, LOSS_SCALE, pack_backward
+from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, Rank, pack_backward
+from gradstore.torch import openmp, shards
 from gradstore.torch.backward import BackwardNorms
 from gradstore.torch.live import Live, inner_optimizer, storable
+from gradstore.torch.local import LocalGradients
+from gradstore.torch.ranks import Ranks, check_ranks, team_of, warn_if_one_of_several
 from gradstore.torch.rules import TorchRules, class_name, layout_of
+from gradstore.torch.scalers import watching
+from gradstore.torch.watch import StateWatch
 
 
 @dataclass(frozen=True, kw_only=True)
 class TorchOptions(Options):
     backward: bool = False
+    ranks: Ranks = "auto"
+    group: Any = None
+    rank_fingerprints: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.backward, bool):
-            raise InvalidInputError(f"backward must be True or False, not {self.backward!r}")
+        check_ranks(self.ranks)
+        for name in ("backward", "rank_fingerprints"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InvalidInputError(f"{name} must be True or False, not {value!r}")
 
 
 def record(
@@ -41,6 +53,8 @@ def record(
     Options: `codec`, `snapshot_every`, `extra`, `start_step`, `rewind`, `every`, `names`, `window` and
     `queue_bytes`. With `scaler`, a step that this GradScaler skips gets a version too. With `backward=True`, each
     gradient is also measured during the backward pass, so that `scan` can name the layer in which a NaN began.
+
+    Under DDP and FSDP2 every rank makes this call; docs/distributed.md has `ranks`, `group` and `rank_fingerprints`.
     """
     return TorchRecorder(store, ref, model, inner_optimizer(optimizer), scaler, keywords(TorchOptions, options))
 
@@ -48,42 +62,49 @@ def record(
 class TorchRecorder(Recorder):
     """What `record` returns."""
 
+    _rules: TorchRules
+
     def __init__(
         self, store: Store, ref: str, model: nn.Module, optimizer: Optimizer, scaler: Any, options: TorchOptions
     ) -> None:
+        if scaler is not None and not all(hasattr(scaler, each) for each in ("step", "get_scale", "is_enabled")):
+            raise InvalidInputError(f"scaler must be a GradScaler, not {scaler!r:.80}")
+        team = team_of(model, options.ranks, options.group)
+        if not team and options.ranks == "auto":
+            warn_if_one_of_several(ref)
         self._model, self._optimizer, self._live = model, optimizer, Live(model, optimizer)
         self._outermost: FrameType | None = None
+        self._nested = 0
+        self._moments, self._is_break = StateWatch(self._live.moments()), False
         self._calls: list[dict[str, Any]] = []
         self._has_begun = self._saw_backward = self._overflowed = False
         self._scaler, self._backward = scaler, BackwardNorms() if options.backward else None
-        super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options)
+        self._local = LocalGradients(self._is_measured) if options.rank_fingerprints else None
+        super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options, team and team.rank(ref))
 
         self._hooks = hooks = ExitStack()
-        hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
-        after = hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        # Where the step is compiled, the hooks must not be.
+        hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
+        after = hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
         # First among its kind, since the others may edit the weights.
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+        if self._local:
+            hooks.enter_context(self._local.attached(self._live))
         self._hooked: set[torch.Tensor] = set()
         self._hook_weights()
         if scaler is not None:
-            self._watch(scaler)
+            hooks.enter_context(watching(scaler, self._scaler_step))
 
     def skip(self) -> None:
         """Count a step at which the trainer left the optimizer out."""
         self._begin_now(called=False)
         self._end_now(skipped=True)
 
-    def _watch(self, scaler: Any) -> None:
-        original, own = scaler.step, vars(scaler).get("step")
-
-        def step(optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
-            before, result = self.step, original(optimizer, *arguments, **options)
-            if self.step == before and inner_optimizer(optimizer) is self._optimizer:
-                self.skip()
-            return result
-
-        scaler.step = step
-        self._hooks.callback(lambda: setattr(scaler, "step", own) if own else delattr(scaler, "step"))
+    def _scaler_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
+        before, result = self.step, step()
+        if self.step == before and inner_optimizer(optimizer) is self._optimizer:
+            self.skip()
+        return result
 
     def _hook_weights(self) -> None:
         """Again at each step, for those that have been added or unfrozen since."""
@@ -91,20 +112,26 @@ class TorchRecorder(Recorder):
             if weight.requires_grad and weight.is_leaf and weight not in self._hooked:
                 self._hooked.add(weight)
                 self._hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._note_backward, name)))
+                if self._local:
+                    self._local.hook(name, weight)
+
+    def _is_measured(self, name: str) -> bool:
+        return (self._chosen is None or name in self._chosen) and self._is_recorded(self.step + 1)
 
     def _note_backward(self, name: str, weight: torch.Tensor) -> None:
         self._saw_backward = True
-        if self._backward and (self._chosen is None or name in self._chosen) and self._is_recorded(self.step + 1):
-            self._backward.note(name, weight.grad)
+        if self._backward and self._is_measured(name):
+            self._backward.note(name, shards.local(weight.grad))
 
     def _before_step(self, _optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        # A subclass's `super().step()` fires the hooks again. A count would go wrong after an exception.
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._outermost:
-            frame = frame.f_back
-        if frame:
+        # A subclass's `super().step()` fires the hooks again. A count alone would go wrong after an exception.
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        if self._outermost in frames:
+            self._nested += 1
             return None
-        self._outermost, self._calls, self._has_begun = sys._getframe(1), [], False
+        self._outermost = next(each for each in frames if not each.f_globals.get("__name__", "").startswith("torch._"))
+        self._rules.is_compiled = any(each.f_code.co_name == "compile_wrapper" for each in frames)
+        self._calls, self._has_begun, self._nested = [], False, 0
         if callable(closure := options.get("closure")):
             return arguments, options | {"closure": self._watching(closure)}
         if len(arguments) > 1 and callable(arguments[1]):
@@ -115,28 +142,30 @@ class TorchRecorder(Recorder):
     def _watching(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The gradients exist only once the closure has run, and LBFGS runs it many times."""
 
-        def watched() -> Any:
-            loss = closure()
-            call = {"loss": loss if isinstance(loss, torch.Tensor | float) else None}
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def note(loss: Any) -> Any:
+            call = {"loss": shards.local(loss) if isinstance(loss, torch.Tensor | float) else None}
             if not self._has_begun:
                 self._begin_now(called=True)
             elif self._current:
-                call["gradients"] = self._only_chosen(self._live.gradients())  # type: ignore[assignment]
+                call["gradients"] = self._kept(self._live.gradients())
             if self._current:
                 self._calls.append(capture(call, "what the closure gave").value)
             return loss
 
-        return watched
+        return lambda: note(closure())
 
     def _after_step(self, _optimizer: Optimizer, _arguments: object, _options: object) -> None:
-        if sys._getframe(1) is self._outermost:
+        if self._nested:
+            self._nested -= 1
+        elif self._outermost:
             self._outermost = None
             if not self._has_begun:  # it never called its closure
                 self._begin_now(called=False)
             self._end_now(self._overflowed)
 
     def _begin_now(self, called: bool) -> None:
-        self._live = live = Live(self._model, self._optimizer)
+        self._live = live = self._look()
         settings = {"called": called, "groups": live.groups()}
         # A fused optimizer gets these from GradScaler, and unscales or skips by itself.
         settings |= {
@@ -145,6 +174,7 @@ class TorchRecorder(Recorder):
             if (value := getattr(self._optimizer, key, None)) is not None
         }
         self._overflowed = bool(settings.get("found_inf", False))
+        self._is_break |= self._moments.has_changed(live.moments())
         self._begin(live.state(), live.gradients(), settings)
         self._has_begun = True
 
@@ -152,7 +182,8 @@ class TorchRecorder(Recorder):
         calls, self._calls, self._saw_backward = self._calls, [], False
         self._hook_weights()
         self._add_measures()
-        self._end(self._live.state(), skipped, calls)
+        is_break, self._is_break, self._moments = self._is_break, False, StateWatch(self._live.moments())
+        self._end(self._live.state(), skipped, calls, is_break)
 
     def _add_measures(self) -> None:
         scale = self._scaler.get_scale() if self._scaler is not None and self._scaler.is_enabled() else None
@@ -161,9 +192,28 @@ class TorchRecorder(Recorder):
             self._current.meta[LOSS_SCALE] = scale
         if self._current and norms:
             self._current.attach(BACKWARD, Captured(pack_backward(norms), 0))
+        if self._local and (passes := self._local.take()) and self._current:
+            self._current.attach(LOCAL, Captured(passes, 0))
+
+    def _look(self) -> Live:
+        return Live(self._model, self._optimizer, self._live)
+
+    def _spread(self, jobs: list[Job]) -> None:
+        if not (all(each.is_cpu for each in self._live.weights.values()) and openmp.run(jobs)):
+            super()._spread(jobs)
+
+    def _rank_now(self) -> Rank | None:
+        if not self._rank or not self._live.sharded:
+            return self._rank
+        tensors, moments = self._live.weights | self._live.buffers, self._live.moments().values()
+        return replace(
+            self._rank,
+            shards={name: shards.shard_of(each, name) for name, each in tensors.items() if shards.is_dtensor(each)},
+            sharded_state=tuple(sorted({key for state in moments for key in state if shards.is_dtensor(state[key])})),
+        )
 
     def _environment(self) -> dict[str, Any]:
-        layouts = {name: layout_of(weight) for name, weight in self._live.weights.items()}
+        layouts = {name: layout_of(shards.local(weight)) for name, weight in self._live.weights.items()}
         defaults = storable(self._optimizer.defaults)
         return {
             "optimizer": class_name(self._optimizer),
@@ -173,17 +223,17 @@ class TorchRecorder(Recorder):
             "threads": torch.get_num_threads(),
             "layouts": {name: layout for name, layout in layouts.items() if layout != ("cpu", None)},
             "aliases": self._live.aliases(),
-        }
+        } | ({"shards": True} if self._live.sharded else {})
 
     def _random_state(self) -> dict[str, Any]:
         cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         return super()._random_state() | {"torch": torch.get_rng_state(), "cuda": cuda}
 
     def _next_settings(self) -> Any:
-        return {"groups": Live(self._model, self._optimizer).groups()}
+        return {"groups": self._look().groups()}
 
     def _edits_now(self) -> dict[str, Any]:
-        return self._edits(Live(self._model, self._optimizer).state())
+        return self._edits(self._look().state())
 
     def _is_update_near(self) -> bool:
         return self._saw_backward

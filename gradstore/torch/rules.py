@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradstore.errors import InvalidInputError
+from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.recording.run import Rules, State, Update
 from gradstore.torch.live import inner_optimizer, members, placed, placed_state
 
@@ -23,6 +23,7 @@ _KNOWN: dict[str, type[Optimizer]] = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
 }
+_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 
 
 def class_name(optimizer: Optimizer) -> str:
@@ -37,6 +38,8 @@ class TorchRules(Rules):
 
     def __init__(self, optimizer: OptimizerLike) -> None:
         self._given = optimizer
+        self.is_compiled = False
+        """Whether `torch.compile` has the step in hand, which then rounds otherwise. A replay never does."""
         self._built: tuple[object, Optimizer] | None = None
 
     @staticmethod
@@ -46,7 +49,12 @@ class TorchRules(Rules):
 
     def machine(self) -> dict[str, Any]:
         gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
-        return {"torch": str(torch.__version__), "instruction set": torch.backends.cpu.get_cpu_capability(), "GPU": gpu}
+        return {
+            "torch": str(torch.__version__),
+            "instruction set": torch.backends.cpu.get_cpu_capability(),
+            "GPU": gpu,
+            "the step": "compiled" if self.is_compiled else "eager",
+        }
 
     def update_in(self, environment: Mapping[str, Any]) -> Update:
         if environment["framework"] != "torch":
@@ -66,6 +74,8 @@ class TorchRules(Rules):
     def _step(self, environment: Mapping[str, Any], state: State, gradients: dict[str, Any], settings: Any) -> State:
         if not settings["called"]:
             return state
+        if environment.get("shards") and (kind := environment["optimizer"].rpartition(".")[2]) in _NOT_ELEMENTWISE:
+            raise NoPayloadError(f"{kind} updates a shard from the other ranks' shards too")
         weights, moments = state["weights"], state["optimizer"]
         names = [name for group in settings["groups"] for name in members(group)]
         for name in names:
