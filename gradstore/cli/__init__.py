@@ -19,7 +19,7 @@ _VERBS = (
     *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "restore", "audit"),
     *("recompress", "drop", "expire", "gc", "compact", "rescue"),
     *("export", "import", "push", "pull"),
-    *("diverge", "diff", "scan", "explain", "aggregate", "report", "demo"),
+    *("diverge", "diff", "scan", "blame", "gather", "explain", "aggregate", "report", "demo"),
 )
 """Each is a module with a `command`."""
 
