@@ -39,11 +39,13 @@ class _Verbs(click.Group):
         return list(_VERBS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _VERBS and not ctx.resilient_parsing:
-            ctx.fail(f"there is no verb {cmd_name!r}{suggestion(cmd_name, _VERBS) or '; --help lists them'}")
-        return (
-            import_module(f"{__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}").command if cmd_name in _VERBS else None
-        )
+        if cmd_name not in _VERBS:
+            if not ctx.resilient_parsing:
+                ctx.fail(f"there is no verb {cmd_name!r}{suggestion(cmd_name, _VERBS) or '; --help lists them'}")
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}").command
+        command.short_help = (command.help or "").partition("\n")[0]  # which is wrapped; the default is cut short
+        return command
 
 
 @click.group(

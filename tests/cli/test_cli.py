@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,7 +58,9 @@ def test_get_leaves_out_a_header_that_safetensors_cannot_hold(run):
 def test_the_help_lists_every_verb_that_has_a_file(run):
     sources = Path(gradstore.cli.__file__).parent.glob("*.py")
     verbs = [source.stem.removesuffix("_") for source in sources if "@click.command(" in source.read_text()]
-    assert sorted(line.split()[0] for line in run("--help").out.split("Commands:\n")[1].splitlines()) == sorted(verbs)
+    listing = run("--help").out.split("Commands:\n")[1]
+    assert sorted(re.findall(r"^  (\w+)", listing, re.MULTILINE)) == sorted(verbs)
+    assert "..." not in listing
 
 
 def test_the_store_is_the_option_then_the_environment_then_the_default(run, steps, monkeypatch):
