@@ -15,6 +15,8 @@ from gradstore.cli.transfer import depth_option, print_report, revisions_argumen
 @json_option
 def command(revisions: tuple[str, ...], output: str, since: tuple[str, ...], depth: int | None, as_json: bool) -> None:
     """Write histories, by default all, as a CAR file."""
+    if output in ("/dev/stdout", "/dev/fd/1"):  # or the report would land in the file
+        output = "-"
     if output == "-" and (as_json or sys.stdout.isatty()):
         raise click.UsageError("name a file with -o, or pipe the output without --json")
     store, file = open_store(), sys.stdout.buffer if output == "-" else output

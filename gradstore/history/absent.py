@@ -16,8 +16,11 @@ def outline(records: RecordReader, version: Link) -> bytes | None:
 
 
 def versions(records: RecordReader) -> list[Link]:
-    names = (each.removeprefix(PREFIX).decode(errors="replace") for each in records.keys(PREFIX))
-    return [link for name in names if (link := Link.parse(name))]
+    return [link for each in records.keys(PREFIX) if (link := version_of(each))]
+
+
+def version_of(key: bytes) -> Link | None:
+    return Link.parse(key.removeprefix(PREFIX).decode(errors="replace"))
 
 
 def are_any(records: RecordReader) -> bool:

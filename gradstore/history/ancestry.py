@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+from gradstore.blocks.database import Database, RecordReader
 from gradstore.errors import CorruptError
 from gradstore.history import absent
-from gradstore.history.node import Node, node_or_outline, skip_height
+from gradstore.history.node import Node, skip_height
 
 
 def line(node: Node | None) -> Iterator[Node]:
@@ -16,13 +17,26 @@ def line(node: Node | None) -> Iterator[Node]:
 
 def first_height(node: Node) -> int:
     """Of the oldest version on the line of `node`: 0, unless the history is partial."""
-    left_out = node.database.records(absent.versions)
-    for height in sorted({node_or_outline(node.database, link).height for link in left_out}, reverse=True):
+    for height in sorted(_heights_left_out(node.database), reverse=True):
         if height < node.height:
             node = _oldest_where(node, lambda each: True, height + 1)
             if not node.parent():
                 return node.height
     return 0
+
+
+def _heights_left_out(database: Database) -> set[int]:
+    """From the outlines alone: asking for the versions would send a remote looking for those of other histories."""
+
+    def read(records: RecordReader) -> Iterator[int]:
+        for key in records.keys(absent.PREFIX):
+            if (height := database.parsed.get(key)) is None:
+                if not (link := absent.version_of(key)) or not (outline := records.get(key)):
+                    continue
+                database.parsed.add(key, height := Node(database, link, outline).height, 0)
+            yield height
+
+    return database.records(lambda records: set(read(records)))
 
 
 def oldest_where(node: Node, holds: Callable[[Node], bool]) -> Node:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 from gradstore.blocks.database import Database
 from gradstore.errors import CorruptError, LimitError, NotFoundError
 from gradstore.history.holdings import Holdings
-from gradstore.history.node import node_or_outline
+from gradstore.history.node import Node, node_or_outline
 from gradstore.ipld.link import Link
 
 SPELL_SECONDS = 0.05  # a transaction that stays open keeps writers from using freed pages again
@@ -23,7 +23,10 @@ class Marker:
         self.versions: set[Link] = set()
         self.outlines: set[Link] = set()
         """Those of the versions that a partial history leaves out."""
+        self.skipped_to: set[Link] = set()
+        """Those beyond a gap, to which only skip links lead. Their outlines are all that is needed."""
         self._pending: list[Link] = []
+        self._far: set[Link] = set()
 
     def add(self, versions: Iterable[Link]) -> None:
         """One that has been marked is looked at again, since it may no longer be expired or absent."""
@@ -31,7 +34,7 @@ class Marker:
         self.versions |= fresh
 
     def finish(self, past_damage: bool = False) -> None:
-        while self._pending:
+        while self._pending or self._far:
             try:
                 self._database.read(self.advance)
             except (CorruptError, LimitError):
@@ -43,13 +46,23 @@ class Marker:
         end = time.monotonic() + seconds
         while self._pending and time.monotonic() < end:
             self.live.add(link := self._pending.pop())
-            try:
-                node = node_or_outline(view, link)
-            except NotFoundError as error:
-                raise CorruptError(str(error)) from None
-            self.add(ancestor for ancestor in node.leads_to() if ancestor not in self.versions)
-            if node.is_outline:
+            if (node := self._visit(view, link)).is_outline:
                 self.outlines.add(link)
             else:
+                self.add(parent for parent in node.parents if parent not in self.versions)
                 self._holdings.add(node, with_payload=link not in self.as_expired and not node.is_expired())
-        return not self._pending
+        while self._far and time.monotonic() < end:
+            if (link := self._far.pop()) not in self.versions and link not in self.skipped_to:
+                self.skipped_to.add(link)
+                self._visit(view, link)
+        return not self._pending and not self._far
+
+    def _visit(self, view: Database, link: Link) -> Node:
+        self._far.discard(link)
+        try:
+            node = node_or_outline(view, link)
+        except NotFoundError as error:
+            raise CorruptError(str(error)) from None
+        if node.parents:
+            self._far.add(node.far_link())
+        return node

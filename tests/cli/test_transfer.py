@@ -27,9 +27,10 @@ def test_export_and_import_go_through_files(run, here):
     assert run("diverge run run --other first.car").status == 0
 
 
-def test_export_pipes_into_import(here, tmp_path):
+@pytest.mark.parametrize("output", ["-", "/dev/stdout"])
+def test_export_pipes_into_import(here, tmp_path, output):
     command = [sys.executable, "-m", "gradstore", "-s"]
-    with subprocess.Popen([*command, here.path, "export"], stdout=subprocess.PIPE, cwd=ROOT) as export:
+    with subprocess.Popen([*command, here.path, "export", "-o", output], stdout=subprocess.PIPE, cwd=ROOT) as export:
         subprocess.run([*command, tmp_path / "copy", "import"], stdin=export.stdout, cwd=ROOT, check=True)
     with gradstore.open(tmp_path / "copy", "r") as copy:
         assert (export.returncode, dict(copy.refs)) == (0, dict(here.refs))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from itertools import chain, islice
 from typing import Any
 
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
+from gradstore.runtime.overlap import interruptibly
 
 SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
 
@@ -59,8 +59,8 @@ class Bucket:
         with self._using("read"):
             try:
                 if length is None:
-                    return memoryview(self._client.get(name).bytes())[start:]
-                return memoryview(self._client.get_range(name, start=start, length=length) if length else b"")
+                    return memoryview(interruptibly(lambda: self._client.get(name).bytes()))[start:]
+                return memoryview(self._ask("get_range", name, start=start, length=length) if length else b"")
             except (FileNotFoundError, self._errors.NotFoundError) as error:
                 if "NoSuchBucket" in str(error):
                     raise
@@ -73,26 +73,30 @@ class Bucket:
     def size(self, name: str) -> int | None:
         with self._using("read"):
             try:
-                return int(self._client.head(name)["size"])
+                return int(self._ask("head", name)["size"])
             except (FileNotFoundError, self._errors.NotFoundError):
                 return None
 
-    def names(self, folder: str, most: int | None = None) -> list[str]:
+    def names(self, folder: str) -> list[str]:
         with self._using("list"):
-            found = chain.from_iterable(self._client.list(folder, chunk_size=most or 1000))
-            return [each["path"].rpartition("/")[2] for each in islice(found, most)]
+            found = self._ask("list_with_delimiter", folder)
+        paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+        return [path.rpartition("/")[2] for path in paths]
 
     def write(self, name: str, data: bytes) -> None:
         with self._using("write to"):
-            self._client.put(name, data, use_multipart=False)
+            self._ask("put", name, data, use_multipart=False)
 
     def create(self, name: str, data: bytes) -> bool:
         with self._using("write to"):
             try:
-                self._client.put(name, data, mode="create", use_multipart=False)
+                self._ask("put", name, data, mode="create", use_multipart=False)
             except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
                 return False
         return True
+
+    def _ask(self, method: str, *arguments: object, **options: object) -> Any:
+        return interruptibly(lambda: getattr(self._client, method)(*arguments, **options))
 
     @contextmanager
     def _using(self, verb: str) -> Iterator[None]:

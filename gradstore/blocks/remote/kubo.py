@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from gradstore.blocks.database import BadBlockError
 from gradstore.blocks.remote.packs import checked
@@ -51,7 +52,18 @@ class Kubo:
             raise InvalidInputError("IPFS needs httpx: pip install 'gradstore[remote]'") from None
         self.where = f"the Kubo node at {api}"
         self._httpx, self._api = httpx, api
-        self._client, self._process = httpx.Client(), os.getpid()
+        self._connect()
+
+    def _connect(self) -> None:
+        """A cluster's HTTP_PROXY is for the way out, and would take loopback for its own."""
+        is_local = re.fullmatch(r"localhost|127\.[0-9.]+|::1?|0\.0\.0\.0", urlsplit(self._api).hostname or "")
+        try:
+            self._client = self._httpx.Client(base_url=f"{self._api}/api/v0/", trust_env=not is_local)
+        except (self._httpx.InvalidURL, ImportError, ValueError) as error:  # its words may quote a proxy's password
+            raise InvalidInputError(
+                f"cannot use {self.where}: its URL, or a proxy's in the environment, is unfit ({type(error).__name__})"
+            ) from None
+        self._process = os.getpid()
 
     def close(self) -> None:
         self._client.close()
@@ -71,9 +83,9 @@ class Kubo:
     def holds(self, link: Link) -> bool:
         return self.call_unless("not found|could not find", "block/stat", link, offline=True) is not None
 
-    def add(self, root: Link, blocks: Iterable[Block], pin: bool) -> None:
+    def add(self, root: Link, blocks: Iterable[Block], pin: bool, seconds: int = ANSWER_SECONDS) -> None:
         """With `pin`, no gc of the node can come between a block's arrival and its pin."""
-        options: dict[str, Any] = {"pin-roots": pin, "offline": True, "stats": True}
+        options: dict[str, Any] = {"pin-roots": pin, "offline": True, "stats": True, "seconds": seconds}
         answers = self.lines(self.call("dag/import", file=b"".join(car.pieces(root, blocks)), **options))
         outcomes = [answer["Root"].get("PinErrorMsg") for answer in answers if isinstance(answer.get("Root"), dict)]
         if any(outcomes) or (pin and not outcomes) or not any(answer.get("Stats") for answer in answers):
@@ -102,7 +114,7 @@ class Kubo:
     ) -> bytes:
         """Every call that is used here may safely be sent twice."""
         if self._process != os.getpid():  # a forked child must not share its parent's connections
-            self._client, self._process = self._httpx.Client(), os.getpid()
+            self._connect()
         request: dict[str, Any] = {
             "params": [*(("arg", str(each)) for each in arguments), *options.items()],
             "files": None if file is None else {"file": file},
@@ -119,7 +131,7 @@ class Kubo:
                 time.sleep(pauses.pop(0))
 
     def _post(self, command: str, request: dict[str, Any]) -> bytes:
-        with self._client.stream("POST", f"{self._api}/api/v0/{command}", **request) as response:
+        with self._client.stream("POST", command, **request) as response:
             data = bytearray()
             for part in response.iter_bytes():
                 data += part
@@ -153,11 +165,11 @@ class Files:
     def size(self, name: str) -> int | None:
         return None if (data := self.read(name)) is None else len(data)
 
-    def names(self, folder: str, most: int | None = None) -> list[str]:
+    def names(self, folder: str) -> list[str]:
         answers = self._kubo.lines(
             self._kubo.call_unless("does not exist", "files/ls", f"{FILES_ROOT}/{folder}") or b""
         )
-        return [str(entry.get("Name")) for answer in answers for entry in answer.get("Entries") or ()][:most]
+        return [str(entry.get("Name")) for answer in answers for entry in answer.get("Entries") or ()]
 
     def write(self, name: str, data: bytes) -> None:
         """For a moment it is missing, since the node cannot replace a file in one step."""

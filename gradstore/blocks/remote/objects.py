@@ -20,7 +20,8 @@ class Objects(Protocol):
 
     def size(self, name: str) -> int | None: ...
 
-    def names(self, folder: str, most: int | None = None) -> list[str]: ...
+    def names(self, folder: str) -> list[str]:
+        """Of the objects and the folders that lie right in it."""
 
     def write(self, name: str, data: bytes) -> None: ...
 
@@ -47,10 +48,10 @@ class Folder:
         with self._using("read"):
             return path.stat().st_size if (path := self._path / name).exists() else None
 
-    def names(self, folder: str, most: int | None = None) -> list[str]:
+    def names(self, folder: str) -> list[str]:
         with self._using("list"):
             names = os.listdir(path) if (path := self._path / folder).exists() else []
-        return [name for name in names if not name.startswith(".")][:most]
+        return [name for name in names if not name.startswith(".")]
 
     def write(self, name: str, data: bytes) -> None:
         with self._written_aside(name, data) as partial:

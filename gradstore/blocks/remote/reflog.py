@@ -36,8 +36,11 @@ class RefLog:
         self._newest: dict[str, Entry | None] = {}
 
     def names(self) -> list[str]:
-        names = (self._name_in(file) for file in self._objects.names("refs"))
-        return sorted(name for name in names if name)
+        """A ref may lack its copy, if a pusher was killed or is just at work."""
+        copies, logs = set(self._objects.names("refs")), set(self._objects.names("log"))
+        first_entries = (self._load(f"log/{file}/0", None) for file in logs - copies)
+        names = [*map(self._name_in, copies), *(entry.name for entry in first_entries if entry)]
+        return sorted({name for name in names if name})
 
     def read(self, name: str) -> Entry | None:
         if not self._newest.get(name):
@@ -77,7 +80,8 @@ class RefLog:
 
     def _name_in(self, file: str) -> str | None:
         if _SHORTENED in file:
-            return entry.name if (entry := self._load(f"refs/{file}", None)) else None
+            entry = self._load(f"refs/{file}", None) or self._load(f"log/{file}/0", None)
+            return entry.name if entry else None
         name = re.sub(rb"=([0-9a-f]{2})", lambda found: bytes([int(found[1], 16)]), file.encode(errors="replace"))
         return text if _file_name(text := name.decode(errors="replace")) == file else None
 

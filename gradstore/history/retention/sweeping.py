@@ -18,6 +18,7 @@ from gradstore.blocks.records import STATE_KEY, Records
 from gradstore.errors import ConflictError, CorruptError, FormatVersionError, GradStoreError, StorageError
 from gradstore.history import absent, expiry, journal, refs
 from gradstore.history.marking import Marker
+from gradstore.history.node import node_or_outline
 from gradstore.history.retention.orphans import versions_among
 from gradstore.history.walk import Progress, children_first
 from gradstore.ipld.link import Link
@@ -99,13 +100,18 @@ class _Collector:
         live = self._marker.live
         self._sizes = database.sizes(lambda blocks: {link: size for link, size in blocks if link not in live})
         self._versions = versions_among(database, self._sizes)
-        self._sizes |= {link: 0 for link in database.records(absent.versions) if link not in live}
-        self._order = children_first(self._versions) + [link for link in self._sizes if link not in self._versions]
+        graph, left_out = dict(self._versions), database.records(absent.versions)
+        if left_out:  # across a gap, only skip links tell which must go first
+            unneeded = [link for link in left_out if not self._is_kept(link)]
+            self._sizes |= dict.fromkeys(unneeded, 0)
+            for link in (*unneeded, *(link for link, parents in self._versions.items() if parents)):
+                graph[link] = node_or_outline(database, link).leads_to()
+        self._order = children_first(graph) + [link for link in self._sizes if link not in graph]
 
     def estimate(self) -> GcReport:
         spared = leases.leased(self._database.folder)
         self._mark_roots()
-        return self._report([link for link in self._order if link not in self._marker.live and link not in spared])
+        return self._report([link for link in self._order if not self._is_kept(link) and link not in spared])
 
     def sweep(self, number: int, progress: Progress | None) -> GcReport:
         deleted: list[Link] = []
@@ -131,6 +137,9 @@ class _Collector:
             time.sleep(PAUSE_SECONDS)
         return self._report(deleted)
 
+    def _is_kept(self, link: Link) -> bool:
+        return link in self._marker.live or (link in self._marker.skipped_to and link not in self._versions)
+
     def _mark_roots(self) -> None:
         self._marker.add(root for root in self._database.records(_roots) if root not in self._marker.versions)
         self._marker.finish()
@@ -155,7 +164,9 @@ class _Collector:
         if not is_marked or len(moved) == BLOCKS_AT_ONCE:
             return None
         spared = leases.leased(view.folder).difference(link for link in part if link in self._versions)
-        garbage = (link for link in part if link not in self._marker.live and link not in spared)
+        garbage = [link for link in part if not self._is_kept(link) and link not in spared]
+        for link in self._marker.skipped_to.intersection(garbage):
+            absent.mark(records, link, view.get(link))
         gone = [link for link in garbage if view.delete(link) or absent.unmark(records, link)]
         for link in gone:
             if link in self._versions:

@@ -1,6 +1,7 @@
 """What an address names: a store, a remote in a folder, a bucket or IPFS, or a CAR file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -21,7 +22,6 @@ Address = Any
 """A path, a URL, or an obstore store."""
 
 PULLING_NODES = 16
-_REMOTE_FOLDERS = {"refs", "log", "index", "packs"}
 _FORMS = "a folder, s3://, gs://, az://, ipfs:// or ipfs+http://"
 
 
@@ -53,9 +53,9 @@ def _as_path(address: Address) -> Path | None:
     if not isinstance(text, str) or not text or "\0" in text:
         raise InvalidInputError(f"expected a path or a URL, not {address!r:.80}")
     if text.startswith("file://"):
-        if (url := urlsplit(text)).netloc not in ("", "localhost"):
-            raise InvalidInputError("a file:// URL has three slashes, and then an absolute path")
-        return Path(unquote(url.path))
+        if not (found := re.fullmatch(r"file://(?:localhost)?(/[^?#]*)", text)) or "%00" in text:
+            raise InvalidInputError("a file:// URL has three slashes, and then an absolute path with ? and # escaped")
+        return Path(unquote(found[1]))
     return None if "://" in text else Path(os.path.expanduser(text)).absolute()
 
 
@@ -64,7 +64,7 @@ def _is_foreign(path: Path) -> bool:
     try:
         if path.is_file():
             return path.suffix.lower() == ".car"
-        return not _is_store(path) and any((path / name).is_dir() for name in ("refs", "log"))
+        return not _is_store(path) and _is_remote(path)
     except OSError:  # opening it as a store will say why
         return False
 
@@ -91,11 +91,16 @@ def _is_store(path: Path) -> bool:
     return (path / DATA_FILE).exists() or (path / LOCK_FILE).exists()
 
 
+def _is_remote(path: Path) -> bool:
+    """A push begins with `packs`. Many a folder of other things has a `log`."""
+    return (path / "packs").is_dir() or all((path / name).is_dir() for name in ("refs", "log", "index"))
+
+
 def _check_folder(path: Path, to_push: bool) -> None:
     if to_push and (path.is_file() or path.suffix.lower() == ".car"):
         raise InvalidInputError(f"{path} names a file, and a push needs {_FORMS}; `export` writes CAR files")
     names = {name for name in os.listdir(path) if not name.startswith(".")} - {"lost+found"} if path.exists() else set()
-    if not names & _REMOTE_FOLDERS:
+    if not _is_remote(path):
         if not to_push:
             raise NotFoundError(f"there is no remote, store or CAR file at {path}")
         if names:
@@ -110,7 +115,9 @@ def _at_url(address: str, seeking: int) -> Database:
         _ = url.port
     except ValueError:
         raise InvalidInputError(f"that URL is malformed; a remote is {_FORMS}") from None
-    if url.query or url.password or ("@" in address and not url.scheme.startswith("abfs")):  # and so is not repeated
+    has_user = "@" in url.netloc and not url.scheme.startswith("abfs")
+    is_key = url.scheme not in bucket.SCHEMES or ":" in url.netloc  # a secret may hold a slash
+    if "?" in address or "#" in address or has_user or (is_key and "@" in address):  # and so is not repeated
         raise InvalidInputError("a remote's URL takes no credentials or options; set them in the environment")
     if url.scheme in bucket.SCHEMES and url.netloc:
         return Packed(bucket.Bucket(address.rstrip("/")), seeking)

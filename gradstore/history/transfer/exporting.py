@@ -1,5 +1,6 @@
 """Write histories as a CAR file, a block at a time."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,11 +46,12 @@ def export_car(
     check_file(file, "write")
     with beside_gc(source):
         names, heads = _tips(source, revisions)
-        old, known = _known(source, since)
+        starts = [] if since is None else [resolve(source, each).link for each in expanded(source, since)]
+        old, known = _known(source, starts)
         tips = [*names.values(), *heads]
         selection = select(source, tips, old.__contains__, depth)
         parents = (each for link in selection.versions for each in Node(source, link).parents)
-        requires = sorted(old.intersection(chain(tips, parents))) if old else []
+        requires = sorted(old.intersection(chain(starts, tips, parents))) if old else []
         left_out = outlines(source, selection.beyond.difference(tips), set(selection.versions).__contains__)
         cargo = cargo_of(source, selection.versions, left_out, known)
         own = Manifest(names, heads, sorted(cargo.expired), sorted(left_out), requires).blocks()
@@ -72,7 +74,7 @@ def check_file(file: Any, method: str) -> None:
     if isinstance(file, str | os.PathLike):
         if not str(file) or "://" in str(file) or "\0" in str(file):
             raise InvalidInputError("a CAR file needs the path of a local file; for a URL, use push or pull")
-    elif not hasattr(file, method) or hasattr(file, "encoding"):
+    elif not hasattr(file, method) or hasattr(file, "encoding") or getattr(file, "closed", False):
         raise InvalidInputError(f"a CAR file is a path, or a file that is open in binary mode, not {file!r:.80}")
 
 
@@ -86,9 +88,8 @@ def _tips(source: Database, revisions: Revisions) -> tuple[dict[str, Link], list
     return names, list(heads)
 
 
-def _known(source: Database, since: Revisions) -> tuple[set[Link], Holdings]:
-    """The versions and the blocks that the receiver has."""
-    starts = [] if since is None else [resolve(source, each).link for each in expanded(source, since)]
+def _known(source: Database, starts: list[Link]) -> tuple[set[Link], Holdings]:
+    """The versions and the blocks that a receiver with `starts` has."""
     versions, known = select(source, starts).versions, Holdings()
     for link in versions:
         known.add(node := Node(source, link), with_payload=not node.is_expired())
@@ -112,3 +113,5 @@ def _write_all(stream: BinaryIO, data: bytes | memoryview) -> None:
     """A stream without a buffer may take less than it is given."""
     while (count := stream.write(data)) is not None and count < len(data):
         data = memoryview(data)[count:]
+    if count is None and isinstance(stream, io.RawIOBase):  # to any other, None means all
+        raise InvalidInputError("the stream is non-blocking and full; a CAR file needs one that waits")

@@ -111,11 +111,13 @@ class Manifested(Foreign):
     def forget(self) -> None:
         super().forget()
         self._expired: set[Link] = set()
+        self.requires: list[Link] = []
 
     def learn(self, roots: Iterable[Link]) -> Manifest:
         manifest = read_manifest(self, list(roots))
         self._heads += manifest.heads
         self._expired.update(manifest.expired)
+        self.requires += manifest.requires
         self._outlines |= {link: bytes(self.read_block(link)) for link in manifest.outlines}
         for link in manifest.outlines:
             self.cache.pop(link)
@@ -136,8 +138,6 @@ class RemoteRef:
     """What a pusher needs to know of a remote's ref."""
 
     tip: Link
-    is_expired: bool
-    """Whether the tip is there without its payload."""
     outlines: dict[Link, bytes]
     entry: Any
     """The remote's own record of it."""
@@ -150,9 +150,11 @@ class Shipment:
     tip: Link
     cargo: Cargo
     """Its outlines are all that the ref will have."""
+    expired: set[Link]
+    """All that the ref will have without their payloads."""
     was: RemoteRef | None
-    relatives: Sequence[str]
-    """For a new ref: the local refs that share most of its history, in case the remote has one of them."""
+    relative: str | None
+    """For a new ref: the remote's ref that is likely to share most of its history."""
 
 
 class Remote(Foreign):
@@ -162,6 +164,10 @@ class Remote(Foreign):
 
     @abstractmethod
     def ref(self, name: str) -> RemoteRef | None: ...
+
+    @abstractmethod
+    def expired(self, ref: RemoteRef) -> set[Link]:
+        """The versions of its history that came without their payloads."""
 
     @abstractmethod
     def send(self, shipment: Shipment, tally: Tally, progress: Progress) -> bool:

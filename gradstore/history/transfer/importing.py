@@ -1,6 +1,7 @@
 """Read a CAR file into a store in one pass, whatever the order of its blocks."""
 
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -10,7 +11,7 @@ from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import CorruptError, InvalidInputError, NotFoundError, StorageError
 from gradstore.history.transfer.exporting import File, check_file
 from gradstore.history.transfer.foreign import Manifested
-from gradstore.history.transfer.manifest import Manifest, check_root
+from gradstore.history.transfer.manifest import check_root
 from gradstore.history.transfer.receiving import Arrival, arriving, checked_node, plan
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import check_renaming, select
@@ -28,7 +29,7 @@ def import_car(store: LocalDatabase, file: File, to: str | None, force: bool, ta
         try:
             _take_blocks(reader, arrival, source, lambda: progress(reader.position, size))
             manifest = source.learn(reader.roots)
-            _check_required(store, manifest, where)
+            arrival.check_required()
             for link in manifest.outlines:
                 arrival.versions.pop(link, None)
             names, heads, tips = manifest.refs, manifest.heads, [*manifest.refs.values(), *manifest.heads]
@@ -49,27 +50,29 @@ def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell
     for root in reader.roots:
         if not root.is_node:
             check_root(root, None, source.where)
+    roots, unfit = set(reader.roots), None
     for link, data, _, is_damaged in reader:
         if is_damaged:
             raise BadBlockError(link, DAMAGED)
-        if link in reader.roots:
+        if link in roots:
+            roots.remove(link)
             check_root(link, node := checked_node(link, bytes(data)), source.where)
             if "manifest" in node:
                 source.manifests[link] = bytes(data)
-                continue
-        if len(link.binary) != LINK_BYTES or not (link.is_node or link == link.as_raw()):
-            raise BadBlockError(link, "of a kind that no history holds")
-        arrival.take(link, data)
+        try:
+            if len(link.binary) != LINK_BYTES or not (link.is_node or link == link.as_raw()):
+                raise BadBlockError(link, "of a kind that no history holds")
+            if not unfit and link not in source.manifests:
+                arrival.take(link, data)
+        except BadBlockError as error:
+            unfit = unfit or error
+        if unfit and not roots:  # only they can tell a damaged history from a file of something else
+            break
         tell()
+    if unfit:
+        raise unfit
     arrival.flush()
     source.versions = dict(arrival.versions)
-
-
-def _check_required(store: LocalDatabase, manifest: Manifest, where: str) -> None:
-    if lacking := next((link for link in manifest.requires if not store.has(link)), None):
-        raise NotFoundError(
-            f"{where} holds only what is new since version {lacking}, which {store.where} lacks; import that first"
-        )
 
 
 class _Streamed(Manifested):
@@ -109,5 +112,7 @@ def _reading(file: File) -> Iterator[tuple[BinaryIO, str, int]]:
         raise NotFoundError(f"there is no file {where}") from None
     except IsADirectoryError:
         raise InvalidInputError(f"{where} is a folder, not a CAR file; `pull` reads folders") from None
+    except (EOFError, zlib.error) as error:  # from a stream that decompresses
+        raise CorruptError(f"{where} is cut or damaged, and nothing was imported: {error}") from None
     except OSError as error:
         raise StorageError(f"cannot read {where}: {error.strerror or error}") from error

@@ -10,7 +10,7 @@ from functools import partial
 from gradstore.blocks.batch import node_block
 from gradstore.blocks.database import BadBlockError
 from gradstore.blocks.remote import packs
-from gradstore.blocks.remote.kubo import Files, Kubo
+from gradstore.blocks.remote.kubo import ANSWER_SECONDS, PIN_SECONDS, Files, Kubo
 from gradstore.blocks.remote.reflog import RefLog
 from gradstore.errors import InvalidInputError, NotFoundError, parsing, typed
 from gradstore.history.transfer.foreign import Manifested, Remote, RemoteRef, Shipment
@@ -72,28 +72,25 @@ class Ipfs(Manifested, Remote):
         with parsing("the ref", repr(name), "of", self.where):
             manifest = self._manifest(typed(entry.value["manifest"], Link))
             tip, _ = manifest.refs[name], typed(entry.value["pin"], Link)
-        return RemoteRef(
-            tip, tip in manifest.expired, {link: self._outlines[link] for link in manifest.outlines}, entry
-        )
+        return RemoteRef(tip, {link: self._outlines[link] for link in manifest.outlines}, entry)
+
+    def expired(self, ref: RemoteRef) -> set[Link]:
+        return set(self._manifest(ref.entry.value["manifest"]).expired)
 
     def confirm(self, name: str, ref: RemoteRef, tally: Tally) -> None:
         self._log.publish(name)
         tally.roots.append(ref.entry.value["manifest"])
 
     def send(self, shipment: Shipment, tally: Tally, progress: Progress) -> bool:
-        cargo, name, was = shipment.cargo, shipment.name, shipment.was
-        old = was.entry.value if was else {}
-        expired = (
-            set(self._manifests[old["manifest"]].expired if old else ()).difference(cargo.versions) | cargo.expired
-        )
+        cargo, name, was, expired = shipment.cargo, shipment.name, shipment.was, shipment.expired
         own = Manifest({name: shipment.tip}, (), sorted(expired), sorted(cargo.outlines)).blocks()
         manifest, pins = next(iter(own)), self._send_parts(shipment, tally, progress)
         pins.append(self._keep(name, [], {**own, **cargo.outlines}))
-        root, earlier = manifest, [old["pin"]] if old else []
+        root, earlier = manifest, [was.entry.value["pin"]] if was else []
         if expired or cargo.outlines:
             below = earlier
             for start in range(0, len(parts := list(pins)), KEEPER_LINKS):
-                pins.append(root := self._keep(name, [*below, *parts[start : start + KEEPER_LINKS]], {}))
+                pins.append(root := self._keep(name, [*below, *parts[start : start + KEEPER_LINKS]], {}, PIN_SECONDS))
                 below = [root]
         self._kubo.pin(root, f"gradstore/{name}")
         has_won = self._log.swap(name, was.entry if was else None, {"manifest": manifest, "pin": root})
@@ -121,10 +118,10 @@ class Ipfs(Manifested, Remote):
         blocks = {link: shipment.source.get(link) for link in costs if link not in there}
         return self._keep(shipment.name, list(map(Link.as_raw, there)), blocks), list(map(len, blocks.values()))
 
-    def _keep(self, name: str, links: list[Link], blocks: Mapping[Link, bytes]) -> Link:
+    def _keep(self, name: str, links: list[Link], blocks: Mapping[Link, bytes], seconds: int = ANSWER_SECONDS) -> Link:
         """Add `blocks`, and pin them with all that `links` lead to."""
         keeper, data = node_block({"for": name, "keeps": sorted([*links, *map(Link.as_raw, blocks)])})
-        self._kubo.add(keeper, [(keeper, data), *blocks.items()], pin=True)
+        self._kubo.add(keeper, [(keeper, data), *blocks.items()], pin=True, seconds=seconds)
         return keeper
 
     def _manifest(self, link: Link) -> Manifest:

@@ -60,7 +60,8 @@ def read_manifest(database: Database, roots: Sequence[Link]) -> Manifest:
             for name, link in node["refs"].items():
                 if problem := refs.name_problem(name):
                     raise ValueError(f"{name!r:.80} cannot name a ref: {problem}")
-                names[name] = typed(link, Link)
+                if names.setdefault(name, typed(link, Link)) != link:  # an earlier root has taken the name
+                    lists["heads"].append(link)
             for key, links in lists.items():
                 links += [typed(link, Link) for link in StoredList(database, node.get(key, [])).items()]
     return Manifest(names, **lists)

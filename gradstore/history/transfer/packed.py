@@ -1,19 +1,22 @@
 """A remote in a bucket or a shared folder: packs, their index, and a log for each ref."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
+
+from blake3 import blake3
 
 from gradstore.blocks.database import BadBlockError, Database
 from gradstore.blocks.remote import packs
-from gradstore.blocks.remote.index import Index, Place, Segment
+from gradstore.blocks.remote.index import NAME_BYTES, Index, Place, Segment
 from gradstore.blocks.remote.objects import Objects
 from gradstore.blocks.remote.ranges import Ranges
 from gradstore.blocks.remote.reflog import Entry, RefLog
-from gradstore.errors import natural, parsing, typed
+from gradstore.errors import CorruptError, natural, parsing, typed
 from gradstore.history.transfer.foreign import Remote, RemoteRef, Shipment
 from gradstore.history.transfer.report import Tally
 from gradstore.history.walk import Progress
-from gradstore.ipld.link import Block, Link
+from gradstore.ipld.link import LINK_BYTES, Block, Link
 from gradstore.runtime.cache import Cache
 
 SEEKING_NODES = 200  # more than a bisection of two long runs reads
@@ -35,7 +38,7 @@ class Packed(Remote):
         self.cache.clear()
 
     def exists(self) -> bool:
-        return bool(self._objects.names("refs", most=1) or self._objects.names("index", most=1))
+        return bool(self._objects.names("refs") or self._objects.names("log"))
 
     def names(self) -> list[str]:
         return self._log.names()
@@ -45,12 +48,19 @@ class Packed(Remote):
             return None
         with parsing("the ref", repr(name), "of", self.where):
             nodes = {Link.to_node(typed(node, bytes)): node for node in entry.value["outlines"]}
-            ref = RemoteRef(typed(entry.value["tip"], Link), typed(entry.value["expired"], bool), nodes, entry)
-            segments = _segments_in(entry)
+            ref = RemoteRef(typed(entry.value["tip"], Link), nodes, entry)
+            segments, _ = _segments_in(entry), typed(entry.value["expired"], bytes)
         self._segments[name] = segments
         self._index.segments = list(dict.fromkeys(chain(segments, *self._segments.values())))
         self._outlines |= nodes
         return ref
+
+    def expired(self, ref: RemoteRef) -> set[Link]:
+        if not (name := ref.entry.value["expired"]):
+            return set()
+        if _name_of(data := bytes(self._ranges.exactly(path := f"expired/{name.hex()}"))) != name:
+            raise CorruptError(f"{path} in {self.where} is damaged")
+        return {Link(data[at : at + LINK_BYTES]) for at in range(0, len(data), LINK_BYTES)}
 
     def size(self, link: Link) -> int | None:
         if not self._find(link):  # a bare CID does not say whose it is
@@ -83,7 +93,7 @@ class Packed(Remote):
 
     def send(self, shipment: Shipment, tally: Tally, progress: Progress) -> bool:
         cargo, was = shipment.cargo, shipment.was
-        model = was or next(filter(None, map(self.ref, shipment.relatives)), None)
+        model = was or self._relative(shipment)
         kinds = [cargo.versions, *([link for link in cargo.held if link.is_node == each] for each in (True, False))]
         sizes = [_sizes(shipment.source, links) for links in kinds]
         total = sum(sum(each.values()) for each in sizes)
@@ -101,13 +111,27 @@ class Packed(Remote):
             if link in places or (there[link].expired and link not in cargo.expired):
                 places[link] = (places.get(link) or there[link])._replace(expired=link in cargo.expired)
         segments = self._index.extended(_segments_in(model.entry) if model else [], places)
+        # A partial history may come upon the model's versions in the index, so their outlines stay too.
+        left_out = {**(model.outlines if model else {}), **cargo.outlines}
         value = {
             "tip": shipment.tip,
-            "expired": shipment.tip in cargo.expired or shipment.tip not in cargo.versions[-1:],
-            "outlines": list(cargo.outlines.values()),
+            "expired": self._write_expired(shipment.expired, model),
+            "outlines": [left_out[link] for link in sorted(left_out.keys() - cargo.versions)],
             "index": [list(segment) for segment in segments],
         }
         return self._log.swap(shipment.name, was.entry if was else None, value)
+
+    def _relative(self, shipment: Shipment) -> RemoteRef | None:
+        with suppress(CorruptError):  # damage in another history must not hold this one back
+            return self.ref(shipment.relative) if shipment.relative else None
+        return None
+
+    def _write_expired(self, versions: set[Link], model: RemoteRef | None) -> bytes:
+        """The name of their list, which is empty if there are none."""
+        name = _name_of(data := b"".join(sorted(link.binary for link in versions))) if versions else b""
+        if name and not (model and model.entry.value["expired"] == name):
+            self._objects.write(f"expired/{name.hex()}", data)
+        return name
 
     def _located(self, links: Iterator[Link]) -> Iterator[tuple[Link, Place]]:
         count = 16
@@ -129,6 +153,10 @@ class Packed(Remote):
     def _read_all_refs(self) -> None:
         for name in self.names():
             self.ref(name)
+
+
+def _name_of(data: bytes) -> bytes:
+    return blake3(data).digest(NAME_BYTES)
 
 
 def _segments_in(entry: Entry) -> list[Segment]:

@@ -1,14 +1,19 @@
 """Pull: copy what a store lacks of another's histories."""
 
+from collections.abc import Callable
+from functools import partial
+
 from gradstore.blocks.database import Database
 from gradstore.blocks.local import LocalDatabase
 from gradstore.history import absent, refs
+from gradstore.history.node import node_or_outline
 from gradstore.history.revisions import Revision
 from gradstore.history.transfer.foreign import Remote
 from gradstore.history.transfer.receiving import arriving, plan
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import Revisions, check_depth, check_renaming, expanded, named, select
 from gradstore.history.walk import Progress
+from gradstore.ipld.link import Link
 
 
 def pull(
@@ -31,10 +36,21 @@ def pull(
         name, tip = named(source, revision, to)
         with arriving(store, tally) as arrival, arrival.trusting_nothing():
             arrival.source = source
-            may_stop = depth is None and not store.records(absent.are_any)  # or a gap may lie behind what is here
-            selection = select(arrival, [tip.link], store.has if may_stop else None, depth)
+            arrival.check_required()
+            selection = select(arrival, [tip.link], _stop(store, source, depth), depth)
             names, heads = ({name: tip.link}, []) if name else ({}, [tip.link])
             arrival.land(plan(arrival, selection, names, heads, depth is not None, force), progress)
+
+
+def _stop(store: LocalDatabase, source: Database, depth: int | None) -> Callable[[Link], bool]:
+    """At what the store has; but if a gap or an expired payload may lie behind that, only at the source's boundary."""
+    if depth is None and not store.records(absent.are_any):
+        return store.has
+
+    def is_left_out(link: Link) -> bool:
+        return bool(source.records(partial(absent.outline, version=link))) and node_or_outline(source, link).is_outline
+
+    return lambda link: is_left_out(link) and store.has(link)
 
 
 def everything(source: Database) -> list[Revision]:

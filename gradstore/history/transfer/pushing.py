@@ -1,20 +1,20 @@
 """Push: send a remote what it lacks of a history, and then move its ref."""
 
 from contextlib import suppress
-from operator import attrgetter
 
 from gradstore.blocks.database import Database
-from gradstore.errors import ConflictError, CorruptError, InvalidInputError, NotFoundError
-from gradstore.history import refs
-from gradstore.history.ancestry import line, shared_length
+from gradstore.errors import ConflictError, CorruptError, InvalidInputError
+from gradstore.history import expiry
+from gradstore.history.ancestry import line
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
 from gradstore.history.revisions import label
 from gradstore.history.transfer.foreign import Remote, RemoteRef, Shipment
+from gradstore.history.transfer.relatives import Relatives
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import (
-    Cargo,
     Revisions,
+    Selection,
     beside_gc,
     cargo_of,
     check_renaming,
@@ -28,7 +28,6 @@ from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 
 MAX_RACES = 8
-MAX_RELATIVES = 3
 
 
 def push(
@@ -48,24 +47,29 @@ def push(
             raise InvalidInputError(f"{label(revision)} is no ref, and a remote keeps only those; name it with `to`")
         if tips.setdefault(name, tip).link != tip.link:
             raise InvalidInputError(f"two of the revisions would both become the ref {name!r}; push them apart")
+    relatives = Relatives(source, remote, len(tips))
     for name, tip in tips.items():
         with beside_gc(source):
-            _push(remote, name, tip, force, tally, progress)
+            _push(remote, name, tip, force, relatives, tally, progress)
+        relatives.note(name, tip)
         tally.name({name: tip.link})
 
 
-def _push(remote: Remote, name: str, tip: Node, force: bool, tally: Tally, progress: Progress) -> None:
+def _push(
+    remote: Remote, name: str, tip: Node, force: bool, relatives: Relatives, tally: Tally, progress: Progress
+) -> None:
     for _ in range(MAX_RACES):
         remote.forget()
-        was = remote.ref(name)
-        if was and not force and not descends(tip, was.tip):
+        if not (was := remote.ref(name)):
+            shipment = _first_shipment(name, tip, relatives.nearest(name, tip))
+        elif force or descends(tip, was.tip):
+            shipment = _next_shipment(remote, name, tip, was)
+        else:
             raise _conflict(remote, name, tip, was.tip)
-        cargo = _cargo(tip, was)
-        if was and was.tip == tip.link and not cargo.versions:
+        if was and was.tip == tip.link and not shipment.cargo.versions:
             return remote.confirm(name, was, tally)
-        shipment = Shipment(tip.database, name, tip.link, cargo, was, [] if was else _relatives(name, tip))
         if remote.send(shipment, tally, progress):
-            tally.versions += len(cargo.versions)
+            tally.versions += len(shipment.cargo.versions)
             return None
     raise ConflictError(f"other pushes keep moving the ref {name!r} of {remote.where}; try again")
 
@@ -77,20 +81,50 @@ def _conflict(remote: Remote, name: str, tip: Node, theirs: Link) -> ConflictErr
     )
 
 
-def _cargo(tip: Node, was: RemoteRef | None) -> Cargo:
-    source, known = tip.database, Holdings()
-    left_out = dict(was.outlines) if was else {}
-    base = Node(source, was.tip) if was and source.has(was.tip) else None
-    if was and base:
-        known.add(base, with_payload=not was.is_expired and not base.is_expired())
-        if not any(map(source.has, left_out)) and (added := _added_since(base, tip)) is not None:
-            return cargo_of(source, added, left_out, known)
-    there = set(select(source, [base.link], left_out.__contains__).versions) if base else set()
-    history = select(source, [tip.link])
-    versions = [link for link in history.versions if link not in there]
-    there.update(versions)
-    left_out |= outlines(source, history.beyond, there.__contains__)
-    return cargo_of(source, versions, {link: node for link, node in left_out.items() if link not in there}, known)
+def _first_shipment(name: str, tip: Node, relative: str | None) -> Shipment:
+    history = select(source := tip.database, [tip.link])
+    left_out = outlines(source, history.beyond, set(history.versions).__contains__)
+    cargo = cargo_of(source, history.versions, left_out, Holdings())
+    return Shipment(source, name, tip.link, cargo, cargo.expired, None, relative)
+
+
+def _next_shipment(remote: Remote, name: str, tip: Node, was: RemoteRef) -> Shipment:
+    """The versions that the remote's ref lacks, or has without the payloads that they have here."""
+    source, known, left_out, expired = tip.database, Holdings(), was.outlines, remote.expired(was)
+    revivable = source.read(lambda view: {link for link in expired if _has_payload(view, link)})
+    versions = None
+    if source.has(was.tip):
+        known.add(base := Node(source, was.tip), with_payload=was.tip not in expired and not base.is_expired())
+        if not revivable and not any(map(source.has, left_out)):
+            versions = _added_since(base, tip)
+    if versions is None:
+        history = select(source, [tip.link])
+        there = _versions_there(remote, was, source, history) - revivable
+        versions = [link for link in history.versions if link not in there]
+        there.update(versions)
+        if history.beyond:
+            left_out = left_out | outlines(source, history.beyond, there.__contains__)
+            left_out = {link: node for link, node in left_out.items() if link not in there}
+        else:  # which sheds what `force` has left behind
+            left_out, expired = {}, expired.intersection(history.versions)
+    cargo = cargo_of(source, versions, left_out, known)
+    return Shipment(source, name, tip.link, cargo, expired.difference(versions) | cargo.expired, was, None)
+
+
+def _has_payload(source: Database, version: Link) -> bool:
+    return source.records(lambda records: expiry.has_payload(records, version)) and source.has(version)
+
+
+def _versions_there(remote: Remote, was: RemoteRef, source: Database, history: Selection) -> set[Link]:
+    """Those of the remote's ref. It is asked only where we might call one left out or expired that it has."""
+    is_left_out = was.outlines.__contains__
+    there = select(source, [was.tip], is_left_out) if source.has(was.tip) else Selection([], {was.tip})
+    if there.beyond - was.outlines.keys() and (
+        history.beyond or not all(_has_payload(source, link) for link in history.versions)
+    ):
+        with suppress(CorruptError):  # `force` may be meant to replace a damaged history
+            there = select(remote, [was.tip], is_left_out)
+    return set(there.versions)
 
 
 def _added_since(base: Node, tip: Node) -> list[Link] | None:
@@ -103,13 +137,3 @@ def _added_since(base: Node, tip: Node) -> list[Link] | None:
             break
         added.append(node.link)
     return None
-
-
-def _relatives(name: str, tip: Node) -> list[str]:
-    roots = tip.database.records(refs.read_roots)
-    others = {refs.root_name(key): link for key, link in roots.items() if key.startswith(refs.REF_PREFIX)}
-    shared = {}
-    for other in others.keys() - {name}:
-        with suppress(CorruptError, NotFoundError):  # damage in another history must not hold this one back
-            shared[other] = shared_length(tip, Node(tip.database, others[other]), attrgetter("link"))
-    return sorted(filter(shared.get, shared), key=lambda other: (-shared[other], other))[:MAX_RELATIVES]

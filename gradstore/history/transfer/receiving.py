@@ -1,9 +1,9 @@
 """Take a history into a store. Its blocks are written first, unseen; one last transaction makes all of it visible."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import BadBlockError, Database, RecordReader
@@ -15,6 +15,7 @@ from gradstore.history.ancestry import is_on_line
 from gradstore.history.commit import redirect
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node, check_lineage, skip_link
+from gradstore.history.transfer.foreign import Manifested
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import Selection, descends, outlines, ref_at
 from gradstore.history.walk import Progress
@@ -28,6 +29,10 @@ T = TypeVar("T")
 
 COMMIT_BYTES = 32 << 20
 _RECENT_BYTES = 64 << 20
+
+
+class _UnmetError(NotFoundError):
+    """The store lacks what the sender took it to have."""
 
 
 def checked_node(link: Link, data: bytes) -> Any:
@@ -86,8 +91,34 @@ class Arrival(Database):
         """Here a link that should lead to a version, and does not, is not the caller's mistake."""
         try:
             yield
+        except _UnmetError:
+            raise
         except NotFoundError as error:
             raise CorruptError(f"{self.source.where} holds no sound history: {error}") from None
+
+    def check_required(self) -> None:
+        if lacking := next((link for link in self._requires() if not self.store.has(link)), None):
+            raise _UnmetError(
+                f"{self.source.where} holds only what is new since version {lacking}, which {self.where} lacks; "
+                "import that first"
+            )
+
+    def _requires(self) -> list[Link]:
+        return self.source.requires if isinstance(self.source, Manifested) else []
+
+    @contextmanager
+    def _counting_on_store(self) -> Iterator[None]:
+        """What `since` left out may have expired here, which is no damage."""
+        try:
+            yield
+        except BadBlockError as error:
+            if not self._requires() or not error.args[1].startswith("missing"):
+                raise
+            raise _UnmetError(
+                f"{self.source.where} holds only what is new since version {self._requires()[0]}, and counts on block "
+                f"{error.args[0]}, which {self.where} lacks; if that history has expired or is partial there, export "
+                "without `since`"
+            ) from None
 
     def has_payload_of(self, version: Link) -> bool:
         """Whether the source does."""
@@ -116,22 +147,24 @@ class Arrival(Database):
                         first_holder[link] = number
                         yield link
 
-        for link, data in self.source.fetch(lacking()):
-            self.take(link, data)
-            progress(done := max(done, first_holder.pop(link)), len(plan.versions))
+        with self._counting_on_store():
+            for link, data in self.source.fetch(lacking()):
+                self.take(link, data)
+                progress(done := max(done, first_holder.pop(link)), len(plan.versions))
         progress(len(plan.versions), len(plan.versions))
         self.flush()
         nodes = {link: self.get(link) for link in plan.versions}
 
-        def commit(view: View) -> list[Link]:
+        def commit(view: View) -> tuple[list[Link], list[Link]]:
             if view.sweeps() != self._sweeps:
                 _check_not_swept(view, [*holdings.blocks, *plan.relied_on])
-            return _commit(view, plan, nodes, expired)
+            new = _add_versions(view, plan, nodes, expired)
+            return list(new), _move_roots(view, plan, new)
 
-        new = self.store.change(commit)
+        new, heads = self.store.change(commit)
         self.tally.count(len(nodes[link]) for link in new)
         self.tally.versions += len(plan.versions)
-        self.tally.name({name: new for name, (_, new) in plan.moves.items()}, plan.heads)
+        self.tally.name({name: move.new for name, move in plan.moves.items()}, heads)
 
 
 class _Outlines:
@@ -161,6 +194,13 @@ def arriving(store: LocalDatabase, tally: Tally) -> Iterator[Arrival]:
             raise
 
 
+class Move(NamedTuple):
+    old: Link | None
+    new: Link
+    tip: Link
+    """What has arrived. It is `new`, unless the ref is ahead and stays."""
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     versions: list[Link]
@@ -168,8 +208,7 @@ class Plan:
     outlines: Mapping[Link, bytes]
     relied_on: list[Link]
     """The versions of the store that they lead to."""
-    moves: Mapping[str, tuple[Link | None, Link]]
-    """Each ref's old and new version."""
+    moves: Mapping[str, Move]
     heads: Sequence[Link]
 
 
@@ -199,12 +238,14 @@ def plan(
     return Plan(list(versions), outlines(arrival, selection.beyond, is_there), relied_on, moves, heads)
 
 
-def _move(arrival: Arrival, name: str, tip: Link, force: bool) -> tuple[Link | None, Link]:
-    old = ref_at(arrival.store, name)
-    if not old or force or descends(Node(arrival, tip), old):
-        return old, tip
-    if arrival.store.has(tip) and descends(Node(arrival.store, old), tip):
-        return old, old
+def _move(arrival: Arrival, name: str, tip: Link, force: bool) -> Move:
+    if not (old := ref_at(arrival.store, name)) or force:
+        return Move(old, tip, tip)
+    ours, theirs = Node(arrival, old), Node(arrival, tip)
+    ways = [(theirs, ours), (ours, theirs)]
+    for newer, older in ways if theirs.height >= ours.height else ways[::-1]:  # a "no" takes reading a whole history
+        if descends(newer, older.link):
+            return Move(old, newer.link, tip)
     raise ConflictError(
         f"the ref {name!r} is at {old} in {arrival.store.where}, and {tip} is not known to follow from that; "
         "take it under another name with `to`, or use `force`, which keeps the old history as an unnamed head"
@@ -229,8 +270,8 @@ def _check_not_swept(view: View, links: Sequence[Link]) -> None:
         raise ConflictError(f"a gc of {view.where} has come between ({error}); try again") from None
 
 
-def _commit(view: View, plan: Plan, nodes: Mapping[Link, bytes], expired: set[Link]) -> list[Link]:
-    """It returns the versions that are new. One that has its payload here keeps it."""
+def _add_versions(view: View, plan: Plan, nodes: Mapping[Link, bytes], expired: set[Link]) -> Collection[Link]:
+    """It returns those that are new. One that has its payload here keeps it."""
     records, is_partial = view.held, absent.are_any(view.held)
     new = dict.fromkeys(link for link in plan.versions if not view.has(link))
     view.write(list(nodes.items()))
@@ -243,13 +284,27 @@ def _commit(view: View, plan: Plan, nodes: Mapping[Link, bytes], expired: set[Li
     for link, node in plan.outlines.items():
         if not view.has(link):
             absent.mark(records, link, node)
-    for name, (old, tip) in plan.moves.items():
-        redirect(records, name, old, tip, left_behind=bool(old and not descends(Node(view, tip), old)))
-    for head in plan.heads:
-        roots = (Node(view, root) for root in refs.read_roots(records).values())
-        if head in new or not any(is_on_line(Node(view, head), root) for root in roots):
+    return new
+
+
+def _move_roots(view: View, plan: Plan, new: Collection[Link]) -> list[Link]:
+    """It returns the versions that have arrived without a name, or lie beyond a gap in the history of theirs."""
+    records, heads = view.held, list(plan.heads)
+    for name, (old, target, tip) in plan.moves.items():
+        redirect(records, name, old, target, left_behind=bool(old and not descends(Node(view, target), old)))
+        heads += [] if descends(Node(view, target), tip) else [tip]
+    for head in heads:
+        if head in new or not _is_on_a_line(view, head):
             refs.keep_as_head(records, head)
             journal.note(records, head)
-    if heads := set(refs.read_heads(records)):
-        refs.forget_heads(records, heads.intersection(each for link in new for each in Node(view, link).parents))
-    return list(new)
+    if records.may_hold(refs.HEAD_PREFIX):
+        refs.forget_heads(records, (parent for link in new for parent in Node(view, link).parents))
+    return heads
+
+
+def _is_on_a_line(view: View, version: Link) -> bool:
+    """Of any ref or head."""
+    if refs.read_root(view.held, refs.head_key(version)):
+        return True
+    node = Node(view, version)
+    return any(is_on_line(node, Node(view, root)) for root in refs.read_roots(view.held).values())

@@ -5,7 +5,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from gradstore.blocks import locks
 from gradstore.blocks.database import BadBlockError, Database, RecordReader
+from gradstore.blocks.folder import DATA_FILE
 from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import CorruptError, NotFoundError
 from gradstore.history import absent, refs
@@ -65,8 +67,12 @@ class _Mending(Database):
 
 
 def repair(store: LocalDatabase, source: Database, revisions: Revisions, tally: Tally, progress: Progress) -> None:
-    store.check_writable()
-    store.check_pages()  # writing to a file with damaged pages could destroy more
+    with locks.exclusive(store.folder / DATA_FILE):  # keeps gc out, or what it deletes would be taken for lost
+        store.check_pages()  # writing to a file with damaged pages could destroy more
+        _repair(store, source, revisions, tally, progress)
+
+
+def _repair(store: LocalDatabase, source: Database, revisions: Revisions, tally: Tally, progress: Progress) -> None:
     mending, holdings = _Mending(store, source, tally), Holdings()
     for name in source.records(refs.ref_names):  # a remote knows only the blocks of refs that it has read
         with suppress(CorruptError):

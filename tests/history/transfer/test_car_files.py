@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import random
@@ -239,3 +240,51 @@ def test_wrong_calls_say_what_is_wrong(store, tmp_path):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_since_names_what_it_needs_even_across_a_gap_and_in_a_pull(store, other, rng, tmp_path):
+    grow(store, rng, 9)
+    store.export_car("run", file := tmp_path / "rest.car", since="run@3", depth=2)
+    for call in (other.import_car, other.pull):
+        with pytest.raises(NotFoundError, match=f"only what is new since version {store.info('run@3').cid}"):
+            call(file)
+    other.pull(store.path, "run@3")
+    assert other.pull(file, to="newer").versions == 2
+    assert other.verify(deep=True).ok
+
+
+def test_a_base_that_has_expired_on_the_receiving_side_is_not_called_damage(store, other, rng):
+    grow(store, rng, 6)
+    other.pull(store.path, "run@3")
+    other.expire("run", keep_last=0)
+    other.gc()
+    with pytest.raises(NotFoundError, match="export without `since`"):
+        other.import_car(io.BytesIO(exported(store, since="run@3")))
+
+
+def test_a_car_of_something_else_is_known_by_its_root_wherever_that_is(other):
+    root, large = node_block({"something": "else"}), bytes((1 << 20) + 1)
+    with pytest.raises(InvalidInputError, match="holds no gradstore history"):
+        other.import_car(io.BytesIO(joined([root[0]], [(Link.to_raw(large), large), root])))
+
+
+def test_of_two_manifests_that_give_one_name_neither_is_lost(store, other):
+    cids = [store.put(1, ref="run")]
+    first = sections(exported(store))
+    store.drop("run")
+    cids.append(store.put(2, ref="run"))
+    second = sections(exported(store))
+    other.import_car(io.BytesIO(joined(first[0] + second[0], first[1] + second[1])))
+    assert [other.refs["run"], *other.heads] == cids
+
+
+def test_unfit_streams_get_our_errors(store, other, rng):
+    store.put(rng.bytes(300_000), ref="run")
+    with pytest.raises(CorruptError, match="cut"), gzip.open(io.BytesIO(gzip.compress(exported(store))[:999])) as file:
+        other.import_car(file)
+    with pytest.raises(InvalidInputError, match="open in binary mode"):
+        other.import_car(file)
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with open(reading, "rb"), open(writing, "wb", 0) as full, pytest.raises(InvalidInputError, match="non-blocking"):
+        store.export_car("run", full)

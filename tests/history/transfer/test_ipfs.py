@@ -117,3 +117,22 @@ def test_a_node_that_dies_halfway_leaves_the_ref_valid_and_the_push_resumes(stor
     assert len(pins(kubo)) == 1
     other.pull(ipfs, "run")
     assert_copy(other, store)
+
+
+def test_a_node_on_this_machine_is_not_asked_through_a_proxy(store, kubo, ipfs, monkeypatch):
+    store.put(1, ref="run")
+    with servers.Proxy(kubo.port) as proxy:
+        monkeypatch.setenv("http_proxy", f"http://{servers.HOST}:{proxy.port}")
+        monkeypatch.setenv("no_proxy", "")
+        store.push(ipfs)
+    assert proxy.requests == []
+
+
+def test_a_whole_history_that_is_forced_over_a_partial_one_is_pinned_by_its_manifest(store, other, rng, kubo, ipfs):
+    grow(store, rng, 5)
+    other.pull(store.path, depth=3)
+    other.expire("run", keep_last=1)
+    other.push(ipfs)
+    store.put(1, ref="new")
+    [root] = store.push(ipfs, "new", to="run", force=True).roots
+    assert pins(kubo) == [str(root)]

@@ -2,6 +2,7 @@ import math
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 
 import numpy as np
@@ -229,6 +230,7 @@ def test_credentials_are_never_stored_or_printed(store, s3, minio, monkeypatch):
     for address, error, words in [
         (s3, StorageError, "SignatureDoesNotMatch"),
         (f"s3://{servers.KEY}:{hidden}@runs/x", InvalidInputError, "takes no credentials"),
+        (f"s3://{servers.KEY}:12/{hidden}@runs/x", InvalidInputError, "takes no credentials"),
         (f"s3://runs/x?sig={hidden}", InvalidInputError, "takes no credentials"),
     ]:
         with pytest.raises(error, match=words) as raised:
@@ -290,3 +292,56 @@ def test_the_index_finds_every_block_and_stays_a_few_segments(tmp_path, rng):
     assert table.find_all([*known, Link.to_raw(b"")]) == known
     assert table.find_all(few := list(known)[100:102]) == {link: known[link] for link in few}
     assert [table.find(Link.to_raw(bytes([number]))) for number in range(50)] == [None] * 50
+
+
+def test_a_step_on_top_of_expired_ones_takes_few_requests_too(store, rng, watched_s3):
+    url, proxy = watched_s3
+    grow(store, rng, 3, shape=(4, 4))
+    store.expire("run", keep_last=1)
+    store.push(url, "run")
+    for _ in range(8):
+        fingerprints(store, rng, 1)
+        proxy.reset()
+        store.push(url, "run")
+        assert 0 < len(proxy.requests) <= 10, proxy.requests
+
+
+def test_a_damaged_list_of_expired_versions_stops_a_push(store, rng, folder):
+    grow(store, rng, 3)
+    store.expire("run", keep_last=0)
+    store.push(folder)
+    [file] = (folder / "expired").iterdir()
+    file.write_bytes(file.read_bytes()[:36])
+    with pytest.raises(CorruptError, match=r"expired/.* is damaged"):
+        store.push(folder)
+
+
+def test_a_path_in_a_bucket_may_hold_an_at_sign(store, other, s3):
+    store.put(1, ref="run")
+    store.push(f"{s3}/me@example.org")
+    assert other.pull(f"{s3}/me@example.org").refs == dict(store.refs)
+
+
+@pytest.mark.parametrize("silent_from", [b"GET", b"PUT"])
+def test_ctrl_c_ends_a_push_to_a_silent_server(store, watched_s3, silent_from):
+    url, proxy = watched_s3
+    store.put(1, ref="run")
+    is_silent, may_answer = threading.Event(), threading.Event()
+
+    def hold_back(data):
+        if proxy.requests[-1].encode().startswith(silent_from):
+            is_silent.set()
+            may_answer.wait()
+        return data
+
+    proxy.edit = hold_back
+    code = "import signal, gradstore.cli; signal.signal(2, signal.default_int_handler); gradstore.cli.main()"
+    command = [sys.executable, "-c", code, "-s", store.path, "push", url]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE) as push:
+        try:
+            assert is_silent.wait(120)
+            push.send_signal(signal.SIGINT)
+            assert (push.wait(50), push.stderr.read().strip()) == (3, b"gradstore: interrupted")
+        finally:
+            may_answer.set()
+            push.kill()

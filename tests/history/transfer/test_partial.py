@@ -13,6 +13,8 @@ from gradstore import CorruptError, InvalidInputError, NotFoundError
 from gradstore import report as reports
 from gradstore import tensorlogic as tl
 from gradstore.history import absent
+from gradstore.history.retention import sweeping
+from gradstore.history.transfer.packed import Packed
 from tests.helpers import assert_same, block_key, overwrite
 from tests.history.transfer.histories import assert_copy, exported, grow
 
@@ -168,3 +170,74 @@ def test_any_mix_of_pieces_drops_and_gcs_agrees_with_a_plain_model(store, tmp_pa
             assert other.verify().problems == []
 
     check()
+
+
+def test_gc_frees_a_dropped_older_part_though_skip_links_lead_into_it(store, other, rng):
+    grow(store, rng, 40)
+    other.pull(store.path, "run@33")
+    other.pull(store.path, "run", depth=2)
+    assert other.drop(heads=True, dry_run=True).versions == 34
+    other.drop(heads=True)
+    assert other.gc(dry_run=True).versions == other.gc().versions == 34
+    assert (other.gc().blocks, other.verify(deep=True).problems, other.rescue().heads) == (0, [], ())
+    assert [other.put(step, ref="run") for step in range(30)] == [store.put(step, ref="run") for step in range(30)]
+
+
+def test_a_gc_that_is_stopped_at_any_point_leaves_the_versions_above_a_gap_whole(store, tmp_path, monkeypatch):
+    cids = [store.put(step, ref="run") for step in range(12)]
+    monkeypatch.setattr(sweeping, "BYTES_AT_ONCE", 0)
+    for last in range(1, 8):
+        with gradstore.open(tmp_path / f"stopped{last}") as other:
+            other.pull(store.path, "run@3")
+            other.pull(store.path, "run", depth=4)
+            other.drop("run", heads=True)
+            with pytest.raises(ZeroDivisionError):
+                other.gc(progress=lambda done, _, last=last: 1 / (last - done))
+            assert set(other.rescue().heads) <= set(cids)
+            assert other.verify().problems == []
+
+
+def test_a_ref_that_is_ahead_stays_though_its_history_is_partial(store, other, values):
+    older = store.info("run@20").cid
+    report = other.pull(store.path, "run@20", depth=1)
+    assert (report.refs, report.heads, other.heads) == (dict(store.refs), (older,), [older])
+    assert other.pull(store.path, "run@34").heads == ()
+    assert other.heads == []
+    assert_copy(other, store)
+
+
+def test_a_partial_store_hides_nothing_that_the_remote_has(store, other, rng, remote):
+    grow(store, rng, 9)
+    store.put(0, "run@3", ref="side")
+    store.push(remote, "run")
+    for name in ("run", "side"):
+        other.pull(store.path, name, depth=1)
+    other.put(1, ["run", "side"], ref="run")
+    other.push(remote, "run")
+    with gradstore.open(remote, "r") as there:
+        assert (len(list(there.log("run"))), there.verify().boundary) == (10, ())
+
+
+def test_a_new_ref_may_run_into_the_partial_history_of_its_relative(store, other, rng, folder, tmp_path):
+    grow(store, rng, 9)
+    other.pull(store.path, "run@6", depth=3)
+    other.pull(store.path, "run@5", depth=1, to="side")
+    other.push(folder, "run")
+    other.push(folder, "side")
+    with gradstore.open(tmp_path / "third") as third:
+        third.pull(store.path, "run", depth=2)
+        third.push(folder, "run", to="side", force=True)
+        third.pull(folder, "side", to="copy")
+        assert third.verify(deep=True).problems == []
+
+
+def test_a_remote_is_not_asked_for_what_other_histories_leave_out(store, other, values, folder, monkeypatch):
+    cids = {store.put(step, ref="unrelated") for step in range(3)}
+    store.push(folder, "unrelated~1")
+    other.pull(folder)
+    store.push(folder, "unrelated")
+    asked, read_block = [], Packed.read_block
+    monkeypatch.setattr(Packed, "read_block", lambda self, link: asked.append(link) or read_block(self, link))
+    other.pull(folder)
+    assert cids.intersection(link.cid() for link in asked)
+    assert not set(asked).intersection(outlines(other))

@@ -10,7 +10,9 @@ import gradstore
 from gradstore import ConflictError, CorruptError, InvalidInputError, NoPayloadError, NotFoundError
 from gradstore import report as reports
 from gradstore import tensorlogic as tl
+from gradstore.blocks import locks
 from gradstore.blocks.remote.reflog import RefLog
+from gradstore.history.transfer import relatives
 from tests.helpers import assert_same, block_key, first_block, flip, overwrite, snapshot
 from tests.history.transfer.histories import assert_copy, bulky, grow
 
@@ -180,6 +182,9 @@ def test_repair_mends_what_it_can_and_names_what_it_cannot(store, rng, folder):
         ("ipfs+http://127.0.0.1:port", "malformed"),
         ("ipfs+http://127.0.0.1:1/nonsense", "is no CID"),
         ("file://relative/path", "three slashes"),
+        ("file://[", "three slashes"),
+        ("file://localhost/proc/runs#2", "escaped"),
+        ("ipfs+http://127.0.0.1:1#part", "no credentials or options"),
         ("run.car", "`export` writes CAR files"),
         ("", "a path or a URL"),
         (5, "a path or a URL"),
@@ -193,9 +198,65 @@ def test_a_wrong_address_is_refused(store, address, words):
 
 def test_a_folder_of_other_things_is_no_remote(store, tmp_path):
     store.put(1, ref="run")
+    (tmp_path / "log").mkdir()
     with pytest.raises(InvalidInputError, match="is not a remote and is not empty"):
         store.push(tmp_path, "run")
     with pytest.raises(NotFoundError, match="there is no remote"):
         store.pull(tmp_path / "nothing")
     store.push((tmp_path / "with space").as_uri(), "run")
     assert store.pull(tmp_path / "with space").refs == dict(store.refs)
+
+
+@pytest.mark.parametrize("new_steps", [0, 1])
+def test_a_push_brings_the_payloads_that_an_earlier_one_lacked(store, other, rng, remote, new_steps):
+    grow(store, rng, 6)
+    other.pull(store.path)
+    other.expire("run", keep_last=1)
+    other.push(remote)
+    grow(store, rng, new_steps)
+    assert store.push(remote).versions == 5 + new_steps
+    assert other.push(remote, "run", to="copy").versions == 6
+    assert store.push(remote).versions == 0
+    with gradstore.open(remote, "r") as there:
+        for version in store.log("run"):
+            assert_same(there.get(f"run@{version.step}"), store.get(version))
+
+
+def test_a_forced_push_takes_no_payload_from_the_versions_that_stay(store, other, rng, remote):
+    values = grow(store, rng, 6)
+    store.push(remote)
+    other.pull(store.path, "run@3")
+    other.put(1, ref="run")
+    other.expire("run", keep_last=1)
+    other.push(remote, force=True)
+    with gradstore.open(remote, "r") as there:
+        assert_same(there.get("run@2"), values[2])
+
+
+def test_a_ref_whose_copy_is_missing_is_still_listed(store, other, remote, monkeypatch):
+    for name in ("run", "長" * 85):
+        store.put(name, ref=name)
+    with monkeypatch.context() as patch:
+        patch.setattr(RefLog, "publish", lambda *_: None)
+        store.push(remote)
+    assert other.pull(remote).refs == dict(store.refs)
+
+
+def test_many_new_branches_send_their_trunk_once_and_are_not_all_compared(store, rng, folder, monkeypatch):
+    bulky(store, rng, 1, ref="a")
+    for number in range(40):
+        store.put(number, "a" if number == 0 else "b0", ref=f"b{number}")
+    compared, shared_length = [], relatives.shared_length
+    monkeypatch.setattr(relatives, "shared_length", lambda *each: compared.append(each) or shared_length(*each))
+    monkeypatch.setattr(relatives, "COMPARISONS", 1)
+    assert store.push(folder).moved_bytes < 1.5 * 2**20
+    assert len(compared) <= 40 * relatives.FEWEST_COMPARISONS
+
+
+def test_a_repair_keeps_gc_out(store, rng, folder):
+    grow(store, rng, 2)
+    store.push(folder)
+    with open(store.path / "data.mdb", "rb") as file:
+        was_free = []
+        store.pull(folder, repair=True, progress=lambda *_: was_free.append(locks.try_lock(file.fileno())))
+    assert set(was_free) == {False}
