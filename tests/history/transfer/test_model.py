@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import gradstore
-from gradstore import ConflictError, NotFoundError
+from gradstore import ConflictError
+from gradstore.history.node import node_or_outline
+from gradstore.ipld.link import Link
 from tests.history.transfer.histories import exported
 
 NAMES = ("a", "b", "c")
@@ -18,13 +20,12 @@ FIRST_SEED, SEEDS = map(int, os.environ.get("GRADSTORE_MODEL_SEEDS", "0,4").spli
 
 def history(store, revision):
     """Whether each version that a revision leads to, by any parent, has its payload."""
-    found, pending = {}, [store.info(revision)]
-    while pending:
-        if (version := pending.pop()).cid not in found:
-            found[version.cid] = not version.expired
-            for parent in version.parents:
-                with suppress(NotFoundError):
-                    pending.append(store.info(parent))
+    found, pending = {}, [Link.of(store.info(revision).cid)]
+    while pending:  # not by `info`, for which a remote would look through its other refs too
+        if (cid := (link := pending.pop()).cid()) not in found:
+            if not (node := node_or_outline(store._database, link)).is_outline:
+                found[cid] = not node.is_expired()
+                pending += node.parents
     return found
 
 
@@ -96,9 +97,8 @@ class World:
         to, force = self.maybe(name, name, *NAMES), self.maybe(False, False, True)
         store.push(self.remote, revision := self.revision(store, name), to=to, force=force)
         with gradstore.open(self.remote, "r") as there:
-            there.refs[to]
-            self.check(there, to)
             now = history(there, to)
+            self.check(there, to)
         assert_covers(now, history(store, revision))
         assert_covers(now, {cid: has for cid, has in self.pushed.get(to, {}).items() if cid in now or not force})
         self.pushed[to] = now
