@@ -50,7 +50,8 @@ class Relatives:
             names = self._remote.names()
         for name in sorted(set(names).intersection(self._source.records(refs.ref_names))):
             with suppress(CorruptError, NotFoundError):
-                families[_root(node := resolve(self._source, name))].append((name, node))
+                node = resolve(self._source, name)
+                families[_root(node)].append((name, node))
         return families
 
 

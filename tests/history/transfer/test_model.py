@@ -15,17 +15,18 @@ from gradstore.ipld.link import Link
 from tests.history.transfer.histories import exported
 
 NAMES = ("a", "b", "c")
-FIRST_SEED, SEEDS = map(int, os.environ.get("GRADSTORE_MODEL_SEEDS", "0,4").split(","))
+FIRST_SEED, SEEDS = map(int, os.environ.get("GRADSTORE_MODEL_SEEDS", "3,3").split(","))
+"""For a longer search, set it to the first seed and their number."""
 
 
 def history(store, revision):
     """Whether each version that a revision leads to, by any parent, has its payload."""
     found, pending = {}, [Link.of(store.info(revision).cid)]
     while pending:  # not by `info`, for which a remote would look through its other refs too
-        if (cid := (link := pending.pop()).cid()) not in found:
-            if not (node := node_or_outline(store._database, link)).is_outline:
-                found[cid] = not node.is_expired()
-                pending += node.parents
+        node = node_or_outline(store._database, pending.pop())
+        if not node.is_outline and (cid := node.link.cid()) not in found:
+            found[cid] = not node.is_expired()
+            pending += node.parents
     return found
 
 

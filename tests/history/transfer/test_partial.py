@@ -220,13 +220,12 @@ def test_a_partial_store_hides_nothing_that_the_remote_has(store, other, rng, re
 
 def test_a_new_ref_may_run_into_the_partial_history_of_its_relative(store, other, rng, folder, tmp_path):
     grow(store, rng, 9)
-    other.pull(store.path, "run@6", depth=3)
-    other.pull(store.path, "run@5", depth=1, to="side")
+    other.pull(store.path, "run", depth=3)
     other.push(folder, "run")
-    other.push(folder, "side")
     with gradstore.open(tmp_path / "third") as third:
-        third.pull(store.path, "run", depth=2)
-        third.push(folder, "run", to="side", force=True)
+        third.pull(store.path, "run", depth=1)
+        third.put(1, "run", ref="side")
+        third.push(folder, "side")
         third.pull(folder, "side", to="copy")
         assert third.verify(deep=True).problems == []
 
