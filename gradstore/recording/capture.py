@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from gradstore.history.summary import Summary
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import Allocator
 from gradstore.runtime.pool import default_threads
-from gradstore.runtime.workers import Job, run
+from gradstore.runtime.workers import LARGE_BYTES, Job, run
+from gradstore.tensorlogic.ahead import HeadStart
 from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.kept import Kept, KeptArray
 from gradstore.tensorlogic.statistics import measure_all
@@ -30,6 +31,7 @@ class Captured(NamedTuple):
     nbytes: int
 
 
+How = Literal["copy", "fingerprint"] | HeadStart
 Spread = Callable[[list[Job]], None]
 """Does jobs on several threads, while the training thread waits."""
 
@@ -39,11 +41,13 @@ def on_spare_cores(jobs: list[Job]) -> None:
     run(jobs, max(default_threads() // 2, 1))
 
 
-def capture(value: Any, what: str, fingerprint: bool = False, spread: Spread = on_spare_cores) -> Captured:
+def capture(value: Any, what: str, how: How = "copy", spread: Spread = on_spare_cores) -> Captured:
     """Whatever cannot be stored is refused now, in the training thread.
 
-    With `fingerprint`, a dense tensor in this machine's memory is described where it lies, and never copied.
+    With "fingerprint", a dense tensor in this machine's memory is described where it lies, and never copied. With a
+    `HeadStart`, a large one is also coded now.
     """
+    fingerprint = how == "fingerprint"
     with no_fork():
         flat = flatten(value, what)
         schema = Schema(flat.tokens)
@@ -60,8 +64,13 @@ def capture(value: Any, what: str, fingerprint: bool = False, spread: Spread = o
                 jobs.append(Job(specs[0].nbytes, partial(_describe, source, name, leaves)))
                 continue
             matrices = [allocator.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
-            jobs.append(Job(specs[0].nbytes, partial(_copy, source, matrices)))
-            leaves[name] = Source(source.form, partial(_arrays, matrices, specs))
+            work, leaves[name] = (
+                partial(_copy, source, matrices),
+                Source(source.form, partial(_arrays, matrices, specs)),
+            )
+            if isinstance(how, HeadStart) and len(specs) == 1 and specs[0].nbytes >= LARGE_BYTES:
+                work, nbytes = partial(_code, work, how, name, leaves), nbytes + specs[0].nbytes
+            jobs.append(Job(specs[0].nbytes, work))
         spread(jobs)
         return Captured(schema.build(leaves), nbytes)
 
@@ -87,6 +96,11 @@ def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:
 def _copy(source: Source, matrices: list[Array]) -> None:
     for array, spec, matrix in zip(source.load(), source.form.arrays, matrices, strict=True):
         np.copyto(matrix, tiles.as_matrix(array, spec))
+
+
+def _code(copy: Callable[[], None], head_start: HeadStart, name: str, leaves: dict[str, Any]) -> None:
+    copy()
+    leaves[name] = head_start.coded(name, leaves[name])
 
 
 def _arrays(matrices: list[Array], specs: tuple[Spec, ...]) -> list[Array]:

@@ -14,7 +14,7 @@ from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
 from gradstore.history.refs import check_name
 from gradstore.recording import extras, run
-from gradstore.recording.capture import Captured, capture, on_spare_cores
+from gradstore.recording.capture import Captured, How, capture, on_spare_cores
 from gradstore.recording.following import read_marks
 from gradstore.recording.logs import Logs
 from gradstore.recording.marks import Mark, changed_since, pack_marks, take_marks
@@ -23,6 +23,7 @@ from gradstore.recording.run import Rules, State
 from gradstore.recording.writer import Queue, Step, Writer
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
+from gradstore.tensorlogic.ahead import HeadStart
 from gradstore.tensorlogic.recorded import RANK, SKIPPED, Rank
 from gradstore.values.names import patterns_of, select
 
@@ -79,7 +80,7 @@ class Recorder:
         self._latest: Step | None = None  # ended, but still open to logs
         self._sealed: Step | None = None  # complete, but not yet sent
         self._early: dict[str, Captured] = {}
-        self._logs = Logs()
+        self._logs, self._head_start = Logs(), HeadStart()
         self._marks: dict[str, dict[str, Mark]] = {}
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
@@ -180,7 +181,7 @@ class Recorder:
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
-            copied = capture(self._kept(gradients), "the gradients", self._options.codec == "fingerprint", self._spread)
+            copied = capture(self._kept(gradients), "the gradients", self._how_to_capture(), self._spread)
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
             if edits := self._only_chosen(edits):
@@ -267,6 +268,12 @@ class Recorder:
     def _only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
         return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
 
+    def _how_to_capture(self) -> How:
+        if self._options.codec == "fingerprint":
+            return "fingerprint"
+        is_plain = self._options.codec == "lossless" and not self._options.window
+        return self._head_start if is_plain and self._has_no_spare_core() else "copy"
+
     def _kept(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
         return {} if self._is_replica else self._only_chosen(gradients)
 
@@ -287,6 +294,9 @@ class Recorder:
 
     def _spread(self, jobs: list[Job]) -> None:
         on_spare_cores(jobs)
+
+    def _has_no_spare_core(self) -> bool:
+        return False
 
     def _rank_now(self) -> Rank | None:
         return self._rank

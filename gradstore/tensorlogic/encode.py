@@ -14,6 +14,7 @@ from gradstore.history.summary import Summary
 from gradstore.ipld.link import Link
 from gradstore.runtime.lazy import Once
 from gradstore.runtime.workers import Job
+from gradstore.tensorlogic.ahead import Ahead
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation, tile_key
 from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
@@ -66,20 +67,27 @@ class ArrayEncoder:
         self.measures: Measures | None = None
         """Set this where the array's own statistics are not the ones to store."""
 
-    def jobs(self, matrix: Array, slight: bool) -> Iterator[Job]:
+    def jobs(self, matrix: Array, slight: bool, ahead: Ahead | None = None) -> Iterator[Job]:
         spec, before, count = self._spec, self._before, tiles.grid(self._spec).count
-        self._probe = self._codec.probe(matrix, spec.dtype)
+        ahead = ahead if ahead and ahead.codec == self._codec else None
+        self._probe, self._digest = (
+            (ahead.probe, ahead.digest) if ahead else (self._codec.probe(matrix, spec.dtype), b"")
+        )
         if not count or (before and before.entry.probe == self._probe):
             self._hash(matrix)
             self._unchanged = before is not None and before.summary.digest == self._digest
             if self._unchanged:
                 return
-        elif count > 1:
+        elif count > 1 and not ahead:
             yield Job(spec.nbytes, partial(self._hash, matrix), aside=True)
         if before and self._codec.wants_base(self._probe, before.entry.probe, spec.dtype, matrix.size):
             self._keep = True  # the next step is likely to want this one as its base
             if before.entry.cost + FULL_COST <= MAX_CHAIN_COST:
                 self._base = Operation(self._context.database, spec, before.entry)
+        elif ahead:
+            for measures, chunk, link in ahead.tiles:
+                yield Job(0, partial(CodedTile, self, measures, chunk, chunk, link))
+            return
         if self._codec.shares(spec):
             self._sharing = Once()
             yield Job(spec.nbytes, partial(self._shared, matrix), aside=True, ahead=True)

@@ -22,6 +22,7 @@ from gradstore.history.payload import ChunkWriter
 from gradstore.history.revisions import Revision, resolve
 from gradstore.ipld.link import Link
 from gradstore.runtime.workers import Job, run
+from gradstore.tensorlogic.ahead import Begun
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.encode import ArrayEncoder, Predecessor
 from gradstore.tensorlogic.encode_lossy import LossyEncoder
@@ -165,7 +166,9 @@ def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content 
                 encoders.append(encoder := ArrayEncoder(context, decoder, spec, exact, earlier))
                 if not part and len(specs) > 1:
                     encoder.measures = measure_composite(source.form, matrices)
-                yield from encoder.jobs(matrix, spec.nbytes < slight_bytes)
+                yield from encoder.jobs(
+                    matrix, spec.nbytes < slight_bytes, source.ahead if isinstance(source, Begun) else None
+                )
 
     run(jobs(), context.threads, lambda tile: tile.owner.accept(tile, chunks))
     places = chunks.finish()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gradstore.runtime import workers
 from gradstore.runtime.pool import default_threads
 from gradstore.runtime.workers import LARGE_BYTES, Job
 
@@ -28,17 +29,18 @@ def _parallel() -> Callable[..., None] | None:
     return function  # type: ignore[no-any-return]
 
 
-def run(jobs: list[Job]) -> bool:
-    """Do all jobs, in any order; or none, and return False, where this would not pay."""
-    large, threads = [job for job in jobs if job.size >= LARGE_BYTES], torch.get_num_threads()
-    if sum(job.size for job in large) < MIN_BYTES or not max(default_threads() // 2, 1) < threads <= MAX_THREADS:
-        return False
-    if not (parallel := _parallel()):
-        return False
-    for job in jobs:
-        if job.size < LARGE_BYTES:
-            job.work()
-    pending, errors = iter(sorted(large, key=lambda job: -job.size)), []
+def fills_machine() -> bool:
+    """Whether PyTorch's threads leave too few cores for others, and `run` can use them."""
+    return max(default_threads() // 2, 1) < torch.get_num_threads() <= MAX_THREADS and bool(_parallel())
+
+
+def run(jobs: list[Job]) -> None:
+    """Do all jobs, in any order."""
+    large = sorted((job for job in jobs if job.size >= LARGE_BYTES), key=lambda job: -job.size)
+    if sum(job.size for job in large) < MIN_BYTES or not (parallel := _parallel()):
+        return workers.run(jobs, 1)
+    workers.run([job for job in jobs if job.size < LARGE_BYTES], 1)  # these are mostly Python
+    pending, errors = iter(large), []
 
     def work(_: object) -> None:
         try:
@@ -47,7 +49,7 @@ def run(jobs: list[Job]) -> bool:
         except BaseException as error:  # none can pass through C
             errors.append(error)
 
-    parallel(_Task(work), None, threads, 0)
+    parallel(_Task(work), None, torch.get_num_threads(), 0)
     if errors:
         raise errors[0]
-    return True
+    return None

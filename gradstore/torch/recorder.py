@@ -199,8 +199,10 @@ class TorchRecorder(Recorder):
         return Live(self._model, self._optimizer, self._live)
 
     def _spread(self, jobs: list[Job]) -> None:
-        if not (all(each.is_cpu for each in self._live.weights.values()) and openmp.run(jobs)):
-            super()._spread(jobs)
+        (openmp.run if self._has_no_spare_core() else super()._spread)(jobs)
+
+    def _has_no_spare_core(self) -> bool:
+        return openmp.fills_machine() and all(each.is_cpu for each in self._live.weights.values())
 
     def _rank_now(self) -> Rank | None:
         if not self._rank or not self._live.sharded:

@@ -8,6 +8,7 @@ from blake3 import blake3
 
 from gradstore.errors import LimitError, natural, parsing, typed
 from gradstore.ipld import dagcbor
+from gradstore.runtime.lazy import lazy
 from gradstore.values import scalars
 from gradstore.values.dtypes import Spec
 from gradstore.values.forms import Form
@@ -71,16 +72,21 @@ class Schema:
 
     def digest(self, array_digests: Sequence[bytes], scalar_values: Sequence[Scalar]) -> bytes:
         """The digest of the value: of its tokens and leaves, sorted by path so that dict order drops out."""
-        rows = {}
-        for place, (token, path) in enumerate(zip(self.tokens, self._paths, strict=True)):
-            row = token[1:]
-            name = self._names.get(place)
+        rows = []
+        for path, place in self._sorted_paths:
+            row, name = [path, *self.tokens[place][1:]], self._names.get(place)
             if name in self.tensors:
                 row += [array_digests[array] for array in self.tensors[name].arrays]
             elif name in self.scalars:
                 row.append(scalars.encode(scalar_values[self.scalars[name]]))
-            rows[escaped_name(("", *path)).encode(errors="surrogatepass")] = row
-        return blake3(dagcbor.encode([[path, *rows[path]] for path in sorted(rows)])).digest()
+            rows.append(row)
+        return blake3(dagcbor.encode(rows)).digest()
+
+    @lazy
+    def _sorted_paths(self) -> list[tuple[bytes, int]]:
+        """A run's steps share one schema, so this is worked out once."""
+        names = (escaped_name(("", *path)).encode(errors="surrogatepass") for path in self._paths)
+        return sorted((name, place) for place, name in enumerate(names))
 
     def build(self, leaves: Mapping[str, Any]) -> Any:
         """The tree around `leaves`. Where some are left out, dicts lose their keys and lists hold None."""

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from gradstore import ConflictError, InvalidInputError, NoPayloadError
+from gradstore.codecs.lossless import Lossless
 from gradstore.runtime.workers import Job
 from gradstore.torch import audit, openmp, record, restore, weights_at
 from tests.torch.loops import assert_equal_bits, assert_restores, forge, loss_of, network, plain_step, state_of, watch
@@ -185,21 +187,43 @@ def two_threads(monkeypatch):
     torch.set_num_threads(before)
 
 
-@pytest.mark.usefixtures("two_threads")
-def test_a_model_that_is_hashed_on_pytorchs_threads_restores(store):
-    def wide():
-        model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600), nn.Linear(600, 3))
-        return model, optim.SGD(model.parameters(), lr=1e-3)
+def wide():
+    model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600), nn.Linear(600, 3))
+    return model, optim.SGD(model.parameters(), lr=1e-3)
 
-    for ref, codec in (("bare", "fingerprint"), ("run", "lossless")):
+
+@pytest.mark.usefixtures("two_threads")
+def test_working_on_pytorchs_threads_stores_the_same_bytes(store, monkeypatch):
+    """The second layer's gradients are noise, and the third's are coded against the step before, or repeat it."""
+    encoders, encode = [], Lossless.encode
+
+    def noting(self, tile, *others):
+        encoders.append((tile.shape, threading.current_thread().name.startswith("gradstore")))
+        return encode(self, tile, *others)
+
+    def session(ref, most_threads, **options):
+        monkeypatch.setattr(openmp, "MAX_THREADS", most_threads)
         torch.manual_seed(0)
         model, optimizer = wide()
-        states = watch(model, optimizer)
-        with record(store, ref, model, optimizer, codec=codec):
-            for _ in range(3):
-                plain_step(model, optimizer)
-                model[2].weight.data[5, 5] += 1
+        states, slow = watch(model, optimizer), torch.randn(600, 600)
+        with record(store, ref, model, optimizer, **options):
+            encoders.clear()
+            for step in range(4):
+                model[1].weight.grad, model[2].weight.grad = torch.randn(600, 600), slow * (1 + min(step, 2) / 100)
+                optimizer.step()
+                model[2].weight.data[5, 5] += step == 1
+        return states, encoders.count(((300, 600), False))
+
+    monkeypatch.setattr(Lossless, "encode", noting)
+    states, coded_in_hook = session("run", 8)
+    assert (coded_in_hook, session("background", 0)[1], session("bare", 8, codec="fingerprint")[1]) == (10, 0, 0)
+    assert store.refs["run"] == store.refs["background"]
+    assert store.info("run@3").tensors["2.weight"].delta
     assert store.info("bare").history_digest == store.info("run").history_digest
-    assert_restores(store, wide, states, [3], allow_edits=True)
+    assert_restores(store, wide, states, [4], allow_edits=True)
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_an_error_on_pytorchs_threads_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         openmp.run([Job(openmp.MIN_BYTES, int), Job(openmp.MIN_BYTES, lambda: 1 / 0)])

@@ -275,6 +275,8 @@ def a_model_without_a_wrapper_takes_the_users_word(store):
             with record(store, ref + f"-{RANK}" * alone, model, optimizer, ranks=ranks, window=2) as recorder:
                 for each in model.parameters():
                     each.grad = torch.ones_like(each)
+                    if ranks == "replicated":
+                        dist.all_reduce(each.grad)
                 optimizer.step()
                 dumped = recorder.dump()
         assert ["a run of its own" in str(each.message) for each in heard] == [True] * (ranks == "auto" and RANK == 1)
