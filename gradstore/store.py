@@ -1,4 +1,4 @@
-"""The store: the whole product, in methods that each call one layer down."""
+"""The store: the whole product, in methods that each call one layer down. Transfers are imported when used."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from types import EllipsisType
@@ -18,12 +18,9 @@ from gradstore.history.retention.dropping import DropReport, drop
 from gradstore.history.retention.expiring import ExpireReport, expire
 from gradstore.history.retention.rescuing import RescueReport, rescue
 from gradstore.history.retention.sweeping import GcReport, gc
-from gradstore.history.revisions import Revision, label, locate, resolve
-from gradstore.history.transfer import operations as transfer
-from gradstore.history.transfer.addresses import Address, absolute, open_database
-from gradstore.history.transfer.exporting import File
+from gradstore.history.revisions import Revision, Revisions, label, locate, resolve
+from gradstore.history.transfer.addresses import Address, File, absolute, open_database
 from gradstore.history.transfer.report import TransferReport
-from gradstore.history.transfer.selection import Revisions
 from gradstore.history.usage import Stats, count_usage
 from gradstore.history.version import Version, loaded_version
 from gradstore.history.walk import Progress
@@ -200,7 +197,9 @@ class Store:
         `since` leaves out what a store with that history has. `depth` takes only the newest so many versions, with
         the bases that they need.
         """
-        return transfer.export_car(self._database, revisions, file, since, depth, progress)
+        from gradstore.history.transfer.operations import export_car
+
+        return export_car(self._database, revisions, file, since, depth, progress)
 
     def import_car(
         self, file: File, *, to: str | None = None, force: bool = False, progress: Progress | None = None
@@ -209,7 +208,9 @@ class Store:
 
         A ref that exists moves only forward, unless forced. `to` gives the file's one history another name.
         """
-        return transfer.import_car(self._database, file, to, force, progress)
+        from gradstore.history.transfer.operations import import_car
+
+        return import_car(self._database, file, to, force, progress)
 
     def push(
         self,
@@ -225,7 +226,9 @@ class Store:
         `revisions` may hold patterns, such as "run/*"; None means all refs. The remote's ref moves only forward,
         unless forced.
         """
-        return transfer.push(self._database, remote, revisions, to, force, progress)
+        from gradstore.history.transfer.operations import push
+
+        return push(self._database, remote, revisions, to, force, progress)
 
     def pull(
         self,
@@ -242,7 +245,9 @@ class Store:
 
         With `repair`, it only replaces the damaged and missing blocks of these local histories, or of all.
         """
-        return transfer.pull(self._database, remote, revisions, to, depth, force, repair, progress)
+        from gradstore.history.transfer.operations import pull
+
+        return pull(self._database, remote, revisions, to, depth, force, repair, progress)
 
     def close(self) -> None:
         """Let go of the files and the cache; harmless to repeat."""

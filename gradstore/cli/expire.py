@@ -34,6 +34,8 @@ def command(name: str, keep_last: int | None, keep_every: int | None, dry_run: b
         say(f"would expire {versions} of {name}; gc would then free {size(report.freed_bytes or 0)}")
     else:
         say(f"expired {versions} of {name}" + ("; `gradstore gc` frees the room" if report.expired else ""))
+    if report.replayed:
+        say(f"kept {counted(report.replayed, 'older version')} from which the kept steps are restored")
     if report.spared:
         others = listed(report.spared_for, NAMES_SHOWN)
         say(f"spared {counted(report.spared, 'version')} that other refs or heads need: {others}")

@@ -1,7 +1,6 @@
 """Decide where a new version goes, and make it visible; move refs without losing a version."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
@@ -15,10 +14,10 @@ from gradstore.history import absent, expiry, journal, refs
 from gradstore.history.ancestry import is_on_line
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node, check_present
-from gradstore.history.revisions import Revision, resolve
+from gradstore.history.revisions import Revision, Revisions, resolve
 from gradstore.ipld.link import Link
 
-Parents = Revision | Sequence[Revision] | None
+Parents = Revisions
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Resolve revisions: a CID, a ref or the end of a CID, followed by any number of `~N` and `@STEP`."""
 
 import re
+from collections.abc import Sequence
 
 from multiformats import CID
 
@@ -14,6 +15,7 @@ from gradstore.ipld.link import Link
 from gradstore.values.names import suggestion
 
 Revision = CID | Version | str
+Revisions = Revision | Sequence[Revision] | None
 
 _REVISION = re.compile(r"([^~@]+)((?:~[0-9]{0,20}|@[0-9]{1,20})*)")
 _ENDING = re.compile(r"[a-z2-7]{8,58}")

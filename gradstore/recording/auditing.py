@@ -77,7 +77,7 @@ def audit_run(
         return AuditReport(str(problems[0]), problems[0].step, problems[0].tensor, "damage")
     last = run.recorded(store, revision)
     if not (stretches := _stretches(store, last)):
-        raise NoPayloadError(f"no snapshot that has not expired comes before {label(revision)}")
+        raise run.no_snapshot(store, last, label(revision))
     first = stretches[0][0]
     auditor = _Auditor(store, rules, recompute, checks, last.step - first.step)
     step = tensor = kind = None
@@ -85,7 +85,7 @@ def audit_run(
         auditor.follow(stretches, _sampled(range(first.step + 1, last.step + 1), checks.sample, recompute is not None))
         how = "bit for bit" if auditor.exact else f"within {checks.tolerance:g}"
         message = f"steps {first.step} to {last.step} follow from each other {how}"
-        message += "; the steps before them have expired, and are not checked" * bool(first.parents)
+        message += "; the steps before them have expired or are left out, and are not checked" * bool(first.parents)
     except _Failure as failure:
         step, tensor, kind, cause = failure.args
         message = f"step {step} does not follow: {cause}"

@@ -29,7 +29,7 @@ def rebuild(
     target, where = run.recorded(store, revision), label(revision)
     snapshot = run.latest_with(store, target, run.SNAPSHOT)
     if not snapshot:
-        raise NoPayloadError(f"no snapshot comes before {where}")
+        raise run.no_snapshot(store, target, where)
     if snapshot.expired:
         raise NoPayloadError(f"{where} cannot be restored: its snapshot, at step {snapshot.step}, has expired")
     follower = Follower(store, snapshot, rules)

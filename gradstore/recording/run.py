@@ -81,9 +81,18 @@ def latest_with(store: Store, version: Version, attachment: str) -> Version | No
     return next((each for each in store.log(version) if attachment in each.attachments), None)
 
 
+def no_snapshot(store: Store, version: Version, where: str) -> NoPayloadError:
+    *_, first = store.log(version)
+    if first.boundary:
+        cause = f"the history is partial, and has none from step {first.step} on; pull it with a greater depth, or none"
+        return NoPayloadError(f"{where} needs a snapshot before it, but {cause}")
+    return NoPayloadError(f"no snapshot that has not expired comes before {where}")
+
+
 def environment_at(store: Store, version: Version) -> dict[str, Any]:
     """Every snapshot has one, and so has each step at which it changed."""
-    holder = latest_with(store, version, ENVIRONMENT) or version
+    if not (holder := latest_with(store, version, ENVIRONMENT)):
+        raise no_snapshot(store, version, f"step {version.step}")
     return dict(store.get(holder, attachment=ENVIRONMENT))
 
 

@@ -8,6 +8,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from gradstore.errors import InvalidInputError
 from gradstore.torch.callbacks import Recording
 
+__all__ = ["GradStoreCallback"]
+
 
 class GradStoreCallback(Recording, Callback):
     """`Trainer(callbacks=[GradStoreCallback("runs.gs", "run")])`; takes the options of `record`.

@@ -6,6 +6,8 @@ from transformers import TrainerCallback
 
 from gradstore.torch.callbacks import Recording
 
+__all__ = ["GradStoreCallback"]
+
 
 class GradStoreCallback(Recording, TrainerCallback):
     """`Trainer(..., callbacks=[GradStoreCallback("runs.gs", "run")])`; takes the options of `record`.

@@ -54,3 +54,23 @@ def test_another_update_is_noticed_and_a_snapshot_needs_none(store, states):
 
 def test_the_core_imports_no_framework():
     assert not {"torch", "jax"} & set(python("import sys, gradstore.recording; print(*sys.modules)").split())
+
+
+def test_a_partial_or_thinned_run_says_what_restoring_it_takes(store, tmp_path):
+    def descend(state, gradients, settings):
+        return {"weights": {"w": state["weights"]["w"] - gradients["w"]}}
+
+    states = [{"weights": {"w": np.zeros(3)}}]
+    with recording.record(store, "run", states[0], descend, snapshot_every=4) as recorder:
+        for step in range(1, 8):
+            states.append(recorder.update(states[-1], {"w": np.full(3, step / 7)}))
+    with gradstore.open(tmp_path / "other") as other:
+        other.pull(store.path, "run", depth=3)
+        for call in (recording.restore, recording.audit):
+            with pytest.raises(gradstore.NoPayloadError, match=r"partial, and has none from step 5 on; pull it"):
+                call(other, "run", descend)
+        other.pull(store.path, "run", depth=4)
+        assert np.array_equal(recording.restore(other, "run", descend).state["weights"]["w"], states[7]["weights"]["w"])
+        assert str(recording.audit(other, "run", descend)).startswith("steps 4 to 7 follow")
+    report = store.expire("run", keep_last=1, keep_every=4)
+    assert (report.expired, report.replayed) == (3, 2)

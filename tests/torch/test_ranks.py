@@ -130,7 +130,8 @@ def test_a_ranks_own_store_is_audited_alone(launched, tmp_path, rank):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_gather_and_replay_give_what_full_tensor_gave(store, kept, layout):
+def test_gather_and_replay_on_the_ranks_remote_give_what_full_tensor_gave(launched, kept, layout):
+    store = gradstore.open(launched / "remote", "r")
     truth = kept(layout)
     for step in (1, 2, 3):
         assert_equal_bits(tl.gather(store, f"{layout}@{step}", framework="torch"), truth[step]["gradients"])

@@ -173,7 +173,8 @@ LAYOUTS = {
 }
 
 
-def every_layout_restores_and_is_kept_for_gather(store):
+def every_layout_restores_and_is_kept_for_gather(shared):
+    store = gradstore.open(FOLDER / f"layouts-{RANK}")
     for name, make in LAYOUTS.items():
         model, optimizer = seeded(make)
         truth = {}
@@ -192,6 +193,9 @@ def every_layout_restores_and_is_kept_for_gather(store):
         keep(name, truth)
         restore(store, name, *(fresh := seeded(make, 1)))
         assert_equal_bits(own_state(*fresh), own_state(model, optimizer))
+    store.push(FOLDER / "remote")
+    shared.pull(store.path)
+    store.close()
 
 
 def recording_adds_no_collective(store):

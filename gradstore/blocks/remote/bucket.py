@@ -29,10 +29,6 @@ def _first_process() -> int:
     return os.getpid()
 
 
-def is_client(thing: object) -> bool:
-    return any(kind.__module__.startswith("obstore") for kind in type(thing).__mro__)
-
-
 class Bucket:
     def __init__(self, address: Any) -> None:
         """`address` is a URL, or an obstore store that the user has set up."""
@@ -41,7 +37,7 @@ class Bucket:
         except ImportError:
             raise InvalidInputError("object stores need obstore: pip install 'gradstore[remote]'") from None
         self._errors = obstore.exceptions
-        if is_client(address):
+        if not isinstance(address, str):
             self.where, self._client = f"the {type(address).__name__} given", address
             return
         self.where = address

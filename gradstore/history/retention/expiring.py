@@ -27,6 +27,8 @@ class ExpireReport:
     """How many it would have let go, but that other refs or heads need."""
     spared_for: tuple[str, ...]
     """Refs and heads that between them need those."""
+    replayed: int
+    """How many it would have let go, but that restoring a kept step of a recorded run replays."""
     freed_bytes: int | None = None
     """By the next gc, because of this call. Only a dry run counts them, since that takes reading every history."""
 
@@ -39,7 +41,7 @@ def expire(
         raise InvalidInputError("say what to keep: give keep_last, keep_every or both")
     counts = _count("keep_last", keep_last, least=0, default=1), _count("keep_every", keep_every, least=1, default=0)
     if not (plan := database.read(lambda view: _plan(view, root_key(view, revision, "expire"), *counts))):
-        return ExpireReport(0, 0, (), 0 if dry_run else None)
+        return ExpireReport(0, 0, (), 0, 0 if dry_run else None)
     if dry_run:
         chosen = set(plan.unneeded(plan.let_go))
         marker = Marker(database, as_expired=chosen)
@@ -97,7 +99,10 @@ class _Plan:
         return chosen
 
     def report(self, expired: set[Link], freed_bytes: int | None) -> ExpireReport:
-        return ExpireReport(len(expired), len(self._spared - expired), tuple(self._spared_for), freed_bytes)
+        every, facts = self._policy.keep_every, self._graph.facts
+        kept = (link for link in self._own.old if link in self._own.needed)
+        replayed = sum(not every or facts(link).step % every != 0 for link in kept)
+        return ExpireReport(len(expired), len(self._spared - expired), tuple(self._spared_for), replayed, freed_bytes)
 
     def _catch_up(self, view: View) -> None:
         self._graph.database, roots = view, refs.read_roots(view.held)

@@ -1,38 +1,29 @@
-"""What an address names: a store, a remote in a folder, a bucket or IPFS, or a CAR file."""
+"""Tell what an address names, without connecting to it."""
 
 import os
 import re
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from gradstore.blocks.database import Database
 from gradstore.blocks.folder import DATA_FILE, LOCK_FILE
 from gradstore.blocks.local import LocalDatabase
-from gradstore.blocks.remote import bucket
-from gradstore.blocks.remote.kubo import Kubo, local_api
-from gradstore.blocks.remote.objects import Folder
-from gradstore.errors import InvalidInputError, NotFoundError, StorageError
-from gradstore.history.transfer.car_file import CarFile
-from gradstore.history.transfer.ipfs import Ipfs
-from gradstore.history.transfer.packed import SEEKING_NODES, Packed
-from gradstore.ipld.link import Link
+from gradstore.errors import InvalidInputError
 
 Address = Any
 """A path, a URL, or an obstore store."""
-
-PULLING_NODES = 16
-_FORMS = "a folder, s3://, gs://, az://, ipfs:// or ipfs+http://"
+File = str | os.PathLike[str] | BinaryIO
 
 
 def absolute(address: Address) -> Any:
     """A `Path`, unless it names something on another machine."""
-    return _as_path(address) or address
+    return as_path(address) or address
 
 
 def open_database(address: Address, writable: bool) -> Database:
     """What `gradstore.open` reads."""
-    path = _as_path(address)
+    path = as_path(address)
     if path and not _is_foreign(path):
         if str(path).encode(errors="ignore").decode() != str(path):
             raise InvalidInputError(f"LMDB needs a path in valid UTF-8, which {str(path)!r} is not")
@@ -40,14 +31,13 @@ def open_database(address: Address, writable: bool) -> Database:
     if writable:
         what = f"{path} is {'a CAR file' if path.is_file() else 'a remote'}" if path else "a URL names a remote"
         raise InvalidInputError(f"{what}, which can only be read in place (mode='r'); write to a local store, and push")
-    database = connect(address)
-    if isinstance(database, Packed) and not database.exists():
-        raise NotFoundError(f"nothing has been pushed to {database.where}")
-    return database
+    from gradstore.history.transfer.connecting import open_in_place  # a local store starts faster without it
+
+    return open_in_place(address)
 
 
-def _as_path(address: Address) -> Path | None:
-    if bucket.is_client(address):
+def as_path(address: Address) -> Path | None:
+    if is_client(address):
         return None
     text = os.fspath(address) if isinstance(address, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
@@ -64,70 +54,19 @@ def _is_foreign(path: Path) -> bool:
     try:
         if path.is_file():
             return path.suffix.lower() == ".car"
-        return not _is_store(path) and _is_remote(path)
+        return not is_store(path) and is_remote(path)
     except OSError:  # opening it as a store will say why
         return False
 
 
-def connect(address: Address, to_push: bool = False, to_pull: bool = False) -> Database:
-    """The caller closes it."""
-    seeking = PULLING_NODES if to_pull else SEEKING_NODES
-    if bucket.is_client(address):
-        return Packed(bucket.Bucket(address), seeking)
-    if not (path := _as_path(address)):
-        return _at_url(os.fspath(address), seeking)
-    try:
-        if _is_store(path):
-            return LocalDatabase(path, writable=to_push)
-        if path.is_file() and not to_push:
-            return CarFile(path)
-        _check_folder(path, to_push)
-    except OSError as error:
-        raise StorageError(f"cannot use {path}: {error.strerror or error}") from error
-    return Packed(Folder(path), seeking)
-
-
-def _is_store(path: Path) -> bool:
+def is_store(path: Path) -> bool:
     return (path / DATA_FILE).exists() or (path / LOCK_FILE).exists()
 
 
-def _is_remote(path: Path) -> bool:
+def is_remote(path: Path) -> bool:
     """A push begins with `packs`. Many a folder of other things has a `log`."""
     return (path / "packs").is_dir() or all((path / name).is_dir() for name in ("refs", "log", "index"))
 
 
-def _check_folder(path: Path, to_push: bool) -> None:
-    if to_push and (path.is_file() or path.suffix.lower() == ".car"):
-        raise InvalidInputError(f"{path} names a file, and a push needs {_FORMS}; `export` writes CAR files")
-    names = {name for name in os.listdir(path) if not name.startswith(".")} - {"lost+found"} if path.exists() else set()
-    if not _is_remote(path):
-        if not to_push:
-            raise NotFoundError(f"there is no remote, store or CAR file at {path}")
-        if names:
-            raise InvalidInputError(
-                f"{path} is not a remote and is not empty (it holds {min(names)}); name a new folder"
-            )
-
-
-def _at_url(address: str, seeking: int) -> Database:
-    try:
-        url = urlsplit(address)
-        _ = url.port
-    except ValueError:
-        raise InvalidInputError(f"that URL is malformed; a remote is {_FORMS}") from None
-    has_user = "@" in url.netloc and not url.scheme.startswith("abfs")
-    is_key = url.scheme not in bucket.SCHEMES or ":" in url.netloc  # a secret may hold a slash
-    if "?" in address or "#" in address or has_user or (is_key and "@" in address):  # and so is not repeated
-        raise InvalidInputError("a remote's URL takes no credentials or options; set them in the environment")
-    if url.scheme in bucket.SCHEMES and url.netloc:
-        return Packed(bucket.Bucket(address.rstrip("/")), seeking)
-    if url.scheme == "ipfs":
-        api, root = local_api(), (url.netloc + url.path).strip("/")
-    elif url.scheme in ("ipfs+http", "ipfs+https") and url.netloc:
-        api, root = f"{url.scheme.removeprefix('ipfs+')}://{url.netloc}", url.path.strip("/")
-    else:
-        hint = f"; for a Kubo node write ipfs+{address}" if url.scheme in ("http", "https") else ""
-        raise InvalidInputError(f"{address} names no remote, which is {_FORMS}{hint}")
-    if root and not Link.parse(root):
-        raise InvalidInputError(f"{root!r:.80} in {address:.200} is no CID")
-    return Ipfs(Kubo(api), Link.parse(root))
+def is_client(thing: object) -> bool:
+    return any(kind.__module__.startswith("obstore") for kind in type(thing).__mro__)

@@ -11,12 +11,12 @@ from gradstore.blocks.database import Database
 from gradstore.errors import InvalidInputError, StorageError
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
-from gradstore.history.revisions import resolve
+from gradstore.history.revisions import Revisions, resolve
+from gradstore.history.transfer.addresses import File
 from gradstore.history.transfer.manifest import Manifest
 from gradstore.history.transfer.pulling import everything
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import (
-    Revisions,
     beside_gc,
     cargo_of,
     check_depth,
@@ -29,8 +29,6 @@ from gradstore.history.walk import Progress
 from gradstore.ipld import car
 from gradstore.ipld.link import Block, Link
 from gradstore.runtime.disk import replacing
-
-File = str | os.PathLike[str] | BinaryIO
 
 
 def export_car(

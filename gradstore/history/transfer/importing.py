@@ -9,7 +9,8 @@ from typing import BinaryIO
 from gradstore.blocks.database import DAMAGED, BadBlockError
 from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import CorruptError, InvalidInputError, NotFoundError, StorageError
-from gradstore.history.transfer.exporting import File, check_file
+from gradstore.history.transfer.addresses import File
+from gradstore.history.transfer.exporting import check_file
 from gradstore.history.transfer.foreign import Manifested
 from gradstore.history.transfer.manifest import check_root
 from gradstore.history.transfer.receiving import Arrival, arriving, checked_node, plan

@@ -5,12 +5,13 @@ from contextlib import closing
 from gradstore.blocks.database import Database
 from gradstore.blocks.local import LocalDatabase, local
 from gradstore.errors import InvalidInputError
+from gradstore.history.revisions import Revisions
 from gradstore.history.transfer import exporting, importing, pulling, pushing, repairing
-from gradstore.history.transfer.addresses import Address, connect
-from gradstore.history.transfer.exporting import File
+from gradstore.history.transfer.addresses import Address, File
+from gradstore.history.transfer.connecting import connect
 from gradstore.history.transfer.foreign import Remote
 from gradstore.history.transfer.report import Tally, TransferReport
-from gradstore.history.transfer.selection import Revisions, expanded
+from gradstore.history.transfer.selection import expanded
 from gradstore.history.walk import Progress
 
 

@@ -7,11 +7,11 @@ from gradstore.blocks.database import Database
 from gradstore.blocks.local import LocalDatabase
 from gradstore.history import absent, refs
 from gradstore.history.node import node_or_outline
-from gradstore.history.revisions import Revision
+from gradstore.history.revisions import Revision, Revisions
 from gradstore.history.transfer.foreign import Remote
 from gradstore.history.transfer.receiving import arriving, plan
 from gradstore.history.transfer.report import Tally
-from gradstore.history.transfer.selection import Revisions, check_depth, check_renaming, expanded, named, select
+from gradstore.history.transfer.selection import check_depth, check_renaming, expanded, named, select
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 

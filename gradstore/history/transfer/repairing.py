@@ -13,9 +13,9 @@ from gradstore.errors import CorruptError, NotFoundError
 from gradstore.history import absent, refs
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
-from gradstore.history.revisions import locate
+from gradstore.history.revisions import Revisions, locate
 from gradstore.history.transfer.report import Tally
-from gradstore.history.transfer.selection import Revisions, expanded, ref_at
+from gradstore.history.transfer.selection import expanded, ref_at
 from gradstore.history.walk import Progress, reachable
 from gradstore.ipld.link import Link
 from gradstore.runtime.overlap import overlapped

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,11 +14,9 @@ from gradstore.history import refs
 from gradstore.history.ancestry import is_on_line
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node, node_or_outline
-from gradstore.history.revisions import Revision, label, resolve
+from gradstore.history.revisions import Revision, Revisions, label, resolve
 from gradstore.history.walk import children_first
 from gradstore.ipld.link import Link
-
-Revisions = Revision | Sequence[Revision] | None
 
 
 def expanded(database: Database, revisions: Revisions) -> list[Revision]:
