@@ -1,5 +1,6 @@
 """The public names, signatures, verbs and flags, a line each. `python -m tests.released.surface` prints them."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -37,6 +38,7 @@ def _members(name, kind):
     elif _is_made_by_users(kind):
         yield from _parameters(name, kind)
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    fields |= {found for base in ours for found in _set_on_instances(base) if not hasattr(kind, found)}
     for member in sorted(fields.union(getattr(kind, "_fields", ()), *map(vars, ours))):
         is_internal = member.startswith("_") or (issubclass(kind, TileCodec) and member in vars(TileCodec))
         if member in PROTOCOLS or not is_internal:
@@ -45,6 +47,12 @@ def _members(name, kind):
                 yield from _parameters(f"{name}.{member}", getattr(kind, member))
             else:
                 yield f"{name}.{member}"
+
+
+def _set_on_instances(kind):
+    nodes = ast.walk(ast.parse(inspect.getsource(kind)))
+    stored = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return {node.attr for node in stored if getattr(node.value, "id", None) == "self"}
 
 
 def _is_made_by_users(kind):
