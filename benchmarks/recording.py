@@ -9,7 +9,7 @@ import gradstore
 from benchmarks.harness import Bar, folder_bytes, print_table
 
 STEPS = 200
-STRETCH, ROUNDS = 20, 8
+STRETCH, ROUNDS = 20, 15
 
 
 def train(optimizer, loss, steps: int) -> None:

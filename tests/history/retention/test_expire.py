@@ -170,7 +170,7 @@ def test_refs_that_move_during_an_expire_are_heeded(store, steps, monkeypatch):
     monkeypatch.setattr(store._database, "change", meddling)
     moves += [lambda: other.set_ref("tag", "run@3"), lambda: other.put(1, ref="run")]
     with gradstore.open(store.path) as other:
-        assert store.expire("run", keep_last=1) == gradstore.ExpireReport(7, 2, ("tag",))
+        assert store.expire("run", keep_last=1) == gradstore.ExpireReport(7, 2, ("tag",), 0)
         assert kept(store) == [2, 3, 9, 10]
         moves.append(lambda: other.set_ref("run", "run@9"))
         with pytest.raises(ConflictError, match="run was moved"):
