@@ -87,7 +87,7 @@ def test_shared_history_goes_only_when_each_ref_and_head_has_let_it_go(store, st
     head = store.put(0, "run@1")
     report = store.expire("run", keep_last=1)
     assert (report.expired, report.spared, "best" in report.spared_for) == (3, 6, True)
-    assert store.expire("best", keep_last=1) == gradstore.ExpireReport(3, 2, (str(head),))
+    assert store.expire("best", keep_last=1) == gradstore.ExpireReport(3, 2, (str(head),), 0)
     assert kept(store) == [0, 1, 5, 9]
     store.expire(head, keep_last=1)
     assert kept(store) == [5, 9]
