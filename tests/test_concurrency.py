@@ -195,26 +195,77 @@ def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypat
 
 
 INTERRUPTED = """
-import random, signal, sys, threading, gradstore
+import faulthandler, gc, random, signal, sys, threading, numpy, gradstore
+from gradstore.ipld import dagcbor
+from gradstore.runtime.mutex import Monitor
+
+def interrupt(work, times, within):
+    "Returns how many interrupts never arrived. Python itself drops one that comes in a finalizer."
+    work()
+    lost = 0
+    for _ in range(times):
+        sent.clear()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(within / 10, within))
+            while not sent:
+                work()
+            lost += 1
+        except KeyboardInterrupt:
+            pass
+    return lost
+
+def press_ctrl_c(*_):
+    sent.append(True)
+    raise KeyboardInterrupt
+
+def from_another_thread(work):
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+
+faulthandler.dump_traceback_later(120, exit=True)
+sent = []
+signal.signal(signal.SIGALRM, press_ctrl_c)
+"""
+
+INTERRUPTED_STORE = """
 store = gradstore.open(sys.argv[1])
-store.get("run")
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-for _ in range(500):
-    try:
-        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 1e-3))
-        for _ in range(50):
-            store.get("run~2")
-    except KeyboardInterrupt:
-        pass
-signal.setitimer(signal.ITIMER_REAL, 0)
-closer = threading.Thread(target=store.close, daemon=True)
-closer.start()
-closer.join(60)
-print(closer.is_alive())
+large = {key: numpy.arange(50_000 + key) for key in range(2)}
+cid = store.put(large, codec="raw")
+interrupt(lambda: store.get("run~2"), 2000, 1e-3)
+interrupt(lambda: store.get(cid), 500, 1e-3)
+interrupt(lambda: store.put(large, codec="raw"), 200, 4e-3)
+from_another_thread(lambda: print(store.verify(deep=True).ok))
+from_another_thread(store.close)
+"""
+
+INTERRUPTED_PARTS = """
+monitor, turns = Monitor(), [0]
+
+def take_turn(parity):
+    with monitor:
+        monitor.notify_all()
+        monitor.wait_for(lambda: turns[0] % 2 == parity)
+        turns[0] += 1
+        monitor.notify_all()
+
+def play():
+    while True:
+        take_turn(1)
+
+threading.Thread(target=play, daemon=True).start()
+gc.disable()
+lost = interrupt(lambda: take_turn(0), 3000, 2e-4)
+from_another_thread(lambda: take_turn(0))
+print(lost + interrupt(lambda: dagcbor.encode([[]] * 50), 500, 2e-4))
 """
 
 
 def test_ctrl_c_is_never_taken_for_damage_and_leaves_no_lock_held(store):
     for n in range(3):
         store.put({str(key): np.arange(n + key) for key in range(9)}, ref="run")
-    assert python(INTERRUPTED, store.path) == "False"
+    assert python(INTERRUPTED + INTERRUPTED_STORE, store.path) == "True"
+
+
+def test_ctrl_c_is_never_lost_while_waiting_for_a_thread_or_encoding_a_node():
+    assert python(INTERRUPTED + INTERRUPTED_PARTS) == "0"

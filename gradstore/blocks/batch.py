@@ -1,6 +1,6 @@
 """Write the blocks of one put or pull in the background, so that encoding never waits for the disk."""
 
-import threading
+from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +11,7 @@ from gradstore.blocks.local import LocalDatabase, View
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Block, Link
 from gradstore.runtime.forks import no_fork
+from gradstore.runtime.mutex import Monitor
 
 MIN_COMMIT_BYTES = 1 << 19
 MAX_COMMIT_BYTES = 8 << 20  # LMDB holds a copy of a transaction until it commits
@@ -32,18 +33,18 @@ class Batch:
         self._database, self._commit_bytes = database, commit_bytes
         self._lease, self._unleased_bytes = Lease(database.folder), 0 if leased_at_once else UNLEASED_BYTES
         self._unleased: list[Link] = []
-        self._writer: threading.Thread | None = None
-        self._changed = threading.Condition(threading.Lock())  # guards all that follows
+        self._has_writer = False
+        self._monitor = Monitor()  # guards all that follows
         self._queue: deque[Block] = deque()
         self._queued_bytes = 0
-        self._closing = False
+        self._closing = self._writer_has_ended = False
         self._error: BaseException | None = None
 
     def __enter__(self) -> "Batch":
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._changed:
+        with self._monitor:
             self._queue.clear()
             self._queued_bytes = 0
         try:
@@ -52,15 +53,14 @@ class Batch:
             self._lease.end()
 
     def add(self, link: Link, data: bytes | memoryview) -> Link:
-        with self._changed:
-            while self._queued_bytes > 2 * self._commit_bytes and not self._error:
-                self._changed.wait()
+        with self._monitor:
+            self._monitor.wait_for(lambda: self._queued_bytes <= 2 * self._commit_bytes or self._error)
             if self._error:
                 raise self._error
             self._queue.append((link, data))
             self._queued_bytes += len(data)
             if worth_a_commit := self._queued_bytes >= MIN_COMMIT_BYTES:
-                self._changed.notify_all()
+                self._monitor.notify_all()
         if worth_a_commit and not self.start_writer():
             self._write_early()
         return link
@@ -80,39 +80,40 @@ class Batch:
         self._stop_writer()
         if self._error:
             raise self._error
-        self._writer, self._closing = None, False
+        self._has_writer = self._closing = self._writer_has_ended = False
         while self._queue:
             self._write_early()
 
     def start_writer(self) -> bool:
         """Whether the writing thread runs. `add` starts it too, but it starts sooner while the cores are idle."""
-        if not self._writer:
-            writer = threading.Thread(target=self._write_as_they_come, name="gradstore-writer", daemon=True)
+        if not self._has_writer:
             with suppress(RuntimeError):  # at exit, or at the process's limit
-                writer.start()
-                self._writer = writer
-        return self._writer is not None
+                start_new_thread(self._write_as_they_come, ())  # a Ctrl-C in `Thread.start` can leave its locks held
+                self._has_writer = True
+        return self._has_writer
 
     def _stop_writer(self) -> None:
-        with self._changed:
+        with self._monitor:
             self._closing = True
-            self._changed.notify_all()
-        if self._writer:
-            self._writer.join()
+            self._monitor.notify_all()
+            self._monitor.wait_for(lambda: self._writer_has_ended or not self._has_writer)
 
     def _write_as_they_come(self) -> None:
         no_fork.exempt_thread()
         try:
-            while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._closing or self._queued_bytes >= MIN_COMMIT_BYTES)
-                    if self._closing and self._queued_bytes <= self._commit_bytes:  # `commit` takes the rest along
-                        return
+            while self._wait_for_blocks():
                 self._write_early()
         except BaseException as error:
-            with self._changed:
-                self._error = error
-                self._changed.notify_all()
+            self._error = error
+        with self._monitor:
+            self._writer_has_ended = True
+            self._monitor.notify_all()
+
+    def _wait_for_blocks(self) -> bool:
+        """False once `commit` can take the rest along."""
+        with self._monitor:
+            self._monitor.wait_for(lambda: self._closing or self._queued_bytes >= MIN_COMMIT_BYTES)
+            return not self._closing or self._queued_bytes > self._commit_bytes
 
     def _write_early(self) -> None:
         blocks = self._take()
@@ -125,10 +126,10 @@ class Batch:
 
     def _take(self) -> list[Block]:
         blocks = []
-        with self._changed:
+        with self._monitor:
             goal = max(self._queued_bytes - self._commit_bytes, 0)
             while self._queue and self._queued_bytes > goal:
                 blocks.append(self._queue.popleft())
                 self._queued_bytes -= len(blocks[-1][1])
-            self._changed.notify_all()
+            self._monitor.notify_all()
         return blocks

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from gradstore.blocks import locks, pages
 from gradstore.blocks.folder import DATA_FILE, LOCK_FILE, identify, reserve_lock_file
 from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, StorageError
 from gradstore.runtime.forks import SharedLock, before_fork, no_fork
+from gradstore.runtime.mutex import Mutex
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class Environment:
         self._folder_identity = _identity(folder)
         self._data_identity = (0, 0)
         self._lmdb: lmdb.Environment | None = None
-        self._opening = threading.Lock()
+        self._opening = Mutex()
         self._in_use = SharedLock()
         self._map_bytes = CAPPED_MAP_BYTES if _address_space_is_capped() else MAP_BYTES
 
@@ -218,7 +218,7 @@ def _is_full(folder: Path) -> bool:
 
 
 _environments: list[Environment] = []
-_registry_lock = threading.Lock()
+_registry_lock = Mutex()
 abandoned: deque[Environment] = deque()
 """Environments whose handle was never closed. The collector, which may take no lock, leaves them here."""
 

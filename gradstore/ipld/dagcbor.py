@@ -97,5 +97,9 @@ class _Decoders(dict[int, Callable[..., Any]]):
         return _refuse_tag
 
 
-_ENCODERS: dict[type, Callable[[cbor2.CBOREncoder, Any], None]] = {float: _encode_float, Link: _encode_link}
+_ENCODERS: dict[type, Callable[[cbor2.CBOREncoder, Any], None]] = {
+    float: _encode_float,
+    Link: _encode_link,
+    list: cbor2.CBOREncoder.encode_array,  # or cbor2 asks whether each is a Mapping, and drops a Ctrl-C meanwhile
+}
 _DECODERS = _Decoders({_LINK_TAG: _decode_link})

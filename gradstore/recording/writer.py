@@ -13,6 +13,7 @@ from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured
 from gradstore.recording.run import SNAPSHOT
+from gradstore.runtime.mutex import Monitor
 from gradstore.store import Store
 from gradstore.tensorlogic.write import Attachment
 
@@ -37,7 +38,7 @@ class Queue:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._changed = threading.Condition()  # guards all that follows
+        self._monitor = Monitor()  # guards all that follows
         self._tasks: deque[tuple[int, Callable[[], object]]] = deque()
         self._bytes = 0
         self._running = False
@@ -45,8 +46,8 @@ class Queue:
 
     def add(self, size: int, task: Callable[[], object]) -> None:
         """Waits for room. A task that is larger than the whole queue goes in alone."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._tasks or self._bytes + size <= self._limit)
+        with self._monitor:
+            self._monitor.wait_for(lambda: not self._tasks or self._bytes + size <= self._limit)
             self.check()
             self._tasks.append((size, task))
             self._bytes += size
@@ -58,8 +59,8 @@ class Queue:
                 self._work()
 
     def flush(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._running)
+        with self._monitor:
+            self._monitor.wait_for(lambda: not self._running)
         self.check()
 
     def check(self) -> None:
@@ -69,18 +70,18 @@ class Queue:
     def _work(self) -> None:
         """The thread lives only while there is work, and is no daemon: so exit waits for the queue, and no longer."""
         while True:
-            with self._changed:
+            with self._monitor:
                 if self._error:
                     self._tasks.clear()
                 self._running = bool(self._tasks)
-                self._changed.notify_all()
+                self._monitor.notify_all()
                 if not self._running:
                     return
             try:
                 self._tasks[0][1]()
             except BaseException as error:
                 self._error = error
-            with self._changed:
+            with self._monitor:
                 self._bytes -= self._tasks.popleft()[0]
 
 

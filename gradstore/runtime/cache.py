@@ -1,9 +1,10 @@
 """A least-recently-used cache, bounded in bytes and safe to share between threads."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from gradstore.runtime.mutex import Mutex
 
 V = TypeVar("V")
 
@@ -17,7 +18,7 @@ class Cache(Generic[V]):
         self.limit = limit
         self.size = 0
         self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = Mutex()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries

@@ -13,16 +13,18 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 from weakref import WeakSet
 
+from gradstore.runtime.mutex import Mutex
+
 
 class SharedLock:
     """Many threads may hold it, again and again, in `with lock():`; or one alone, in `with lock.seize():`.
 
-    Each thread holds a built-in lock of its own, which unlike a count in Python survives a Ctrl-C at any moment.
+    Each thread holds a lock of its own, which unlike a count in Python survives a Ctrl-C at any moment.
     """
 
     def __init__(self) -> None:
         self._thread = threading.local()
-        self._gate = threading.RLock()  # held while seizing, and guards `_all`
+        self._gate = Mutex()  # held while seizing, and guards `_all`
         self._all: WeakSet[Any] = WeakSet()
         self._wanted = False
 
@@ -30,7 +32,7 @@ class SharedLock:
         own: Any = getattr(self._thread, "lock", None)
         if own is None:
             with self._gate:
-                self._all.add(own := threading.RLock())
+                self._all.add(own := Mutex())
             self._thread.lock = own
         elif self._wanted and not own._is_owned():
             with self._gate:  # or a busy thread would take its lock again before the seizer woke
@@ -39,7 +41,7 @@ class SharedLock:
 
     def exempt_thread(self) -> None:
         """Let this thread pass for ever: it works only on behalf of threads that hold the lock."""
-        self._thread.lock = threading.RLock()
+        self._thread.lock = Mutex()
         self._thread.lock.acquire()
 
     def seize(self) -> ExitStack:

@@ -1,8 +1,9 @@
 """Values that are worked out on first use."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
+
+from gradstore.runtime.mutex import Mutex
 
 T = TypeVar("T")
 
@@ -11,7 +12,7 @@ class Once(Generic[T]):
     """Calls a slow function the first time; threads that come meanwhile wait for its result. A failure is not kept."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         self._results: list[T] = []
 
     def __call__(self, compute: Callable[[], T]) -> T:

@@ -13,10 +13,11 @@ from functools import partial
 from queue import SimpleQueue
 
 from gradstore.runtime.forks import before_fork, no_fork
+from gradstore.runtime.mutex import Mutex
 
 _tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 _threads: list[threading.Thread] = []
-_growing = threading.Lock()
+_growing = Mutex()
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 
 

@@ -3,7 +3,6 @@
 The threads draw on the stream themselves. If the caller fed them, it would hold the GIL while they starved.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gradstore.runtime import pool
 from gradstore.runtime.forks import no_fork
+from gradstore.runtime.mutex import Monitor, Mutex
 
 LARGE_BYTES = 32 << 10  # a smaller job is mostly Python, so two at once only fight over the GIL
 BATCH_JOBS = 256
@@ -66,9 +66,8 @@ class _Shared:
 
     def __init__(self, jobs: Iterable[Job], consume: Callable[[Any], None] | None) -> None:
         self._jobs, self._consume = iter(jobs), consume
-        self._drawing = threading.Lock()
-        self._lock = threading.Lock()  # guards all that follows
-        self._changed = threading.Condition(self._lock)
+        self._drawing = Mutex()
+        self._monitor = Monitor()  # guards all that follows
         self._results: dict[int, tuple[int, list[Any]]] = {}
         self._batches = self._bytes_ahead = self._working = 0
         self._ended = False
@@ -78,17 +77,17 @@ class _Shared:
         try:
             if self._consume:
                 self._deliver(self._consume)
-            else:
-                self.help()
+            while not self._ended:
+                self._step()
         except BaseException as error:
             self._fail(error)
-        with self._lock:
-            self._changed.wait_for(lambda: not self._working)
+        with self._monitor:
+            self._monitor.wait_for(lambda: not self._working)
         if self._error:
             raise self._error
 
     def help(self) -> None:
-        with self._lock:
+        with self._monitor:
             self._working += 1
         try:
             while not self._ended:
@@ -96,22 +95,21 @@ class _Shared:
         except BaseException as error:
             self._fail(error)
         finally:
-            with self._lock:
+            with self._monitor:
                 self._working -= 1
-                self._changed.notify_all()
+                self._monitor.notify_all()
 
     def _step(self) -> None:
         """Draw jobs up to and with the next large one, and do them."""
         with self._drawing:
-            with self._lock:
-                while self._bytes_ahead > WINDOW_BYTES and not self._ended:
-                    self._changed.wait()
+            with self._monitor:
+                self._monitor.wait_for(lambda: self._bytes_ahead <= WINDOW_BYTES or self._ended)
                 if self._ended:
                     return
             batch = self._draw()
             aside = batch.pop() if batch and batch[-1].aside else None
             number, size = self._batches, sum(job.size for job in batch)
-            with self._lock:
+            with self._monitor:
                 self._batches += 1
                 self._bytes_ahead += size if self._consume else 0
             if all_small := len(batch) == BATCH_JOBS:
@@ -133,27 +131,29 @@ class _Shared:
     def _do(self, number: int, size: int, batch: list[Job]) -> None:
         results = [job.work() for job in batch]
         if self._consume:
-            with self._lock:
+            with self._monitor:
                 self._results[number] = size, results
-                self._changed.notify_all()
+                self._monitor.notify_all()
 
     def _deliver(self, consume: Callable[[Any], None]) -> None:
+        def is_due() -> bool:
+            return number in self._results or self._error is not None or (self._ended and not self._working)
+
         number = 0
         while True:
-            with self._lock:
-                while number not in self._results:
-                    if self._error or (self._ended and not self._working):
-                        return
-                    self._changed.wait()
+            with self._monitor:
+                self._monitor.wait_for(is_due)
+                if number not in self._results:
+                    return
                 size, results = self._results.pop(number)
                 self._bytes_ahead -= size
-                self._changed.notify_all()
+                self._monitor.notify_all()
             for result in results:
                 consume(result)
             number += 1
 
     def _fail(self, error: BaseException) -> None:
-        with self._lock:
+        with self._monitor:
             self._error = self._error or error
             self._ended = True
-            self._changed.notify_all()
+            self._monitor.notify_all()
