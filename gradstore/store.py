@@ -164,7 +164,7 @@ class Store:
     def expire(
         self, name: Revision, *, keep_last: int | None = None, keep_every: int | None = None, dry_run: bool = False
     ) -> ExpireReport:
-        """Let the payloads of a ref or unnamed head go, for good. Nodes, digests, statistics and meta stay.
+        """Let the payloads of a ref or unnamed head go. Nodes, digests, statistics and meta stay.
 
         It keeps the newest `keep_last` versions (by default one), the steps that are multiples of `keep_every`, what
         restoring those needs in a recorded run, and what other refs and heads need. `gc` then frees the rest.

@@ -17,7 +17,7 @@ NAMES_SHOWN = 5
 @dry_run_option
 @json_option
 def command(name: str, keep_last: int | None, keep_every: int | None, dry_run: bool, as_json: bool) -> None:
-    """Let the older payloads of a ref go, for good; gc then frees them.
+    """Let the older payloads of a ref go; gc then frees them.
 
     Digests, statistics and meta stay. So does all that another ref or head needs, and in a recorded run all that
     restoring the kept steps needs.

@@ -11,19 +11,19 @@ if TYPE_CHECKING:
     from gradstore.tensorlogic.analysis.contraction import einsum
     from gradstore.tensorlogic.analysis.differences import Difference, diff
     from gradstore.tensorlogic.analysis.divergence import diverge
-    from gradstore.tensorlogic.analysis.explanation import Decoding, Explanation, TensorPlan, explain
+    from gradstore.tensorlogic.analysis.explanation import Explanation, Operation, TensorPlan, explain
     from gradstore.tensorlogic.analysis.findings import Finding, scan
     from gradstore.tensorlogic.analysis.gathering import gather
     from gradstore.tensorlogic.analysis.histories import History, history
 
 __all__ = [
     "Blame",
-    "Decoding",
     "Difference",
     "Divergence",
     "Explanation",
     "Finding",
     "History",
+    "Operation",
     "TensorPlan",
     "aggregate",
     "blame",
@@ -45,7 +45,7 @@ _HOMES = {
     "contraction": ("einsum",),
     "differences": ("Difference", "diff"),
     "divergence": ("diverge",),
-    "explanation": ("Decoding", "Explanation", "TensorPlan", "explain"),
+    "explanation": ("Operation", "Explanation", "TensorPlan", "explain"),
     "findings": ("Finding", "scan"),
     "gathering": ("gather",),
     "histories": ("History", "history"),

@@ -8,7 +8,8 @@ import numpy as np
 from multiformats import CID
 
 from gradstore.blocks.local import local
-from gradstore.codecs.registry import CodecLike, codec_chooser
+from gradstore.codecs.compressor import Compressor, start_coding
+from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history.commit import find_place
 from gradstore.history.revisions import Revision, label
@@ -35,7 +36,7 @@ def aggregate(
     allow_nonfinite: bool = False,
     ref: str | None = None,
     step: int | None = None,
-    codec: CodecLike = "lossless",
+    codec: CodecLike | Compressor = "lossless",
     meta: Mapping[Any, Any] | None = None,
     progress: Progress | None = None,
 ) -> CID:
@@ -53,7 +54,7 @@ def aggregate(
             "meta must be a dict without the key 'aggregate', under which the operation is recorded"
         )
     reduction = Reduction(method, len(revisions), weights, beta, trim, clip)
-    codec_chooser(codec)
+    start_coding(codec, None)  # refuses a wrong one before any work
     with no_fork():
         parents = find_place(local(context.database), revisions, ref, step).parents  # refuses now what the put would
         sides = [Side(context, node, label(each)) for node, each in zip(parents, revisions, strict=True)]

@@ -16,7 +16,8 @@ from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.context import StoreLike, context_of
-from gradstore.tensorlogic.plan import Operation, Plan
+from gradstore.tensorlogic.plan import Operation as Planned
+from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import PACK_CACHE_BYTES
 from gradstore.values.dtypes import Spec
 from gradstore.values.names import patterns_of, select
@@ -29,8 +30,8 @@ _PARTS = {"dense": ("",), "coo": ("values", "indices"), "affine": ("integers", "
 
 
 @dataclass(frozen=True, slots=True)
-class Decoding:
-    """One operation: a codec turns chunks, and the results before it, into an array."""
+class Operation:
+    """A codec turns chunks, and the results before it, into an array."""
 
     part: str
     """Which of a sparse or quantized tensor's arrays it works towards; "" for a dense one."""
@@ -54,7 +55,7 @@ class TensorPlan:
     raw_bytes: int
     codec: str
     """As it was asked for."""
-    operations: list[Decoding]
+    operations: list[Operation]
     """In the order of their work, the deepest base first; none if there is no payload."""
     lossy: bool
     error: float
@@ -106,7 +107,7 @@ class _Watched(Database):
 class _Level:
     """What is needed of one array in a chain of bases."""
 
-    operation: Operation
+    operation: Planned
     link: Link | None
     chunks: list[Chunk] = field(default_factory=list)
     modes: Counter[str] = field(default_factory=Counter)
@@ -136,7 +137,7 @@ def explain(
     return Explanation(str(node.link), node.step, tensors, len(watched.lengths), sum(watched.lengths.values()))
 
 
-def _chain(database: _Watched, top: Operation) -> list[_Level]:
+def _chain(database: _Watched, top: Planned) -> list[_Level]:
     """The tensor first. Each tile follows the bases only as far as its own chunks reach, as in `Decoder.decode`."""
     if not top.codec.has_payload:
         return []
@@ -199,7 +200,7 @@ def _tensor_plan(plan: Plan, name: str, chains: dict[tuple[str, int], list[_Leve
     form, arrays = plan.tensors[name]
     entry = plan.content.entry(arrays[0])
     operations = [
-        Decoding(
+        Operation(
             _PARTS[form.layout][part],
             level.operation.entry.codec,
             str(level.link) if level.link else None,

@@ -108,3 +108,10 @@ def test_complex_numbers_have_a_mean_and_no_median(store):
     assert_same(store.get(tl.aggregate(store, cids)), np.array([1.5 + 0.5j], "c8"))
     with pytest.raises(gradstore.InvalidInputError, match="complex"):
         tl.aggregate(store, cids, "median")
+
+
+def test_a_compressor_carries_what_one_round_lost_into_the_next(store):
+    workers = [store.put(np.array([4, value], "f4")) for value in (2, 4)]
+    server = gradstore.Compressor("topk:k=1", feedback="residual")
+    rounds = [store.get(tl.aggregate(store, workers, codec=server)).tolist() for _ in range(2)]
+    assert rounds == [[4, 0], [0, 6]]
