@@ -2,7 +2,8 @@
 
 Touching fresh 4 KiB pages costs more than decoding into them. Huge pages are ten times cheaper, but most
 tensors are smaller than one, so the arrays of one result share arenas. An array that is freed while its
-neighbours live gives its pages back when the next result is made.
+neighbours live gives its pages back when the next result is made. An arena that is wholly free is kept as a spare,
+whose pages the kernel may take at any time: in a virtual machine, fresh huge pages can cost as much as decoding too.
 """
 
 import ctypes
@@ -19,11 +20,11 @@ import numpy.typing as npt
 HUGE_PAGE_BYTES = 2 << 20
 ARENA_BYTES = 32 << 20
 MIN_SHARED_BYTES = 32 << 10
-SPARE_ARENAS = 2
+SPARE_BYTES = 256 << 20
 
 _LINUX = sys.platform == "linux"
 _freed: deque[tuple["weakref.ref[_Arena]", int, int]] = deque(maxlen=1 << 16)
-_spare: deque[mmap.mmap] = deque(maxlen=SPARE_ARENAS)
+_spare: deque[mmap.mmap] = deque()
 
 
 class Allocator:
@@ -32,6 +33,7 @@ class Allocator:
     def __init__(self, total_bytes: int) -> None:
         _release_freed()
         self._shares = _LINUX and total_bytes >= HUGE_PAGE_BYTES
+        self._bytes_left = total_bytes
         self._arena: _Arena | None = None
 
     def empty(self, shape: tuple[int, int], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
@@ -39,7 +41,9 @@ class Allocator:
         if self._shares and size >= MIN_SHARED_BYTES:
             span = size + -size % mmap.PAGESIZE
             if not self._arena or self._arena.room < span:
-                self._arena = _Arena.create(max(span, ARENA_BYTES))
+                rest = self._bytes_left * 9 // 8  # each array begins on a new page
+                self._arena = _Arena.create(max(span, min(rest, ARENA_BYTES)))
+            self._bytes_left -= size
             if self._arena:
                 return np.asarray(_Lease(self._arena, shape, dtype, span))
         return np.empty(shape, dtype)
@@ -53,18 +57,20 @@ class _Arena:
         self.address = _address_of(mapping)
         self.at = -self.address % HUGE_PAGE_BYTES
         # Not `__del__`: weak references still resolve during that, and one could trim a mapping that is in use again.
-        self.recycle = weakref.finalize(self, _spare.append, mapping)
+        self.recycle = weakref.finalize(self, _keep, mapping)
         self.recycle.atexit = False
-        if len(mapping) != ARENA_BYTES + HUGE_PAGE_BYTES:
-            self.recycle.detach()
 
     @staticmethod
     def create(size: int) -> "_Arena | None":
-        if size == ARENA_BYTES:
-            with suppress(IndexError):
-                return _Arena(_spare.pop())
+        length = size + -size % HUGE_PAGE_BYTES + HUGE_PAGE_BYTES
+        for mapping in sorted(_spare.copy(), key=len):
+            if length <= len(mapping) <= 2 * length:  # or a small result could pin a large arena
+                with suppress(ValueError):  # another thread came first
+                    _spare.remove(mapping)
+                    return _Arena(mapping)
+        _trim_spares(2 * ARENA_BYTES)  # they are of other sizes than are wanted now
         with suppress(OSError):  # no huge pages, or no more mappings
-            mapping = mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
             mapping.madvise(mmap.MADV_HUGEPAGE)
             return _Arena(mapping)
         return None
@@ -86,6 +92,21 @@ class _Lease:
 
     def __del__(self) -> None:
         self._give_back(self._part)  # not at once: most often the whole arena goes next, which is far cheaper
+
+
+def _keep(mapping: mmap.mmap) -> None:
+    """The collector may call this at any moment, so the spares are guarded by no lock."""
+    if len(mapping) <= SPARE_BYTES:
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_FREE)
+            _spare.append(mapping)
+            _trim_spares(SPARE_BYTES)
+
+
+def _trim_spares(most: int) -> None:
+    with suppress(IndexError):
+        while sum(map(len, _spare.copy())) > most:
+            _spare.popleft()
 
 
 def _release_freed() -> None:

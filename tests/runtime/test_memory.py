@@ -1,6 +1,7 @@
 import ctypes
 import sys
 import weakref
+from collections import deque
 
 import numpy as np
 import pytest
@@ -40,13 +41,23 @@ def test_keeping_one_array_does_not_keep_its_neighbours_pages():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="arrays share mappings only on Linux")
 def test_an_arena_is_out_of_reach_of_trimming_before_it_is_used_again(monkeypatch):
-    class Spare(list):
-        def append(self, mapping):
-            reachable.append(watched())
-
     reachable = []
-    monkeypatch.setattr(memory, "_spare", Spare())
+    monkeypatch.setattr(memory, "_keep", lambda mapping: reachable.append(watched()))
     buffers = fresh_buffers([SIZE] * 3)
     watched = weakref.ref(buffers[0].base._arena)
     del buffers
     assert reachable == [None]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="arrays share mappings only on Linux")
+def test_spare_arenas_serve_results_of_like_size_and_are_bounded(monkeypatch):
+    def mappings(*sizes):
+        return {buffer.base._arena.mapping for buffer in fresh_buffers(sizes)}
+
+    monkeypatch.setattr(memory, "_spare", deque())
+    first = mappings(80 * SIZE, *[8 * SIZE] * 8)
+    assert mappings(80 * SIZE, *[8 * SIZE] * 8) == first
+    assert not mappings(2 * SIZE) & first
+    assert sum(map(len, memory._spare)) < 70 * SIZE
+    mappings(*[30 * SIZE] * 20)
+    assert 200 * SIZE < sum(map(len, memory._spare)) <= memory.SPARE_BYTES
