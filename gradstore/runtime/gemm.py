@@ -2,6 +2,8 @@
 
 BLAS starts threads of its own, which fight with the workers that call it, and it can be told not to only for the
 whole process. This reaches most of one core's peak, by keeping a block of the result in vector registers.
+
+It takes float32, float64, or the int32 that `paired` makes, which are twice as fast as float32.
 """
 
 from typing import Any
@@ -12,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from gradstore.runtime.jit import kernel
+from gradstore.runtime.jit import kernel, shl
 
 Array = npt.NDArray[Any]
 
@@ -28,6 +30,16 @@ def panels(matrix: Array) -> Array:
     packed = np.empty((-(-matrix.shape[1] // width), len(matrix), width), matrix.dtype)
     _pack(*_as_it_lies(matrix), packed)
     return packed
+
+
+def paired(matrix: Array) -> Array:
+    """Two rows in one, of integers that fit int16. Pair a right-hand side, and the transpose of a left-hand one.
+
+    Their product is exact wherever it fits int32.
+    """
+    pairs = np.empty((-(-len(matrix) // 2), matrix.shape[1]), np.int32)
+    _pair(np.ascontiguousarray(matrix, np.int32), pairs)
+    return pairs
 
 
 def multiply(left: Array, right: Array, add: Array | None = None) -> Array:
@@ -53,6 +65,15 @@ def _as_it_lies(matrix: Array) -> tuple[Array, bool]:
     """A contiguous matrix, and whether it is the transpose."""
     is_turned = matrix.strides[0] < matrix.strides[1]
     return np.ascontiguousarray(matrix.T if is_turned else matrix), is_turned
+
+
+@kernel
+def _pair(matrix: Array, pairs: Array) -> None:
+    for k in range(len(pairs)):
+        has_second = 2 * k + 1 < len(matrix)
+        first, second, target = matrix[2 * k], matrix[2 * k + has_second], pairs[k]
+        for j in range(len(target)):
+            target[j] = np.uint16(first[j]) | shl(second[j] if has_second else np.int32(0), 16)
 
 
 @kernel
@@ -99,7 +120,7 @@ def _multiply(left: Array, is_turned: bool, right: Array, out: Array, adds: bool
 def _block(
     _typing: Any, left: Any, down: Any, along: Any, right: Any, out: Any, stride: Any, depth: Any, add: Any, like: Any
 ) -> Any:
-    """ROWS rows by one panel. `left`, `right` and `out` are addresses of floats like `like`; strides count those."""
+    """ROWS rows by one panel. `left`, `right` and `out` are addresses of items like `like`; strides count those."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         scalar, size = context.get_value_type(like), like.bitwidth // 8
@@ -107,8 +128,7 @@ def _block(
         vector, index = ir.VectorType(scalar, lanes), ir.IntType(64)
         left, right, out = (builder.inttoptr(arguments[at], scalar.as_pointer()) for at in (0, 3, 4))
         _, down, along, _, _, stride, depth, add, _ = arguments
-        name = f"llvm.fmuladd.v{lanes}f{8 * size}"
-        fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), name)
+        multiply_add = _add_pairs if isinstance(like, types.Integer) else _add_floats
 
         def at(base: Any, row: Any, row_length: Any, column: Any) -> Any:
             return builder.gep(base, [builder.add(builder.mul(row, row_length), column)])
@@ -128,8 +148,23 @@ def _block(
                 )
                 a = builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), lanes)(None))
                 for half in range(2):
-                    builder.store(builder.call(fused, [a, b[half], builder.load(sums[i, half])]), sums[i, half])
+                    builder.store(multiply_add(builder, a, b[half], builder.load(sums[i, half])), sums[i, half])
         for (i, half), total in sums.items():
             builder.store(builder.load(total), vector_at(out, index(i), stride, half), align=size)
 
     return types.void(*[types.intp] * 7, types.boolean, like), generate
+
+
+def _add_floats(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    name = f"llvm.fmuladd.v{a.type.count}f{8 * VECTOR_BYTES // a.type.count}"
+    fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name)
+    return builder.call(fused, [a, b, total])
+
+
+def _add_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """Adds both products of each lane's halves. LLVM knows this pattern as one instruction of x86."""
+    count = 2 * a.type.count
+    halves, wide = ir.VectorType(ir.IntType(16), count), ir.VectorType(ir.IntType(32), count)
+    products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (a, b)))
+    even, odd = (builder.shuffle_vector(products, products, a.type(list(range(k, count, 2)))) for k in range(2))
+    return builder.add(total, builder.add(even, odd))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from multiformats import CID
 
 from gradstore.blocks.database import Database
+from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history.commit import Parents
@@ -34,7 +35,7 @@ class StoreLike(Protocol):
         *,
         ref: str | None = ...,
         step: int | None = ...,
-        codec: CodecLike = ...,
+        codec: CodecLike | Compressor = ...,
         meta: Mapping[Any, Any] | None = ...,
     ) -> CID: ...
 

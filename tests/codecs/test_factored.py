@@ -128,15 +128,26 @@ def test_the_cid_depends_on_neither_threads_nor_cache(tmp_path, rng):
     assert cids[0] == cids[1] == cids[2]
 
 
-@pytest.mark.parametrize("largest", [20, 600, 2**11, 2**16])
-def test_the_product_is_exact_on_either_side_of_what_float32_holds(rng, largest):
-    u, v = (rng.integers(largest // 2, largest, (40, lines), dtype=np.int32) for lines in (45, 50))
-    weights, ones = np.arange(40) // 8, levels_of(np.ones(50))
-    u[20:] //= 16
-    data = Factors(weights, Side(ones[:45], u), Side(ones, v)).to_bytes()
-    term = Factors.from_bytes(memoryview(data), (45, 50)).term(np.arange(45), slice(0, 50))
-    assert np.array_equal(term.sums[:, :50].astype(np.int64), (u.T.astype(np.int64) << weights) @ v)
-    assert term.sums.dtype == (np.float32 if largest < 2**11 else np.float64)
+@pytest.mark.parametrize(
+    ("u_most", "v_most", "rank", "kind"),
+    [
+        (2**15 - 1, 2**11 - 1, 1, np.int32),
+        (2**15, 3, 1, np.float32),
+        (3, 2**11, 1, np.float32),
+        (2**11, 2**10, 63, np.int32),
+        (2**11, 2**10, 64, np.float64),
+        (2, 2**16, 41, np.float32),
+        (2**16, 2**16, 41, np.float64),
+    ],
+)
+def test_the_product_is_exact_on_either_side_of_what_each_type_holds(rng, u_most, v_most, rank, kind):
+    u, v = (rng.integers(-most, most, (rank, 70), np.int32) for most in (u_most, v_most))
+    u[:, 0], v[:, 0], v[:, 1] = u_most, v_most, -v_most
+    weights, ones = np.full(rank, 4), levels_of(np.ones(70))
+    data = Factors(weights, Side(ones, u), Side(ones, v)).to_bytes()
+    term = Factors.from_bytes(memoryview(data), (70, 70)).term(np.arange(45), slice(0, 50))
+    assert np.array_equal(term.sums[:, :50].astype(np.int64), (u.T[:45].astype(np.int64) << weights) @ v[:, :50])
+    assert term.sums.dtype == kind
 
 
 def test_factors_whose_product_could_round_are_refused():

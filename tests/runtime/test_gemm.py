@@ -12,6 +12,12 @@ def test_a_product_of_small_integers_is_exact_at_any_shape_and_order(rng, dtype,
     assert np.array_equal(gemm.product(left.astype(dtype, order[0]), right.astype(dtype, order[1])), left @ right)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (97, 513, 17), (200, 600, 1)])
+def test_a_product_of_pairs_is_exact_at_any_shape(rng, shape):
+    left, right = rng.integers(-(2**15), 2**15, shape[:2]), rng.integers(-99, 99, shape[1:])
+    assert np.array_equal(gemm.product(gemm.paired(left.T).T, gemm.paired(right)), left @ right)
+
+
 def test_a_float32_product_can_be_added_to_a_float64_one(rng):
     left, right = rng.integers(-99, 99, (50, 9)), rng.integers(-99, 99, (9, 21))
     first = gemm.multiply(left.astype("f4"), gemm.panels(right.astype("f4")))

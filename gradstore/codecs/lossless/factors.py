@@ -9,7 +9,8 @@ product and every partial sum in row i is then an integer multiple of 2**t, of m
 significant bits holds all such multiples below 2**(p + t), so with B[i] below that limit no operation ever rounds.
 Factors are refused unless B[i] < 2**53 over all components, so float64 always will do; float32 sums the weaker
 components, as many as its limit allows. B is itself a float64 sum of integers from 0 up: exact below 2**53 and, since
-rounding is monotonic, at least 2**53 otherwise.
+rounding is monotonic, at least 2**53 otherwise. Where U and V * 2**w fit int16 and B is below 2**31, as is usual for
+16-bit floats, the sums are made in int32 instead.
 
 The scales have three significant bits and lie within 2**-400 to 2**400, so their product is exact, and what remains
 is one rounded multiplication and one conversion. A term outside 2**-80 <= |x| < 2**124 counts as zero, so a
@@ -17,6 +18,7 @@ conversion that flushes a denormal changes nothing.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -26,7 +28,7 @@ from gradstore.codecs.lossless.prediction import Term
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.errors import CorruptError
 from gradstore.runtime import gemm
-from gradstore.runtime.jit import kernel
+from gradstore.runtime.jit import helper, kernel
 from gradstore.values.dtypes import Array
 
 MAX_RANK = 1024
@@ -77,8 +79,9 @@ class Factors:
         self._row_scales, self._column_scales = scales_of(rows.levels), scales_of(columns.levels)
         self._places = np.maximum(np.cumsum(rows.levels > 0) - 1, 0)  # a row without a scale borrows any numbers
         self._powers = (1 << weights).astype(np.float64)
-        bounds, self._heads = _bounds(rows.numbers, self._powers, columns.numbers)
+        bounds, self._heads, largest = _bounds(rows.numbers, self._powers, columns.numbers)
         self.is_exact = bool(bounds.max() < 2.0**53)
+        self._is_narrow = bounds.max() < 2.0**31 and largest < 2.0**15
         self._panels: dict[tuple[int, int, int], Array] = {}
 
     def to_bytes(self) -> bytes:
@@ -104,15 +107,20 @@ class Factors:
         """At those rows and columns of the tensor's matrix."""
         places, rank = self._places[rows], len(self.weights)
         head = min(-(-int(self._heads[places].max()) // 8) * 8, rank)  # in steps, so that panels are used again
-        sums = self._product(places, head % rank, rank, columns, np.float32 if head < rank else np.float64)
-        if 0 < head < rank:
-            sums = self._product(places, 0, head, columns, np.float64, sums)
+        if self._is_narrow:
+            sums = self._product(places, 0, rank, columns, np.int32)
+        elif head == rank:
+            sums = self._product(places, 0, rank, columns, np.float64)
+        else:
+            sums = self._product(places, head, rank, columns, np.float32)
+            sums = self._product(places, 0, head, columns, np.float64, sums) if head else sums
         return Term(sums, self._row_scales[rows], self._column_scales[columns])
 
     def _product(
         self, places: Array, first: int, end: int, columns: slice, kind: type, add: Array | None = None
     ) -> Array:
         """Of some of the components."""
+        prepared = gemm.paired if kind is np.int32 else partial(np.asarray, dtype=kind)
         if (key := (columns.start, first, end)) not in self._panels:
             is_live = self.columns.levels > 0
             left = np.count_nonzero(is_live[: columns.start])
@@ -120,22 +128,30 @@ class Factors:
             weighted: Array = np.zeros((len(numbers), len(is_live[columns])), kind)
             where = slice(None) if is_live[columns].all() else is_live[columns]
             weighted[:, where] = numbers * self._powers[first:end, None]
-            self._panels[key] = gemm.panels(weighted)
+            self._panels[key] = gemm.panels(prepared(weighted))
         numbers, is_run = self.rows.numbers[first:end], (np.diff(places) == 1).all()
         own = numbers[:, places[0] : places[-1] + 1] if is_run else numbers.take(places, axis=1)
-        return gemm.multiply(own.astype(kind).T, self._panels[key], add)
+        return gemm.multiply(prepared(own).T, self._panels[key], add)
 
 
 @kernel
-def _bounds(rows: Array, powers: Array, columns: Array) -> tuple[Array, Array]:
-    """B of each row; and how many of its first components are too much for float32, once the others are summed."""
-    bounds, heads, limit = np.zeros(rows.shape[1]), np.zeros(rows.shape[1], np.int64), np.inf
+def _bounds(rows: Array, powers: Array, columns: Array) -> tuple[Array, Array, float]:
+    """B of each row; how many of its first components are too much for float32, once the others are summed; and the
+    largest magnitude in U and V * 2**w.
+    """
+    bounds, heads, limit, largest = np.zeros(rows.shape[1]), np.zeros(rows.shape[1], np.int64), np.inf, 0.0
     for k in range(len(powers) - 1, -1, -1):
-        least = most = np.int32(0)
-        for j in range(columns.shape[1]):
-            least, most = min(least, columns[k, j]), max(most, columns[k, j])
-        reach, limit = powers[k] * max(-np.float64(least), np.float64(most)), min(limit, powers[k] * 2.0**24)
+        reach, limit = powers[k] * _largest(columns[k]), min(limit, powers[k] * 2.0**24)
+        largest = max(largest, reach, _largest(rows[k]))
         for i in range(len(bounds)):
             bounds[i] += abs(np.float64(rows[k, i])) * reach
             heads[i] = max(heads[i], k + 1 if bounds[i] >= limit else 0)
-    return bounds, heads
+    return bounds, heads, largest
+
+
+@helper
+def _largest(numbers: Array) -> float:
+    least = most = np.int32(0)
+    for i in range(len(numbers)):
+        least, most = min(least, numbers[i]), max(most, numbers[i])
+    return max(-np.float64(least), np.float64(most))

@@ -16,8 +16,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradstore.codecs.lossless import prediction
+from gradstore.codecs.lossless import prediction, raw_bits
 from gradstore.codecs.lossless.probes import MIN_GAIN_SHARE, positions
+from gradstore.codecs.lossless.raw_bits import DEEP
 from gradstore.codecs.lossless.scales import Survey, dead_bits, read_scales
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import frozen
@@ -27,10 +28,9 @@ from gradstore.values.dtypes import Array, DType
 CENTRE = 128
 ESCAPE = 255
 SAMPLE = 512
-_DEEP = 32  # added to a width: the value also has a depth
-_U32 = np.dtype("<u4")
+_RAISE = 64
 
-u32, i32, u64 = np.uint32, np.int32, np.uint64
+u32, i32 = np.uint32, np.int32
 
 
 def weights_for(tile: Array, dtype: DType, bases: Sequence[Array]) -> prediction.Weights | None:
@@ -50,8 +50,6 @@ def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
 
     symbols, widths, raw = np.empty(tile.shape, np.uint8), np.empty(tile.shape, np.uint8), np.empty(tile.shape, u32)
     _split(tile, predicted, dtype.mantissa - dead, dead, *errors.scales, symbols, widths, raw)
-    bits, depths = np.empty(tile.size + 1, u32), np.empty(tile.size + 1, np.uint8)
-    bit_words, deep = _write_bits(widths.reshape(-1), raw.reshape(-1), bits, depths)
     escapes = tile[symbols == ESCAPE]
     if len(escapes) * 8 > tile.size:
         return False
@@ -59,8 +57,7 @@ def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
     body.varint(dead)
     errors.write_scales(body)
     body.stream(symbols)
-    body.stream(depths[:deep])
-    body.array(bits[:bit_words])
+    raw_bits.write(body, widths.reshape(-1), raw.reshape(-1))
     body.array(escapes)
     return True
 
@@ -70,18 +67,26 @@ def decode(reader: Reader, dtype: DType, predicted: Array, out: Array) -> None:
     scales, precision = read_scales(reader, out.shape), dtype.mantissa - dead
     symbols, widths = reader.stream(out.size), np.empty(out.shape, np.uint8)
     _join(symbols.reshape(out.shape), predicted, precision, dead, *scales, widths, out)
-    deep, bit_count = _totals(widths.reshape(-1))
-    # The kernel reads one depth and two words past the end, which saves it a branch.
-    depths = np.append(reader.stream(deep), np.uint8(0))
-    bits = np.concatenate([reader.array(-(-bit_count // 32), _U32), np.zeros(2, u32)])
-    _read_bits(widths.reshape(-1), bits, depths, precision, dead, out.reshape(-1))
+    raw_bits.add(reader, widths.reshape(-1), precision, dead, out.reshape(-1))
     escapes = np.flatnonzero(symbols == ESCAPE)
     out.reshape(-1)[escapes] = reader.array(len(escapes), out.dtype)
 
 
 @helper
-def _floor(level: np.int32, precision: int) -> np.int32:
-    return min(max(i32((level >> 2) + i32(precision)), i32(1)), i32(255))
+def _row_level(level: int, precision: int) -> np.uint32:
+    """Raised by _RAISE, so that `_floor` needs no signed shift: numba would widen that to 64 bits."""
+    return u32(level - 256 + 4 * (precision + _RAISE))
+
+
+@helper
+def _floor(row_level: np.uint32, column: np.uint8) -> np.int32:
+    """`(level >> 2) + precision`, within 1 to 255."""
+    return min(max(i32(shr(u32(row_level + column), 2) - u32(_RAISE)), i32(1)), i32(255))
+
+
+@helper
+def _magnitude(word: np.uint32, top: int, dead: int) -> np.uint32:
+    return u32(shr(shl(word, 32 - top), 32 - top + dead))
 
 
 @helper
@@ -99,16 +104,15 @@ def _split(
     symbols: Array, widths: Array, raw: Array,
 ) -> None:  # fmt: skip
     """Give each value its symbol, and its raw bits with their width. A depth goes in the top byte of `raw`."""
-    top = 8 * tile.itemsize - 1
-    mask, p = u32((1 << top) - 1), i32(precision)
+    top, p = 8 * tile.itemsize - 1, i32(precision)
     for i in range(tile.shape[0]):
-        row_level = i32(level + rows[i] - 256)
+        row_level = _row_level(level + rows[i], precision)
         for j in range(tile.shape[1]):
-            floor = _floor(i32(row_level + columns[j]), precision)
+            floor = _floor(row_level, columns[j])
             word, guess = u32(tile[i, j]), u32(predicted[i, j])
-            magnitude, sign = shr(u32(word & mask), dead), shr(word, top)
+            magnitude, sign = _magnitude(word, top, dead), shr(word, top)
             own, k = _bin(magnitude, sign, floor, precision)
-            expected, _ = _bin(shr(u32(guess & mask), dead), shr(guess, top), floor, precision)
+            expected, _ = _bin(_magnitude(guess, top, dead), shr(guess, top), floor, precision)
             symbol = u32(own - expected + u32(CENTRE))
             fits = u32(symbol - u32(2)) < u32(ESCAPE - 2)
             deep = (u32(own + u32(1)) <= u32(1)) & (floor > i32(p + 1))
@@ -117,7 +121,7 @@ def _split(
             depth = u32(floor - p - 1 - i32(shr(magnitude, precision)))
             coded = fits & (magnitude != 0)
             symbols[i, j] = (symbol if fits else u32(ESCAPE)) if magnitude else sign
-            widths[i, j] = (i32(width + _DEEP) if deep else width) if coded else i32(0)
+            widths[i, j] = (i32(width + DEEP) if deep else width) if coded else i32(0)
             raw[i, j] = u32(bits | shl(depth, 24)) if coded else u32(0)
 
 
@@ -127,14 +131,13 @@ def _join(
     widths: Array, out: Array,
 ) -> None:  # fmt: skip
     """Give each value its width and all but its raw bits. One with a depth gets the exponent of depth 0."""
-    top = 8 * out.itemsize - 1
-    mask, p = u32((1 << top) - 1), i32(precision)
+    top, p = 8 * out.itemsize - 1, i32(precision)
     for i in range(out.shape[0]):
-        row_level = i32(level + rows[i] - 256)
+        row_level = _row_level(level + rows[i], precision)
         for j in range(out.shape[1]):
-            floor = _floor(i32(row_level + columns[j]), precision)
+            floor = _floor(row_level, columns[j])
             symbol, guess = u32(symbols[i, j]), u32(predicted[i, j])
-            expected, _ = _bin(shr(u32(guess & mask), dead), shr(guess, top), floor, precision)
+            expected, _ = _bin(_magnitude(guess, top, dead), shr(guess, top), floor, precision)
             own = u32(expected + symbol - u32(CENTRE))
             sign = shr(own, 31)
             index = u32(own ^ u32(-i32(sign)))
@@ -145,42 +148,5 @@ def _join(
             k = p if deep else k
             magnitude = u32(shl(index, k) + shl(u32(floor - k - 1), precision))
             coded = u32(symbol - u32(2)) < u32(ESCAPE - 2)
-            widths[i, j] = (i32(k + _DEEP) if deep else k) if coded else i32(0)
+            widths[i, j] = (i32(k + DEEP) if deep else k) if coded else i32(0)
             out[i, j] = u32(shl(sign, top) | shl(magnitude, dead)) if coded else shl(symbol, top)
-
-
-@kernel
-def _write_bits(widths: Array, raw: Array, bits: Array, depths: Array) -> tuple[int, int]:
-    """Append the raw bits to 32-bit words, lowest bit first; return the number of words and of depths."""
-    pending = filled = at = deep = u64(0)
-    for i in range(len(widths)):
-        depths[deep] = shr(raw[i], 24)
-        deep += u64(widths[i] >> 5)
-        pending |= shl(u64(raw[i] & u32(0xFFFFFF)), filled)
-        filled += u64(widths[i] & 31)
-        bits[at] = pending
-        at += shr(filled, 5)
-        pending = shr(pending, filled & u64(32))
-        filled &= u64(31)
-    bits[at] = pending
-    return int(np.int64(at + u64(filled > 0))), int(np.int64(deep))
-
-
-@kernel
-def _totals(widths: Array) -> tuple[int, int]:
-    deep = bits = i32(0)
-    for i in range(len(widths)):
-        deep, bits = i32(deep + (widths[i] >> 5)), i32(bits + (widths[i] & 31))
-    return int(deep), int(bits)
-
-
-@kernel
-def _read_bits(widths: Array, bits: Array, depths: Array, precision: int, dead: int, out: Array) -> None:
-    at = deep = u64(0)
-    for i in range(len(widths)):
-        width, has_depth = u64(widths[i] & 31), u64(widths[i] >> 5)
-        window = u64(bits[shr(at, 5)]) | shl(u64(bits[shr(at, 5) + u64(1)]), 32)
-        low = shr(window, at & u64(31)) & (shl(u64(1), width) - u64(1))
-        out[i] += shl(low - shl(depths[deep] * has_depth, precision), dead)
-        at += width
-        deep += has_depth

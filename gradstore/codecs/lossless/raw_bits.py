@@ -1,0 +1,143 @@
+"""The raw bits of the predicted mode: a run of each value's own width, lowest bit first, in 32-bit words.
+
+A width is at most 23. With DEEP added, the value also has a *depth*: a byte, in a stream of their own.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.types.containers import UniTuple
+from numba.extending import intrinsic
+
+from gradstore.codecs.streams import Reader, Writer
+from gradstore.runtime.jit import kernel, shl, shr
+from gradstore.values.dtypes import Array
+
+DEEP = 32
+_LANES = 8
+_U32 = np.dtype("<u4")
+
+u32, i32, u64 = np.uint32, np.int32, np.uint64
+
+
+def write(body: Writer, widths: Array, raw: Array) -> None:
+    """Both are flat. `raw` has the bits, and in its top byte the depth."""
+    bits, depths = np.empty(len(raw) + 1, u32), np.empty(len(raw) + 1, np.uint8)
+    words, deep = _write(widths, raw, bits, depths)
+    body.stream(depths[:deep])
+    body.array(bits[:words])
+
+
+def add(reader: Reader, widths: Array, precision: int, dead: int, out: Array) -> None:
+    """Add `(bits - (depth << precision)) << dead` to each word. Both arrays are flat."""
+    deep, count = _totals(widths)
+    # The kernel loads a whole vector of each, wherever it stands.
+    depths = np.concatenate([reader.stream(deep), np.zeros(_LANES, np.uint8)])
+    bits = np.concatenate([reader.array(-(-count // 32), _U32), np.zeros(_LANES + 1, u32)])
+    _add(widths, bits, depths, precision, dead, out)
+
+
+@kernel
+def _write(widths: Array, raw: Array, bits: Array, depths: Array) -> tuple[int, int]:
+    """Returns the number of words and of depths."""
+    pending = filled = at = deep = u64(0)
+    for i in range(len(widths)):
+        depths[deep] = shr(raw[i], 24)
+        deep += u64(widths[i] >> 5)
+        pending |= shl(u64(raw[i] & u32(0xFFFFFF)), filled)
+        filled += u64(widths[i] & 31)
+        bits[at] = pending
+        at += shr(filled, 5)
+        pending = shr(pending, filled & u64(32))
+        filled &= u64(31)
+    bits[at] = pending
+    return int(np.int64(at + u64(filled > 0))), int(np.int64(deep))
+
+
+@kernel
+def _totals(widths: Array) -> tuple[int, int]:
+    deep = bits = i32(0)
+    for i in range(len(widths)):
+        deep, bits = i32(deep + (widths[i] >> 5)), i32(bits + (widths[i] & 31))
+    return int(deep), int(bits)
+
+
+@kernel
+def _add(widths: Array, bits: Array, depths: Array, precision: int, dead: int, out: Array) -> None:
+    at = deep = 0
+    whole = len(widths) & -_LANES
+    for i in range(0, whole, _LANES):
+        at, deep = _add_eight(widths, bits, depths, out, i, at, deep, precision, dead)
+    for i in range(whole, len(widths)):
+        width, has_depth = u64(widths[i] & 31), u64(widths[i] >> 5)
+        window = u64(bits[at >> 5]) | shl(u64(bits[(at >> 5) + 1]), 32)
+        low = shr(window, at & 31) & (shl(u64(1), width) - u64(1))
+        out[i] += shl(low - shl(depths[deep] * has_depth, precision), dead)
+        at, deep = at + int(np.int64(width)), deep + int(np.int64(has_depth))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _add_eight(
+    _typing: Any, widths: Any, bits: Any, depths: Any, out: Any, i: Any, at: Any, deep: Any, precision: Any, dead: Any
+) -> Any:
+    """The second loop of `_add` for eight values at once, which no compiler finds. Returns the new `at` and `deep`.
+
+    Eight widths are the bytes of one integer, so a multiplication by 0x01...01 gives their running sums. All their
+    bits lie within eight words, from which each lane picks its own.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(signature.args[:4], arguments[:4], strict=True)
+        widths, bits, depths, out = (cgutils.create_struct_proxy(kind)(context, builder, it).data for kind, it in pairs)
+        i, at, deep, precision, dead = arguments[4:]
+        byte, lane, long = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+        lanes, ones = ir.VectorType(lane, _LANES), 0x0101010101010101
+
+        def place(array: Any, index: Any, item: Any) -> Any:
+            return builder.bitcast(builder.gep(array, [index]), ir.VectorType(item, _LANES).as_pointer())
+
+        def load(array: Any, index: Any, item: Any) -> Any:
+            return builder.load(place(array, index, item), align=1)
+
+        def spread(eight_bytes: Any) -> Any:
+            return builder.zext(builder.bitcast(eight_bytes, ir.VectorType(byte, _LANES)), lanes)
+
+        def each(number: Any) -> Any:
+            first = builder.insert_element(lanes(None), builder.trunc(number, lane), lane(0))
+            return builder.shuffle_vector(first, first, lanes(None))
+
+        def pick(vector: Any, places: Any) -> Any:
+            picked = lanes(None)
+            for k in map(lane, range(_LANES)):
+                one = builder.extract_element(vector, builder.extract_element(places, k))
+                picked = builder.insert_element(picked, one, k)
+            return picked
+
+        def starts_and_total(counts: Any) -> tuple[Any, Any]:
+            ends = builder.mul(counts, long(ones))
+            return spread(builder.shl(ends, long(8))), builder.lshr(ends, long(56))
+
+        both = builder.bitcast(load(widths, i, byte), long)
+        width, has_depth = builder.and_(both, long(31 * ones)), builder.and_(builder.lshr(both, long(5)), long(ones))
+        (starts, bit_count), (places, depth_count) = starts_and_total(width), starts_and_total(has_depth)
+
+        starts, window = builder.add(starts, each(builder.and_(at, long(31)))), builder.lshr(at, long(5))
+        words, offsets = builder.lshr(starts, lanes(5)), builder.and_(starts, lanes(31))
+        low, high = (pick(load(bits, builder.add(window, long(k)), lane), words) for k in range(2))
+        high = builder.shl(builder.shl(high, lanes(1)), builder.xor(offsets, lanes(31)))
+        mask = builder.not_(builder.shl(lanes(-1), spread(width)))
+        value = builder.and_(builder.or_(builder.lshr(low, offsets), high), mask)
+        depth = builder.and_(
+            pick(builder.zext(load(depths, deep, byte), lanes), places), builder.neg(spread(has_depth))
+        )
+        value = builder.shl(builder.sub(value, builder.shl(depth, each(precision))), each(dead))
+
+        word = context.get_value_type(signature.args[3].dtype)
+        value = builder.add(load(out, i, word), builder.trunc(value, ir.VectorType(word, _LANES)))
+        builder.store(value, place(out, i, word), align=1)
+        moved = builder.add(at, bit_count), builder.add(deep, depth_count)
+        return context.make_tuple(builder, signature.return_type, moved)
+
+    return UniTuple(types.int64, 2)(widths, bits, depths, out, *[types.int64] * 5), generate
