@@ -69,4 +69,4 @@ def is_remote(path: Path) -> bool:
 
 
 def is_client(thing: object) -> bool:
-    return any(kind.__module__.startswith("obstore") for kind in type(thing).__mro__)
+    return any(kind.__module__ == "obstore.store" for kind in type(thing).__mro__)

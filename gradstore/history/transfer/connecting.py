@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 from gradstore.blocks.database import Database
 from gradstore.blocks.local import LocalDatabase
-from gradstore.blocks.remote import bucket
+from gradstore.blocks.remote.bucket import Bucket
+from gradstore.blocks.remote.environment import PREFIXES
 from gradstore.blocks.remote.kubo import Kubo, local_api
 from gradstore.blocks.remote.objects import Folder
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
@@ -31,7 +32,7 @@ def connect(address: Address, to_push: bool = False, to_pull: bool = False) -> D
     """The caller closes it."""
     seeking = PULLING_NODES if to_pull else SEEKING_NODES
     if is_client(address):
-        return Packed(bucket.Bucket(address), seeking)
+        return Packed(Bucket(address), seeking)
     if not (path := as_path(address)):
         return _at_url(os.fspath(address), seeking)
     try:
@@ -65,11 +66,16 @@ def _at_url(address: str, seeking: int) -> Database:
     except ValueError:
         raise InvalidInputError(f"that URL is malformed; a remote is {_FORMS}") from None
     has_user = "@" in url.netloc and not url.scheme.startswith("abfs")
-    is_key = url.scheme not in bucket.SCHEMES or ":" in url.netloc  # a secret may hold a slash
+    is_key = url.scheme not in PREFIXES or ":" in url.netloc  # a secret may hold a slash
     if "?" in address or "#" in address or has_user or (is_key and "@" in address):  # and so is not repeated
         raise InvalidInputError("a remote's URL takes no credentials or options; set them in the environment")
-    if url.scheme in bucket.SCHEMES and url.netloc:
-        return Packed(bucket.Bucket(address.rstrip("/")), seeking)
+    if url.scheme in PREFIXES and url.netloc:
+        if ":" in url.netloc:
+            raise InvalidInputError(
+                f"{address} names a server where its bucket belongs; set the server in the environment, "
+                "as AWS_ENDPOINT_URL does for S3"
+            )
+        return Packed(Bucket(address.rstrip("/")), seeking)
     if url.scheme == "ipfs":
         api, root = local_api(), (url.netloc + url.path).strip("/")
     elif url.scheme in ("ipfs+http", "ipfs+https") and url.netloc:

@@ -1,11 +1,15 @@
+import http.server
 import math
+import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import numpy as np
+import obstore
 import pytest
 
 import gradstore
@@ -345,3 +349,85 @@ def test_ctrl_c_ends_a_push_to_a_silent_server(store, watched_s3, silent_from):
         finally:
             may_answer.set()
             push.kill()
+
+
+def test_an_upload_may_take_longer_than_a_server_may_be_silent(store, rng, watched_s3, monkeypatch, few_retries):
+    url, proxy = watched_s3
+    monkeypatch.setitem(bucket.TIMEOUTS, "read_timeout", "100ms")
+    proxy.edit = lambda data: time.sleep(0.3) or data  # to the client, like a request that is long on its way
+    objects = bucket.Bucket(url)
+    objects.write("pack", rng.bytes(1 << 20))
+    assert objects.create("entry", rng.bytes(1 << 20))
+    with pytest.raises(StorageError, match="cannot read"):
+        objects.read("pack")
+
+
+def test_the_environment_sets_the_options_of_the_client(store, minio, use_s3, monkeypatch):
+    store.put(1, ref="run")
+    with servers.Proxy(minio.port) as proxy:
+        url = use_s3(minio.port)
+        monkeypatch.setenv("AWS_PROXY_URL", f"http://{servers.HOST}:{proxy.port}")
+        store.push(url)
+    assert any(request.startswith(f"PUT http://{servers.HOST}:{minio.port}/") for request in proxy.requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("AWS_ENDPOINT_URL", "127.0.0.1:{port}", "AWS_ENDPOINT_URL must be a URL"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:{port} ", "AWS_ENDPOINT_URL must be a URL"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:{port}/<", "as it is set up"),
+        ("AWS_ACCESS_KEY_ID", "from-a-dos-file\r", "AWS_ACCESS_KEY_ID holds a line break"),
+        ("AWS_SESSION_TOKEN", "a-token\n", "AWS_SESSION_TOKEN holds a line break"),
+        ("AWS_CONDITIONAL_PUT", "disabled", "as it is set up: .* conditional put is disabled"),
+        ("AWS_TIMEOUT", "soon", "cannot use s3://"),
+    ],
+)
+def test_an_unfit_setting_is_named(store, s3, minio, monkeypatch, name, value, words):
+    store.put(1, ref="run")
+    monkeypatch.setenv(name, value.format(port=minio.port))
+    with pytest.raises(InvalidInputError, match=words):
+        store.push(s3)
+
+
+def test_a_server_in_place_of_a_bucket_and_an_object_that_is_no_store_are_refused(store, s3, minio):
+    with pytest.raises(InvalidInputError, match="AWS_ENDPOINT_URL"):
+        store.pull(f"s3://{servers.HOST}:{minio.port}/runs")
+    with pytest.raises(InvalidInputError, match="expected a path or a URL"):
+        store.pull(obstore.Bytes(b""))
+
+
+AZURE = {"AZURE_STORAGE_ACCOUNT_NAME": "account", "AZURE_STORAGE_ACCOUNT_KEY": "ZHVtbXk="}
+GOOGLE = {
+    "GOOGLE_SERVICE_ACCOUNT_KEY": '{"disable_oauth": true, "client_email": "", "private_key": "", "private_key_id": ""}'
+}
+
+
+@pytest.mark.parametrize(
+    ("url", "keys", "endpoint", "code"),
+    [
+        ("az://runs/x", AZURE, "AZURE_ENDPOINT", "ContainerNotFound"),
+        ("az://runs/x", AZURE, "AZURE_STORAGE_ENDPOINT", "ContainerNotFound"),
+        ("gs://runs/x", GOOGLE, "GOOGLE_BASE_URL", "NoSuchBucket"),
+    ],
+)
+def test_the_other_clouds_reach_an_emulator_and_name_a_missing_bucket(store, monkeypatch, url, keys, endpoint, code):
+    class NoBucket(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.end_headers()
+            self.wfile.write(f"<Error><Code>{code}</Code></Error>".encode())
+
+    store.put(1, ref="run")
+    for name in [name for name in os.environ if name.startswith(("AZURE_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    with http.server.HTTPServer((servers.HOST, 0), NoBucket) as server:
+        for name, value in (keys | {endpoint: f"http://{servers.HOST}:{server.server_port}"}).items():
+            monkeypatch.setenv(name, value)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            for call in (store.push, store.pull):
+                with pytest.raises(NotFoundError, match=f"the bucket of {url} does not exist"):
+                    call(url)
+        finally:
+            server.shutdown()
