@@ -1,4 +1,4 @@
-"""A Kubo node, by its RPC API. Several of its failures arrive as HTTP 200, so no answer is taken on trust."""
+"""A Kubo node, by its RPC API. A failure may come after HTTP 200, in a trailer that httpx drops: trust no answer."""
 
 import json
 import os
@@ -24,6 +24,8 @@ ANSWER_SECONDS = 120
 PIN_SECONDS = 3600  # pinning walks the whole history before it answers
 SEARCH_SECONDS = 60
 
+_SOCKET = "unix:"
+
 
 class RefusedError(StorageError):
     """The node has answered with an error; its arguments are the whole message, and the node's words."""
@@ -36,12 +38,19 @@ class RefusedError(StorageError):
 
 
 def local_api() -> str:
-    """Where the daemon of this machine says that it listens."""
-    with suppress(OSError, ValueError):
-        address = (Path(os.environ.get("IPFS_PATH") or "~/.ipfs").expanduser() / "api").read_text()
-        if found := re.match(r"/(ip4|ip6|dns[46]?)/([^/]+)/tcp/(\d+)", address):
-            return f"http://{f'[{found[2]}]' if found[1] == 'ip6' else found[2]}:{found[3]}"
-    return DEFAULT_API
+    """Where the daemon of this machine says that it listens. At the usual port may be another person's node."""
+    file = Path(os.path.expanduser(os.environ.get("IPFS_PATH") or "~/.ipfs"), "api")
+    try:
+        address = file.read_text(errors="replace").strip()
+    except OSError as error:
+        if os.environ.get("IPFS_PATH"):
+            raise StorageError(f"cannot read {file}: {error.strerror}; is `ipfs daemon` running?") from error
+        return DEFAULT_API
+    if address.startswith("/unix/"):
+        return _SOCKET + address.removeprefix("/unix")
+    if not (found := re.fullmatch(r"/(ip4|ip6|dns[46]?)/([^/]+)/tcp/(\d+)(?:/http|(/https|/tls/http))?", address)):
+        raise InvalidInputError(f"{file} holds {address!r:.80}; name the node as ipfs+http://HOST:PORT instead")
+    return f"{'https' if found[4] else 'http'}://{f'[{found[2]}]' if found[1] == 'ip6' else found[2]}:{found[3]}"
 
 
 class Kubo:
@@ -56,9 +65,12 @@ class Kubo:
 
     def _connect(self) -> None:
         """A cluster's HTTP_PROXY is for the way out, and would take loopback for its own."""
-        is_local = re.fullmatch(r"localhost|127\.[0-9.]+|::1?|0\.0\.0\.0", urlsplit(self._api).hostname or "")
+        url, transport = self._api, None
+        if url.startswith(_SOCKET):
+            url, transport = "http://localhost", self._httpx.HTTPTransport(uds=url.removeprefix(_SOCKET))
+        is_local = re.fullmatch(r"localhost|127\.[0-9.]+|::1?|0\.0\.0\.0", urlsplit(url).hostname or "")
         try:
-            self._client = self._httpx.Client(base_url=f"{self._api}/api/v0/", trust_env=not is_local)
+            self._client = self._httpx.Client(base_url=f"{url}/api/v0/", transport=transport, trust_env=not is_local)
         except (self._httpx.InvalidURL, ImportError, ValueError) as error:  # its words may quote a proxy's password
             raise InvalidInputError(
                 f"cannot use {self.where}: its URL, or a proxy's in the environment, is unfit ({type(error).__name__})"
@@ -139,7 +151,11 @@ class Kubo:
                     raise CorruptError(f"{self.where} answers {command} with more than any block could hold")
         if response.status_code == 200:
             return bytes(data)
+        if response.status_code in (502, 503, 504):  # from a proxy in front of the node, which may be back soon
+            raise self._httpx.HTTPError(f"HTTP {response.status_code}")
         words = f"HTTP {response.status_code}; is that the port of its RPC API?"
+        if response.status_code in (401, 403):
+            words = f"HTTP {response.status_code}; it needs authorization, so use CAR files with `ipfs --api-auth`"
         with suppress(ValueError, LookupError, TypeError):
             words = str(json.loads(data)["Message"])
         raise RefusedError(f"{self.where} refuses {command}: {words:.300}", words)

@@ -1,6 +1,8 @@
 import io
 import json
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from gradstore.history.transfer import ipfs as transfer
 from gradstore.ipld.link import Link
 from stress import servers
 from tests.helpers import first_block
+from tests.history.transfer.conftest import need
 from tests.history.transfer.histories import assert_copy, bulky, exported, grow, is_empty, sections
 
 
@@ -136,3 +139,51 @@ def test_a_whole_history_that_is_forced_over_a_partial_one_is_pinned_by_its_mani
     store.put(1, ref="new")
     [root] = store.push(ipfs, "new", to="run", force=True).roots
     assert pins(kubo) == [str(root)]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("/ip6/::1/tcp/5/http\n", "http://[::1]:5"),
+        ("/dns4/localhost/tcp/5/tls/http", "https://localhost:5"),
+        ("/ip4/127.0.0.1/udp/5", InvalidInputError),
+        (None, StorageError),
+    ],
+)
+def test_the_usual_port_does_not_stand_in_for_the_node_that_was_named(tmp_path, monkeypatch, written, meant):
+    monkeypatch.setenv("IPFS_PATH", str(tmp_path))
+    if written:
+        (tmp_path / "api").write_text(written)
+    if isinstance(meant, str):
+        assert client.local_api() == meant
+    else:
+        with pytest.raises(meant, match=re.escape(str(tmp_path / "api"))):
+            client.local_api()
+
+
+def test_a_node_is_reached_through_its_socket(store, other, rng, monkeypatch):
+    need("ipfs")
+    grow(store, rng, 2)
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short
+        node = servers.Kubo(Path(folder))
+        node.run(
+            "config", "--json", "Addresses.API", f'["/unix{folder}/socket", "/ip4/{servers.HOST}/tcp/{node.port}"]'
+        )
+        monkeypatch.setenv("IPFS_PATH", folder)
+        with node:
+            assert client.local_api() == f"unix:{folder}/socket"
+            store.push("ipfs://")
+            other.pull(node.url)
+    assert_copy(other, store)
+
+
+def test_a_busy_gateway_is_tried_again_and_a_need_for_authorization_is_named(store, other, kubo, ipfs):
+    store.put(1, ref="run")
+    store.push(ipfs)
+    with servers.Proxy(kubo.port) as proxy:
+        url, statuses = f"ipfs+http://{servers.HOST}:{proxy.port}", iter([b"503"])
+        proxy.edit = lambda data: re.sub(rb"(?<=^HTTP/1.1 )\d+", lambda found: next(statuses, found[0]), data)
+        assert other.pull(url).refs == dict(store.refs)
+        statuses = iter([b"403"])
+        with pytest.raises(StorageError, match="HTTP 403; it needs authorization"):
+            other.pull(url)
