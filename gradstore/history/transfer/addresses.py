@@ -15,6 +15,8 @@ Address = Any
 """A path, a URL, or an obstore store."""
 File = str | os.PathLike[str] | BinaryIO
 
+_PACK = re.compile(r"[0-9a-f]{32}\.car")
+
 
 def absolute(address: Address) -> Any:
     """A `Path`, unless it names something on another machine."""
@@ -64,8 +66,23 @@ def is_store(path: Path) -> bool:
 
 
 def is_remote(path: Path) -> bool:
-    """A push begins with `packs`. Many a folder of other things has a `log`."""
-    return (path / "packs").is_dir() or all((path / name).is_dir() for name in ("refs", "log", "index"))
+    """A push begins with `packs`, which is empty for a moment. Many a folder of other things has one, or a `log`."""
+    if all((path / name).is_dir() for name in ("refs", "log", "index")):
+        return True
+    if not (path / "packs").is_dir():
+        return False
+    is_alone = contents(path) == ["packs"]  # asked first, since a push may be under way
+    with os.scandir(path / "packs") as entries:
+        for entry in entries:
+            if _PACK.fullmatch(entry.name):
+                return True
+            is_alone &= entry.name.startswith(".")
+    return is_alone
+
+
+def contents(folder: Path) -> list[str]:
+    names = os.listdir(folder) if folder.exists() else []
+    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
 
 
 def is_client(thing: object) -> bool:

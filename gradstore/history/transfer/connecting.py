@@ -11,7 +11,7 @@ from gradstore.blocks.remote.environment import PREFIXES
 from gradstore.blocks.remote.kubo import Kubo, local_api
 from gradstore.blocks.remote.objects import Folder
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
-from gradstore.history.transfer.addresses import Address, as_path, is_client, is_remote, is_store
+from gradstore.history.transfer.addresses import Address, as_path, contents, is_client, is_remote, is_store
 from gradstore.history.transfer.car_file import CarFile
 from gradstore.history.transfer.ipfs import Ipfs
 from gradstore.history.transfer.packed import SEEKING_NODES, Packed
@@ -49,14 +49,12 @@ def connect(address: Address, to_push: bool = False, to_pull: bool = False) -> D
 def _check_folder(path: Path, to_push: bool) -> None:
     if to_push and (path.is_file() or path.suffix.lower() == ".car"):
         raise InvalidInputError(f"{path} names a file, and a push needs {_FORMS}; `export` writes CAR files")
-    names = {name for name in os.listdir(path) if not name.startswith(".")} - {"lost+found"} if path.exists() else set()
+    names = contents(path)
     if not is_remote(path):
         if not to_push:
             raise NotFoundError(f"there is no remote, store or CAR file at {path}")
         if names:
-            raise InvalidInputError(
-                f"{path} is not a remote and is not empty (it holds {min(names)}); name a new folder"
-            )
+            raise InvalidInputError(f"{path} is not a remote and is not empty (it holds {names[0]}); name a new folder")
 
 
 def _at_url(address: str, seeking: int) -> Database:

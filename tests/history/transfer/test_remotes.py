@@ -207,6 +207,27 @@ def test_a_folder_of_other_things_is_no_remote(store, tmp_path):
     assert store.pull(tmp_path / "with space").refs == dict(store.refs)
 
 
+@pytest.mark.parametrize("files", [["packs/sounds.zip"], ["packs/.keep", "train.py"]])
+def test_a_folder_is_no_remote_just_for_having_packs(store, folder, files):
+    store.put(1, ref="run")
+    (folder / "packs").mkdir(parents=True)
+    for name in files:
+        (folder / name).touch()
+    with pytest.raises(InvalidInputError, match="is not a remote and is not empty"):
+        store.push(folder)
+    with pytest.raises(InvalidInputError, match="is not a store and is not empty"):
+        gradstore.open(folder)
+
+
+@pytest.mark.parametrize("files", [["packs/.partial"], [f"packs/{'0' * 32}.car", "README"]])
+def test_a_first_push_that_was_cut_short_has_made_a_remote(store, other, folder, files):
+    store.put(1, ref="run")
+    (folder / "packs").mkdir(parents=True)
+    for name in files:
+        (folder / name).touch()
+    assert store.push(folder).refs == other.pull(folder).refs == dict(store.refs)
+
+
 @pytest.mark.parametrize("new_steps", [0, 1])
 def test_a_push_brings_the_payloads_that_an_earlier_one_lacked(store, other, rng, remote, new_steps):
     grow(store, rng, 6)
