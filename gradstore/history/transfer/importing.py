@@ -51,7 +51,7 @@ def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell
     for root in reader.roots:
         if not root.is_node:
             check_root(root, None, source.where)
-    roots, unfit = set(reader.roots), None
+    roots = set(reader.roots)
     for link, data, _, is_damaged in reader:
         if is_damaged:
             raise BadBlockError(link, DAMAGED)
@@ -63,15 +63,11 @@ def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell
         try:
             if len(link.binary) != LINK_BYTES or not (link.is_node or link == link.as_raw()):
                 raise BadBlockError(link, "of a kind that no history holds")
-            if not unfit and link not in source.manifests:
+            if link not in source.manifests:
                 arrival.take(link, data)
         except BadBlockError as error:
-            unfit = unfit or error
-        if unfit and not roots:  # only they can tell a damaged history from a file of something else
-            break
+            source.unfit[link] = error.args[1]
         tell()
-    if unfit:
-        raise unfit
     arrival.flush()
     source.versions = dict(arrival.versions)
 
@@ -84,8 +80,12 @@ class _Streamed(Manifested):
         self._store = arrival.store
         self.manifests: dict[Link, bytes] = {}
         self.versions: dict[Link, bytes] = {}
+        self.unfit: dict[Link, str] = {}
+        """What is wrong with the blocks that were passed over. A CAR may hold any that its roots do not lead to."""
 
     def read_block(self, link: Link) -> memoryview:
+        if link in self.unfit:
+            raise BadBlockError(link, self.unfit[link])
         return memoryview(self.manifests.get(link) or self.versions.get(link) or self._store.get(link))
 
     def size(self, link: Link) -> int | None:
