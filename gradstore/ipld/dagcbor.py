@@ -20,7 +20,10 @@ def encode(node: Any) -> bytes:
     """The one DAG-CBOR encoding of `node`. Only exact types are accepted, not their subclasses."""
     if problem := _outside_data_model(node):
         raise InvalidInputError(f"DAG-CBOR cannot hold {problem}")
-    return cbor2.dumps(node, canonical=True, encoders=_ENCODERS)
+    try:
+        return cbor2.dumps(node, canonical=True, encoders=_ENCODERS)
+    except UnicodeEncodeError as error:
+        raise InvalidInputError(f"DAG-CBOR cannot hold {error.object!r:.80}, which is not valid Unicode") from None
 
 
 def decode(data: bytes) -> Any:

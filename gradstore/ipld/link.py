@@ -1,9 +1,15 @@
-"""Links: CIDs as their bytes. A `multiformats.CID` costs 100 µs to make, so only the API uses those."""
+"""Links: CIDs as their bytes. A `multiformats.CID` costs 100 µs to make, so only the API uses those.
+
+Each public way to make one also leaves tracebacks in reference cycles, which keep the caller's frames, and so its
+tensors, alive until the next collection.
+"""
 
 import base64
 import copyreg
 import hashlib
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from multiformats import CID
@@ -15,7 +21,6 @@ MAX_FOREIGN_LINK_BYTES = 256
 # CIDv1, the block's codec, sha2-256, 32 bytes
 _RAW = b"\x01\x55\x12\x20"
 _NODE = b"\x01\x71\x12\x20"
-_MODEL = CID("base32", 1, "dag-cbor", _NODE[2:] + bytes(32))
 
 # A CID holds its hash function, which does not pickle; yet workers must be able to return what `put` gave them.
 copyreg.pickle(CID, lambda cid: (CID.decode, (str(cid),)))
@@ -48,12 +53,7 @@ class Link(NamedTuple):
             except ValueError:
                 return None
             return link if str(link) == text else None
-        if len(text) < 24:  # too short for a SHA-256 in any base; spares most ref names the slow way
-            return None
-        try:
-            return Link.of(CID.decode(text))
-        except Exception:  # multiformats has no one error type for text that is no CID
-            return None
+        return _parsed(text) if len(text) >= 24 else None  # a shorter text spells no SHA-256 in any base
 
     @staticmethod
     def checked(binary: bytes) -> "Link":
@@ -61,7 +61,7 @@ class Link(NamedTuple):
         if len(binary) != LINK_BYTES or binary[:4] not in (_NODE, _RAW):
             try:
                 is_cid = len(binary) <= MAX_FOREIGN_LINK_BYTES and bytes(CID.decode(binary)) == binary
-            except Exception:  # as in `parse`
+            except Exception:  # as in `_parsed`
                 is_cid = False
             if not is_cid:
                 raise ValueError("a link is no CID")
@@ -87,9 +87,7 @@ class Link(NamedTuple):
         """The link as the API gives it."""
         if not self.is_node:
             return cid.set(base="base32") if (cid := CID.decode(self.binary)).version else cid
-        # The public constructor's checks leave tracebacks in reference cycles, and those would keep the
-        # caller's frames, and so its tensors, alive until the next collection.
-        return CID._new_instance(CID, _MODEL.base, 1, _MODEL.codec, _MODEL.hashfun, self.binary[2:])
+        return _node_cid(self.binary[2:])
 
     def __str__(self) -> str:
         return _text(self.binary) if self.binary[0] == 1 else str(self.cid())  # version 0 has only base58
@@ -101,3 +99,25 @@ Block = tuple[Link, bytes | memoryview]
 @lru_cache(256)  # a put spells its own CID and its parent's in several keys, and b32encode is plain Python
 def _text(binary: bytes) -> str:
     return "b" + base64.b32encode(binary).decode().rstrip("=").lower()
+
+
+@lru_cache(256)  # a loop names the same long ref at each step
+def _parsed(text: str) -> Link | None:
+    try:
+        return Link.of(CID.decode(text))
+    except Exception:  # multiformats has no one error type for text that is no CID
+        return None
+
+
+def _cid_maker() -> Callable[[bytes], CID]:
+    """From a node's multihash: by multiformats' private constructor, as long as that agrees with the public one."""
+    public = partial(CID, "base32", 1, "dag-cbor")
+    model = public(_NODE[2:] + bytes(32))
+    with suppress(Exception):
+        private = partial(CID._new_instance, CID, model.base, 1, model.codec, model.hashfun)
+        if repr(private(model.digest)) == repr(model):
+            return private
+    return public
+
+
+_node_cid = _cid_maker()

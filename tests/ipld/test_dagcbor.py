@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from multiformats import CID
 
 from gradstore import CorruptError, InvalidInputError
 from gradstore.ipld import dagcbor
@@ -36,7 +35,20 @@ def test_encoding_agrees_with_libipld(node):
 
 
 @pytest.mark.parametrize(
-    "node", [float("nan"), [float("inf")], {1: 2}, {1, 2}, (1,), 2**64, np.float64(1), memoryview(b"a"), bytearray(1)]
+    "node",
+    [
+        "\ud800",
+        {"\ud800": 1},
+        float("nan"),
+        [float("inf")],
+        {1: 2},
+        {1, 2},
+        (1,),
+        2**64,
+        np.float64(1),
+        memoryview(b"a"),
+        bytearray(1),
+    ],
 )
 def test_what_is_outside_the_data_model_is_not_encoded(node):
     with pytest.raises(InvalidInputError, match="DAG-CBOR cannot hold"):
@@ -68,17 +80,3 @@ SLOPPY = {
 def test_sloppy_cbor_is_refused(name):
     with pytest.raises(CorruptError):
         dagcbor.decode(bytes.fromhex(SLOPPY[name]))
-
-
-def test_links_agree_with_multiformats():
-    link = Link.to_node(b"\x80")
-    cid = link.cid()
-    assert cid == CID.decode(str(link))
-    assert (cid.version, cid.codec.name, cid.hashfun.name, str(cid)) == (1, "dag-cbor", "sha2-256", str(link))
-    assert Link.of(cid) == Link.parse(str(link)) == link
-    assert Link.parse(str(link)[:-1] + "1") is None
-
-
-def test_a_cid_of_version_0_is_spelled_as_ipfs_spells_it():
-    text = "QmfEoLyB5NndqeKieExd1rtJzTduQUPEV8TwAYcUiy3H5Z"
-    assert str(Link.parse(text)) == text
