@@ -53,6 +53,11 @@ class Segment(NamedTuple):
         return self.rows * 3 // 2 * _ROW_BYTES
 
 
+def name_of(data: bytes | memoryview) -> bytes:
+    """Of a segment, a pack or a list."""
+    return blake3(data).digest(NAME_BYTES)
+
+
 def key_of(link: Link) -> bytes:
     """Reversed, so that the CIDs with a given ending lie together."""
     return link.binary[:-17:-1]
@@ -126,7 +131,7 @@ class Index:
                 places[key_of(link)] = place
         rows = iter(places.items())
         while part := dict(islice(rows, MAX_SEGMENT_ROWS)):
-            kept.append(segment := Segment(blake3(table := _table(part)).digest(NAME_BYTES), len(part)))
+            kept.append(segment := Segment(name_of(table := _table(part)), len(part)))
             self._ranges.objects.write(segment.path, table)
         return kept
 
@@ -142,7 +147,7 @@ class Index:
 
     def _whole(self, segment: Segment) -> memoryview:
         def check(data: memoryview) -> None:
-            if blake3(data).digest(NAME_BYTES) != segment.name:
+            if name_of(data) != segment.name:
                 raise self._damaged(segment)
 
         return self._ranges.whole(segment.path, check)

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from blake3 import blake3
-
 from gradstore.blocks.database import DAMAGED, BadBlockError, Database
-from gradstore.blocks.remote.index import NAME_BYTES, Place
+from gradstore.blocks.remote.index import Place, name_of
 from gradstore.blocks.remote.objects import Objects
 from gradstore.blocks.remote.ranges import Ranges
 from gradstore.ipld import car
@@ -59,7 +57,7 @@ def upload(
 
 def _upload(objects: Objects, source: Database, sizes: Sizes) -> tuple[dict[Link, Place], bool]:
     links = list(sizes)
-    name = blake3(b"".join(link.binary for link in links)).digest(NAME_BYTES)
+    name = name_of(b"".join(link.binary for link in links))
     places, end = {}, len(car.header(links[:1]))
     for link, size in sizes.items():
         places[link] = Place(name, end := end + len(car.block_start(link, size)), size)

@@ -51,6 +51,14 @@ def as_path(address: Address) -> Path | None:
     return None if "://" in text else Path(os.path.expanduser(text)).absolute()
 
 
+def check_file(file: Any, method: str) -> None:
+    if isinstance(file, str | os.PathLike):
+        if not str(file) or "://" in str(file) or "\0" in str(file):
+            raise InvalidInputError("a CAR file needs the path of a local file; for a URL, use push or pull")
+    elif not hasattr(file, method) or hasattr(file, "encoding") or getattr(file, "closed", False):
+        raise InvalidInputError(f"a CAR file is a path, or a file that is open in binary mode, not {file!r:.80}")
+
+
 def _is_foreign(path: Path) -> bool:
     """Whether it is a CAR file, or a folder that has been pushed to."""
     try:

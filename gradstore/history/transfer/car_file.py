@@ -38,7 +38,7 @@ class CarFile(Manifested):
         return checked(link, data, self.where)
 
     def size(self, link: Link) -> int | None:
-        return self._places[link][1] if link in self._places and link not in self._outlines else None
+        return self._places[link][1] if link in self._places and link not in self.outlines else None
 
     def ending_in(self, ending: bytes) -> list[Link]:
         return [link for link in self._places if link.binary.endswith(ending) and self.has(link)]

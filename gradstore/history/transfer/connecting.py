@@ -81,6 +81,6 @@ def _at_url(address: str, seeking: int) -> Database:
     else:
         hint = f"; for a Kubo node write ipfs+{address}" if url.scheme in ("http", "https") else ""
         raise InvalidInputError(f"{address} names no remote, which is {_FORMS}{hint}")
-    if root and not Link.parse(root):
+    if not (link := Link.parse(root)) and root:
         raise InvalidInputError(f"{root!r:.80} in {address:.200} is no CID")
-    return Ipfs(Kubo(api), Link.parse(root))
+    return Ipfs(Kubo(api), link)

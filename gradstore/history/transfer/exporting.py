@@ -5,21 +5,21 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from gradstore.blocks.database import Database
 from gradstore.errors import InvalidInputError, StorageError
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revisions, resolve
-from gradstore.history.transfer.addresses import File
+from gradstore.history.transfer.addresses import File, check_file
 from gradstore.history.transfer.manifest import Manifest
-from gradstore.history.transfer.pulling import everything
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import (
     beside_gc,
     cargo_of,
     check_depth,
+    everything,
     expanded,
     named,
     outlines,
@@ -66,14 +66,6 @@ def export_car(
                 _write_all(stream, piece)
     tally.name(names, heads)
     tally.versions, tally.roots = len(cargo.versions), [root]
-
-
-def check_file(file: Any, method: str) -> None:
-    if isinstance(file, str | os.PathLike):
-        if not str(file) or "://" in str(file) or "\0" in str(file):
-            raise InvalidInputError("a CAR file needs the path of a local file; for a URL, use push or pull")
-    elif not hasattr(file, method) or hasattr(file, "encoding") or getattr(file, "closed", False):
-        raise InvalidInputError(f"a CAR file is a path, or a file that is open in binary mode, not {file!r:.80}")
 
 
 def _tips(source: Database, revisions: Revisions) -> tuple[dict[str, Link], list[Link]]:

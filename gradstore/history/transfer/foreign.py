@@ -2,16 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gradstore.blocks.database import BadBlockError, Database, RecordReader
 from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.history import absent, expiry, refs
 from gradstore.history.transfer.manifest import Manifest, read_manifest
-from gradstore.history.transfer.report import Tally
-from gradstore.history.transfer.selection import Cargo
-from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 
@@ -31,8 +27,8 @@ class Foreign(Database):
 
     def forget(self) -> None:
         """Drop all that refs have told so far. One may leave out what another has, so a pull takes each on its own."""
-        self._heads: list[Link] = []
-        self._outlines: dict[Link, bytes] = {}
+        self.heads: list[Link] = []
+        self.outlines: dict[Link, bytes] = {}
 
     @abstractmethod
     def read_block(self, link: Link) -> memoryview:
@@ -90,19 +86,19 @@ class _Records:
         if not (link := Link.parse(name)):
             return None
         if key.startswith(absent.PREFIX):
-            return store._outlines.get(link)
-        is_marked = store.is_expired(link) if key.startswith(expiry.PREFIX) else link in store._heads
+            return store.outlines.get(link)
+        is_marked = store.is_expired(link) if key.startswith(expiry.PREFIX) else link in store.heads
         return link.binary if is_marked else None
 
     def keys(self, prefix: bytes) -> list[bytes]:
         if prefix == refs.REF_PREFIX:
             return [refs.ref_key(name) for name in self._store.names() if not refs.name_problem(name)]
         if prefix == refs.HEAD_PREFIX:
-            return list(map(refs.head_key, self._store._heads))
-        return list(map(absent.key, list(self._store._outlines))) if prefix == absent.PREFIX else []
+            return list(map(refs.head_key, self._store.heads))
+        return list(map(absent.key, list(self._store.outlines))) if prefix == absent.PREFIX else []
 
     def may_hold(self, prefix: bytes) -> bool:
-        return bool(self._store._outlines) if prefix == absent.PREFIX else True
+        return bool(self._store.outlines) if prefix == absent.PREFIX else True
 
 
 class Manifested(Foreign):
@@ -115,10 +111,10 @@ class Manifested(Foreign):
 
     def learn(self, roots: Iterable[Link]) -> Manifest:
         manifest = read_manifest(self, list(roots))
-        self._heads += manifest.heads
+        self.heads += manifest.heads
         self._expired.update(manifest.expired)
         self.requires += manifest.requires
-        self._outlines |= {link: bytes(self.read_block(link)) for link in manifest.outlines}
+        self.outlines |= {link: bytes(self.read_block(link)) for link in manifest.outlines}
         for link in manifest.outlines:
             self.cache.pop(link)
         return manifest
@@ -128,54 +124,6 @@ class Manifested(Foreign):
 
     def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
         for link in links:
-            if link in self._outlines:  # its node is there, but nothing that it leads to
+            if link in self.outlines:  # its node is there, but nothing that it leads to
                 raise BadBlockError(link, f"left out of {self.where}")
         return super().borrow(links, use)
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteRef:
-    """What a pusher needs to know of a remote's ref."""
-
-    tip: Link
-    outlines: dict[Link, bytes]
-    entry: Any
-    """The remote's own record of it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Shipment:
-    source: Database
-    name: str
-    tip: Link
-    cargo: Cargo
-    """Its outlines are all that the ref will have."""
-    expired: set[Link]
-    """All that the ref will have without their payloads."""
-    was: RemoteRef | None
-    relative: str | None
-    """For a new ref: the remote's ref that is likely to share most of its history."""
-
-
-class Remote(Foreign):
-    """One that can be pushed to."""
-
-    waits = True
-
-    @abstractmethod
-    def ref(self, name: str) -> RemoteRef | None: ...
-
-    @abstractmethod
-    def expired(self, ref: RemoteRef) -> set[Link]:
-        """The versions of its history that came without their payloads."""
-
-    @abstractmethod
-    def send(self, shipment: Shipment, tally: Tally, progress: Progress) -> bool:
-        """Blocks first, and the ref last. False if another push has moved that meanwhile."""
-
-    @abstractmethod
-    def confirm(self, name: str, ref: RemoteRef, tally: Tally) -> None:
-        """The ref is where it should be; finish what the push that moved it may have left undone."""
-
-    def tip(self, name: str) -> Link | None:
-        return ref.tip if (ref := self.ref(name)) else None

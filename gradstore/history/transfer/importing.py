@@ -9,11 +9,12 @@ from typing import BinaryIO
 from gradstore.blocks.database import DAMAGED, BadBlockError
 from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import CorruptError, InvalidInputError, NotFoundError, StorageError
-from gradstore.history.transfer.addresses import File
-from gradstore.history.transfer.exporting import check_file
+from gradstore.history.transfer.addresses import File, check_file
 from gradstore.history.transfer.foreign import Manifested
+from gradstore.history.transfer.landing import land
 from gradstore.history.transfer.manifest import check_root
-from gradstore.history.transfer.receiving import Arrival, arriving, checked_node, plan
+from gradstore.history.transfer.planning import plan
+from gradstore.history.transfer.receiving import Arrival, arriving, checked_node
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import check_renaming, select
 from gradstore.history.walk import Progress
@@ -39,7 +40,7 @@ def import_car(store: LocalDatabase, file: File, to: str | None, force: bool, ta
                 names, heads = {to: tips[0]}, []
             with arrival.trusting_nothing():
                 selection = select(arrival, tips, lambda link: link not in source.versions and store.has(link))
-                arrival.land(plan(arrival, selection, names, heads, revive=True, force=force), lambda *_: None)
+                land(arrival, plan(arrival, selection, names, heads, revive=True, force=force), lambda *_: None)
         except BadBlockError as error:
             raise CorruptError(f"{where} is cut or damaged, and nothing was imported: {error}") from None
     tally.roots += reader.roots
@@ -89,7 +90,7 @@ class _Streamed(Manifested):
         return memoryview(self.manifests.get(link) or self.versions.get(link) or self._store.get(link))
 
     def size(self, link: Link) -> int | None:
-        return len(self.versions[link]) if link in self.versions and link not in self._outlines else None
+        return len(self.versions[link]) if link in self.versions and link not in self.outlines else None
 
     def tip(self, name: str) -> None:
         return None

@@ -13,8 +13,9 @@ from gradstore.blocks.remote import packs
 from gradstore.blocks.remote.kubo import ANSWER_SECONDS, PIN_SECONDS, Files, Kubo
 from gradstore.blocks.remote.reflog import RefLog
 from gradstore.errors import InvalidInputError, NotFoundError, parsing, typed
-from gradstore.history.transfer.foreign import Manifested, Remote, RemoteRef, Shipment
+from gradstore.history.transfer.foreign import Manifested
 from gradstore.history.transfer.manifest import Manifest
+from gradstore.history.transfer.remote import Remote, RemoteRef, Shipment
 from gradstore.history.transfer.report import Tally
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Block, Link
@@ -72,7 +73,7 @@ class Ipfs(Manifested, Remote):
         with parsing("the ref", repr(name), "of", self.where):
             manifest = self._manifest(typed(entry.value["manifest"], Link))
             tip, _ = manifest.refs[name], typed(entry.value["pin"], Link)
-        return RemoteRef(tip, {link: self._outlines[link] for link in manifest.outlines}, entry)
+        return RemoteRef(tip, {link: self.outlines[link] for link in manifest.outlines}, entry)
 
     def expired(self, ref: RemoteRef) -> set[Link]:
         return set(self._manifest(ref.entry.value["manifest"]).expired)

@@ -9,7 +9,7 @@ from gradstore.history.revisions import Revisions
 from gradstore.history.transfer import exporting, importing, pulling, pushing, repairing
 from gradstore.history.transfer.addresses import Address, File
 from gradstore.history.transfer.connecting import connect
-from gradstore.history.transfer.foreign import Remote
+from gradstore.history.transfer.remote import Remote
 from gradstore.history.transfer.report import Tally, TransferReport
 from gradstore.history.transfer.selection import expanded
 from gradstore.history.walk import Progress

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
-from blake3 import blake3
-
 from gradstore.blocks.database import BadBlockError, Database
 from gradstore.blocks.remote import packs
-from gradstore.blocks.remote.index import NAME_BYTES, Index, Place, Segment
+from gradstore.blocks.remote.index import Index, Place, Segment, name_of
 from gradstore.blocks.remote.objects import Objects
 from gradstore.blocks.remote.ranges import Ranges
 from gradstore.blocks.remote.reflog import Entry, RefLog
 from gradstore.errors import CorruptError, natural, parsing, typed
-from gradstore.history.transfer.foreign import Remote, RemoteRef, Shipment
+from gradstore.history.transfer.remote import Remote, RemoteRef, Shipment
 from gradstore.history.transfer.report import Tally
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import LINK_BYTES, Block, Link
@@ -52,13 +50,13 @@ class Packed(Remote):
             segments, _ = _segments_in(entry), typed(entry.value["expired"], bytes)
         self._segments[name] = segments
         self._index.segments = list(dict.fromkeys(chain(segments, *self._segments.values())))
-        self._outlines |= nodes
+        self.outlines |= nodes
         return ref
 
     def expired(self, ref: RemoteRef) -> set[Link]:
         if not (name := ref.entry.value["expired"]):
             return set()
-        if _name_of(data := bytes(self._ranges.exactly(path := f"expired/{name.hex()}"))) != name:
+        if name_of(data := bytes(self._ranges.exactly(path := f"expired/{name.hex()}"))) != name:
             raise CorruptError(f"{path} in {self.where} is damaged")
         return {Link(data[at : at + LINK_BYTES]) for at in range(0, len(data), LINK_BYTES)}
 
@@ -128,7 +126,7 @@ class Packed(Remote):
 
     def _write_expired(self, versions: set[Link], model: RemoteRef | None) -> bytes:
         """The name of their list, which is empty if there are none."""
-        name = _name_of(data := b"".join(sorted(link.binary for link in versions))) if versions else b""
+        name = name_of(data := b"".join(sorted(link.binary for link in versions))) if versions else b""
         if name and not (model and model.entry.value["expired"] == name):
             self._objects.write(f"expired/{name.hex()}", data)
         return name
@@ -153,10 +151,6 @@ class Packed(Remote):
     def _read_all_refs(self) -> None:
         for name in self.names():
             self.ref(name)
-
-
-def _name_of(data: bytes) -> bytes:
-    return blake3(data).digest(NAME_BYTES)
 
 
 def _segments_in(entry: Entry) -> list[Segment]:

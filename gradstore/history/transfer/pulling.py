@@ -5,13 +5,15 @@ from functools import partial
 
 from gradstore.blocks.database import Database
 from gradstore.blocks.local import LocalDatabase
-from gradstore.history import absent, refs
+from gradstore.history import absent
 from gradstore.history.node import node_or_outline
-from gradstore.history.revisions import Revision, Revisions
-from gradstore.history.transfer.foreign import Remote
-from gradstore.history.transfer.receiving import arriving, plan
+from gradstore.history.revisions import Revisions
+from gradstore.history.transfer.landing import land
+from gradstore.history.transfer.planning import plan
+from gradstore.history.transfer.receiving import arriving
+from gradstore.history.transfer.remote import Remote
 from gradstore.history.transfer.report import Tally
-from gradstore.history.transfer.selection import check_depth, check_renaming, expanded, named, select
+from gradstore.history.transfer.selection import check_depth, check_renaming, everything, expanded, named, select
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 
@@ -39,7 +41,7 @@ def pull(
             arrival.check_required()
             selection = select(arrival, [tip.link], _stop(store, source, depth), depth)
             names, heads = ({name: tip.link}, []) if name else ({}, [tip.link])
-            arrival.land(plan(arrival, selection, names, heads, depth is not None, force), progress)
+            land(arrival, plan(arrival, selection, names, heads, depth is not None, force), progress)
 
 
 def _stop(store: LocalDatabase, source: Database, depth: int | None) -> Callable[[Link], bool]:
@@ -51,9 +53,3 @@ def _stop(store: LocalDatabase, source: Database, depth: int | None) -> Callable
         return bool(source.records(partial(absent.outline, version=link))) and node_or_outline(source, link).is_outline
 
     return lambda link: is_left_out(link) and store.has(link)
-
-
-def everything(source: Database) -> list[Revision]:
-    """Its refs and unnamed heads."""
-    heads = list(map(str, source.records(refs.read_heads)))
-    return [*source.records(refs.ref_names), *heads] if heads else expanded(source, None)

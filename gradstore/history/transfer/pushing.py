@@ -9,8 +9,8 @@ from gradstore.history.ancestry import line
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revisions, label
-from gradstore.history.transfer.foreign import Remote, RemoteRef, Shipment
 from gradstore.history.transfer.relatives import Relatives
+from gradstore.history.transfer.remote import Remote, RemoteRef, Shipment
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import (
     Selection,

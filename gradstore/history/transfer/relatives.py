@@ -10,7 +10,7 @@ from gradstore.history import refs
 from gradstore.history.ancestry import shared_length
 from gradstore.history.node import Node
 from gradstore.history.revisions import resolve
-from gradstore.history.transfer.foreign import Remote
+from gradstore.history.transfer.remote import Remote
 from gradstore.ipld.link import Link
 from gradstore.runtime.lazy import lazy
 

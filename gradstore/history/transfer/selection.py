@@ -34,6 +34,12 @@ def expanded(database: Database, revisions: Revisions) -> list[Revision]:
     return result
 
 
+def everything(source: Database) -> list[Revision]:
+    """Its refs and unnamed heads."""
+    heads = list(map(str, source.records(refs.read_heads)))
+    return [*source.records(refs.ref_names), *heads] if heads else expanded(source, None)
+
+
 def named(database: Database, revision: Revision, to: str | None = None) -> tuple[str | None, Node]:
     """A revision's version, and the name that it travels under: `to`, or else the ref that it begins with."""
     node, name = resolve(database, revision), re.split("[~@]", label(revision))[0]
@@ -133,4 +139,8 @@ def beside_gc(database: Database) -> Iterator[None]:
     except CorruptError as error:
         if database.sweeps() == sweeps:
             raise
-        raise ConflictError(f"a gc of {database.where} has come between ({error}); try again") from None
+        raise swept(database, error) from None
+
+
+def swept(database: Database, error: CorruptError) -> ConflictError:
+    return ConflictError(f"a gc of {database.where} has come between ({error}); try again")
