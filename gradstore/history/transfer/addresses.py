@@ -15,6 +15,7 @@ Address = Any
 """A path, a URL, or an obstore store."""
 File = str | os.PathLike[str] | BinaryIO
 
+_MEANT_ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]+:([/~]|$)|[\w.-]+@[a-z][a-z0-9.-]*:")  # s3:/runs, me@host:runs
 _PACK = re.compile(r"[0-9a-f]{32}\.car")
 
 
@@ -48,7 +49,14 @@ def as_path(address: Address) -> Path | None:
         if not (found := re.fullmatch(r"file://(?:localhost)?(/[^?#]*)", text)) or "%00" in text:
             raise InvalidInputError("a file:// URL has three slashes, and then an absolute path with ? and # escaped")
         return Path(unquote(found[1]))
-    return None if "://" in text else Path(os.path.expanduser(text)).absolute()
+    if "://" in text:
+        return None
+    if found := _MEANT_ELSEWHERE.match(text):
+        raise InvalidInputError(
+            f"a path that begins with {found[0]!r} names a folder on this machine; give a URL as a "
+            "string with both slashes (a Path drops one), or such a folder by its absolute path"
+        )
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def check_file(file: Any, method: str) -> None:

@@ -1,7 +1,10 @@
 """What holds for every kind of remote: a folder, a real MinIO and a real Kubo."""
 
+import errno
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier
 
 import pytest
@@ -186,14 +189,26 @@ def test_repair_mends_what_it_can_and_names_what_it_cannot(store, rng, folder):
         ("file://localhost/proc/runs#2", "escaped"),
         ("ipfs+http://127.0.0.1:1#part", "no credentials or options"),
         ("run.car", "`export` writes CAR files"),
+        (Path("s3://runs/x"), "a Path drops one"),
+        (Path("ipfs://"), "a Path drops one"),
+        ("me@cluster:runs", "a folder on this machine"),
+        ("cluster:~/runs", "a folder on this machine"),
         ("", "a path or a URL"),
         (5, "a path or a URL"),
     ],
 )
-def test_a_wrong_address_is_refused(store, address, words):
+def test_a_wrong_address_is_refused(store, address, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     store.put(1, ref="run")
     with pytest.raises(InvalidInputError, match=words):
         store.push(address, "run")
+
+
+def test_a_folder_may_have_a_colon_in_its_name(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store.put(1, ref="run")
+    for name in ("run-12:30", "lr:0.1/runs", "run@12:30", tmp_path / "s3:/runs"):
+        assert store.push(name).versions == 1
 
 
 def test_a_folder_of_other_things_is_no_remote(store, tmp_path):
