@@ -1,12 +1,13 @@
 """Named objects, and those of a folder. Nothing here needs a lock, so a network file system will do."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from gradstore.errors import StorageError
+from gradstore.errors import InvalidInputError, StorageError
 from gradstore.runtime.disk import aside, sync
 
 
@@ -63,6 +64,13 @@ class Folder:
                 os.link(partial, self._path / name)
             except FileExistsError:
                 return False
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+                    raise
+                raise InvalidInputError(
+                    f"the file system of {self.where} makes no hard links ({error.strerror}), without which a ref "
+                    "cannot move safely; export a CAR file to it, or name a mounted bucket by its URL"
+                ) from error
         return True
 
     @contextmanager

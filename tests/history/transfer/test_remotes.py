@@ -296,3 +296,13 @@ def test_a_repair_keeps_gc_out(store, rng, folder):
         was_free = []
         store.pull(folder, repair=True, progress=lambda *_: was_free.append(locks.try_lock(file.fileno())))
     assert set(was_free) == {False}
+
+
+def test_a_file_system_without_hard_links_is_named(store, folder, monkeypatch):
+    def link(*_):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))  # as on exFAT
+
+    store.put(1, ref="run")
+    monkeypatch.setattr(os, "link", link)
+    with pytest.raises(InvalidInputError, match="makes no hard links"):
+        store.push(folder)
