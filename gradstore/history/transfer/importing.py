@@ -12,7 +12,7 @@ from gradstore.errors import CorruptError, InvalidInputError, NotFoundError, Sto
 from gradstore.history.transfer.addresses import File, check_file
 from gradstore.history.transfer.foreign import Manifested
 from gradstore.history.transfer.landing import land
-from gradstore.history.transfer.manifest import check_root
+from gradstore.history.transfer.manifest import check_root, check_roots
 from gradstore.history.transfer.planning import plan
 from gradstore.history.transfer.receiving import Arrival, arriving, checked_node
 from gradstore.history.transfer.report import Tally
@@ -47,11 +47,7 @@ def import_car(store: LocalDatabase, file: File, to: str | None, force: bool, ta
 
 
 def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell: Callable[[], None]) -> None:
-    if not reader.roots:
-        raise InvalidInputError(f"{source.where} holds no gradstore history: it has no root")
-    for root in reader.roots:
-        if not root.is_node:
-            check_root(root, None, source.where)
+    check_roots(reader.roots, source.where)
     roots = set(reader.roots)
     for link, data, _, is_damaged in reader:
         if is_damaged:

@@ -41,6 +41,15 @@ class _Pages(dict[Link, bytes]):
         return link
 
 
+def check_roots(roots: Sequence[Link], where: str) -> None:
+    """As far as their links tell."""
+    if not roots:
+        raise InvalidInputError(f"{where} holds no gradstore history: it has no root")
+    for root in roots:
+        if not root.is_node:
+            check_root(root, None, where)
+
+
 def check_root(root: Link, node: Any, where: str) -> None:
     if type(node) is not dict or not node.keys() & {"manifest", "gradstore"}:
         raise InvalidInputError(f"{where} holds no gradstore history: {root} is no manifest or version")
@@ -50,8 +59,9 @@ def read_manifest(database: Database, roots: Sequence[Link]) -> Manifest:
     """All that `roots` say together. One that is a version, as IPFS tools export it, stands for an unnamed head."""
     names: dict[str, Link] = {}
     lists: dict[str, list[Link]] = {key: [] for key in _LISTS}
+    check_roots(roots, database.where)
     for root in roots:
-        check_root(root, node := database.node(root) if root.is_node else {}, database.where)
+        check_root(root, node := database.node(root), database.where)
         if "gradstore" in node:
             lists["heads"].append(root)
             continue
@@ -64,4 +74,4 @@ def read_manifest(database: Database, roots: Sequence[Link]) -> Manifest:
                     lists["heads"].append(link)
             for key, links in lists.items():
                 links += [typed(link, Link) for link in StoredList(database, node.get(key, [])).items()]
-    return Manifest(names, **lists)
+    return Manifest(names, **{key: list(dict.fromkeys(links)) for key, links in lists.items()})

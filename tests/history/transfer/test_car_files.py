@@ -312,3 +312,13 @@ def test_a_block_that_no_history_could_hold_matters_only_if_one_leads_to_it(stor
     other.import_car(io.BytesIO(joined(roots, [STRAYS[fault], *blocks])))
     assert_copy(other, store)
     assert not other._database.has(STRAYS[fault][0])
+
+
+def test_a_root_counts_once_and_a_file_without_any_holds_no_history(store, other, tmp_path):
+    cid = store.put(1, ref="run")
+    _, blocks = sections(exported(store))
+    assert other.import_car(io.BytesIO(joined([Link.of(cid)] * 2, blocks)), to="run").refs == {"run": cid}
+    (path := tmp_path / "rootless.car").write_bytes(joined([], blocks))
+    for call in (other.import_car, other.pull, lambda path: gradstore.open(path, "r")):
+        with pytest.raises(InvalidInputError, match="it has no root"):
+            call(path)
