@@ -18,19 +18,19 @@ from gradstore.history.walk import Progress
 def export_car(
     source: Database, revisions: Revisions, file: File, since: Revisions, depth: int | None, progress: Progress | None
 ) -> TransferReport:
-    exporting.export_car(source, revisions, file, since, depth, tally := Tally(), progress or _unheard)
+    exporting.export_car(source, revisions, file, since, depth, tally := Tally(), _listener(progress))
     return tally.report()
 
 
 def import_car(store: Database, file: File, to: str | None, force: bool, progress: Progress | None) -> TransferReport:
-    importing.import_car(_writable(store), file, to, force, tally := Tally(), progress or _unheard)
+    importing.import_car(_writable(store), file, to, force, tally := Tally(), _listener(progress))
     return tally.report()
 
 
 def push(
     source: Database, address: Address, revisions: Revisions, to: str | None, force: bool, progress: Progress | None
 ) -> TransferReport:
-    tally, progress = Tally(), progress or _unheard
+    tally, progress = Tally(), _listener(progress)
     with closing(connect(address, to_push=True)) as remote:
         if isinstance(remote, Remote):
             pushing.push(source, remote, revisions, to, force, tally, progress)
@@ -49,7 +49,7 @@ def pull(
     repair: bool,
     progress: Progress | None,
 ) -> TransferReport:
-    store, tally, progress = _writable(store), Tally(), progress or _unheard
+    store, tally, progress = _writable(store), Tally(), _listener(progress)
     if repair and (to is not None or depth is not None or force):
         raise InvalidInputError("a repair moves no ref and adds no version, so it takes no `to`, `depth` or `force`")
     with closing(connect(address, to_pull=not repair)) as source:
@@ -65,5 +65,7 @@ def _writable(database: Database) -> LocalDatabase:
     return store
 
 
-def _unheard(done: int, total: int) -> None:
-    pass
+def _listener(progress: Progress | None) -> Progress:
+    if progress and not callable(progress):
+        raise InvalidInputError(f"progress must be a function of (done, total), not {progress!r:.40}")
+    return progress or (lambda done, total: None)

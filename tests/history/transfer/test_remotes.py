@@ -306,3 +306,10 @@ def test_a_file_system_without_hard_links_is_named(store, folder, monkeypatch):
     monkeypatch.setattr(os, "link", link)
     with pytest.raises(InvalidInputError, match="makes no hard links"):
         store.push(folder)
+
+
+def test_progress_that_cannot_be_called_is_refused_before_anything_is_sent(store, folder):
+    store.put(1, ref="run")
+    with pytest.raises(InvalidInputError, match="progress must be a function"):
+        store.push(folder, progress=True)
+    assert not folder.exists()
