@@ -15,6 +15,9 @@ Address = Any
 """A path, a URL, or an obstore store."""
 File = str | os.PathLike[str] | BinaryIO
 
+_MEANT_ELSEWHERE = re.compile(r"[a-z][a-z0-9+.-]+:([/~]|$)|[\w.-]+@[a-z][a-z0-9.-]*:")  # s3:/runs, me@host:runs
+_PACK = re.compile(r"[0-9a-f]{32}\.car")
+
 
 def absolute(address: Address) -> Any:
     """A `Path`, unless it names something on another machine."""
@@ -46,7 +49,22 @@ def as_path(address: Address) -> Path | None:
         if not (found := re.fullmatch(r"file://(?:localhost)?(/[^?#]*)", text)) or "%00" in text:
             raise InvalidInputError("a file:// URL has three slashes, and then an absolute path with ? and # escaped")
         return Path(unquote(found[1]))
-    return None if "://" in text else Path(os.path.expanduser(text)).absolute()
+    if "://" in text:
+        return None
+    if found := _MEANT_ELSEWHERE.match(text):
+        raise InvalidInputError(
+            f"a path that begins with {found[0]!r} names a folder on this machine; give a URL as a "
+            "string with both slashes (a Path drops one), or such a folder by its absolute path"
+        )
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def check_file(file: Any, method: str) -> None:
+    if isinstance(file, str | os.PathLike):
+        if not str(file) or "://" in str(file) or "\0" in str(file):
+            raise InvalidInputError("a CAR file needs the path of a local file; for a URL, use push or pull")
+    elif not hasattr(file, method) or hasattr(file, "encoding") or getattr(file, "closed", False):
+        raise InvalidInputError(f"a CAR file is a path, or a file that is open in binary mode, not {file!r:.80}")
 
 
 def _is_foreign(path: Path) -> bool:
@@ -64,9 +82,24 @@ def is_store(path: Path) -> bool:
 
 
 def is_remote(path: Path) -> bool:
-    """A push begins with `packs`. Many a folder of other things has a `log`."""
-    return (path / "packs").is_dir() or all((path / name).is_dir() for name in ("refs", "log", "index"))
+    """A push begins with `packs`, which is empty for a moment. Many a folder of other things has one, or a `log`."""
+    if all((path / name).is_dir() for name in ("refs", "log", "index")):
+        return True
+    if not (path / "packs").is_dir():
+        return False
+    is_alone = contents(path) == ["packs"]  # asked first, since a push may be under way
+    with os.scandir(path / "packs") as entries:
+        for entry in entries:
+            if _PACK.fullmatch(entry.name):
+                return True
+            is_alone &= entry.name.startswith(".")
+    return is_alone
+
+
+def contents(folder: Path) -> list[str]:
+    names = os.listdir(folder) if folder.exists() else []
+    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
 
 
 def is_client(thing: object) -> bool:
-    return any(kind.__module__.startswith("obstore") for kind in type(thing).__mro__)
+    return any(kind.__module__ == "obstore.store" for kind in type(thing).__mro__)

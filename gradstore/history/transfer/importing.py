@@ -9,11 +9,12 @@ from typing import BinaryIO
 from gradstore.blocks.database import DAMAGED, BadBlockError
 from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import CorruptError, InvalidInputError, NotFoundError, StorageError
-from gradstore.history.transfer.addresses import File
-from gradstore.history.transfer.exporting import check_file
+from gradstore.history.transfer.addresses import File, check_file
 from gradstore.history.transfer.foreign import Manifested
-from gradstore.history.transfer.manifest import check_root
-from gradstore.history.transfer.receiving import Arrival, arriving, checked_node, plan
+from gradstore.history.transfer.landing import land
+from gradstore.history.transfer.manifest import check_root, check_roots
+from gradstore.history.transfer.planning import plan
+from gradstore.history.transfer.receiving import Arrival, arriving, checked_node
 from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import check_renaming, select
 from gradstore.history.walk import Progress
@@ -39,19 +40,15 @@ def import_car(store: LocalDatabase, file: File, to: str | None, force: bool, ta
                 names, heads = {to: tips[0]}, []
             with arrival.trusting_nothing():
                 selection = select(arrival, tips, lambda link: link not in source.versions and store.has(link))
-                arrival.land(plan(arrival, selection, names, heads, revive=True, force=force), lambda *_: None)
+                land(arrival, plan(arrival, selection, names, heads, revive=True, force=force), lambda *_: None)
         except BadBlockError as error:
             raise CorruptError(f"{where} is cut or damaged, and nothing was imported: {error}") from None
     tally.roots += reader.roots
 
 
 def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell: Callable[[], None]) -> None:
-    if not reader.roots:
-        raise InvalidInputError(f"{source.where} holds no gradstore history: it has no root")
-    for root in reader.roots:
-        if not root.is_node:
-            check_root(root, None, source.where)
-    roots, unfit = set(reader.roots), None
+    check_roots(reader.roots, source.where)
+    roots = set(reader.roots)
     for link, data, _, is_damaged in reader:
         if is_damaged:
             raise BadBlockError(link, DAMAGED)
@@ -63,15 +60,11 @@ def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell
         try:
             if len(link.binary) != LINK_BYTES or not (link.is_node or link == link.as_raw()):
                 raise BadBlockError(link, "of a kind that no history holds")
-            if not unfit and link not in source.manifests:
+            if link not in source.manifests:
                 arrival.take(link, data)
         except BadBlockError as error:
-            unfit = unfit or error
-        if unfit and not roots:  # only they can tell a damaged history from a file of something else
-            break
+            source.unfit[link] = error.args[1]
         tell()
-    if unfit:
-        raise unfit
     arrival.flush()
     source.versions = dict(arrival.versions)
 
@@ -84,12 +77,16 @@ class _Streamed(Manifested):
         self._store = arrival.store
         self.manifests: dict[Link, bytes] = {}
         self.versions: dict[Link, bytes] = {}
+        self.unfit: dict[Link, str] = {}
+        """What is wrong with the blocks that were passed over. A CAR may hold any that its roots do not lead to."""
 
     def read_block(self, link: Link) -> memoryview:
+        if link in self.unfit:
+            raise BadBlockError(link, self.unfit[link])
         return memoryview(self.manifests.get(link) or self.versions.get(link) or self._store.get(link))
 
     def size(self, link: Link) -> int | None:
-        return len(self.versions[link]) if link in self.versions and link not in self._outlines else None
+        return len(self.versions[link]) if link in self.versions and link not in self.outlines else None
 
     def tip(self, name: str) -> None:
         return None

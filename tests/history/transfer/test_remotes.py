@@ -1,7 +1,10 @@
 """What holds for every kind of remote: a folder, a real MinIO and a real Kubo."""
 
+import errno
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier
 
 import pytest
@@ -186,14 +189,26 @@ def test_repair_mends_what_it_can_and_names_what_it_cannot(store, rng, folder):
         ("file://localhost/proc/runs#2", "escaped"),
         ("ipfs+http://127.0.0.1:1#part", "no credentials or options"),
         ("run.car", "`export` writes CAR files"),
+        (Path("s3://runs/x"), "a Path drops one"),
+        (Path("ipfs://"), "a Path drops one"),
+        ("me@cluster:runs", "a folder on this machine"),
+        ("cluster:~/runs", "a folder on this machine"),
         ("", "a path or a URL"),
         (5, "a path or a URL"),
     ],
 )
-def test_a_wrong_address_is_refused(store, address, words):
+def test_a_wrong_address_is_refused(store, address, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     store.put(1, ref="run")
     with pytest.raises(InvalidInputError, match=words):
         store.push(address, "run")
+
+
+def test_a_folder_may_have_a_colon_in_its_name(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store.put(1, ref="run")
+    for name in ("run-12:30", "lr:0.1/runs", "run@12:30", tmp_path / "s3:/runs"):
+        assert store.push(name).versions == 1
 
 
 def test_a_folder_of_other_things_is_no_remote(store, tmp_path):
@@ -205,6 +220,27 @@ def test_a_folder_of_other_things_is_no_remote(store, tmp_path):
         store.pull(tmp_path / "nothing")
     store.push((tmp_path / "with space").as_uri(), "run")
     assert store.pull(tmp_path / "with space").refs == dict(store.refs)
+
+
+@pytest.mark.parametrize("files", [["packs/sounds.zip"], ["packs/.keep", "train.py"]])
+def test_a_folder_is_no_remote_just_for_having_packs(store, folder, files):
+    store.put(1, ref="run")
+    (folder / "packs").mkdir(parents=True)
+    for name in files:
+        (folder / name).touch()
+    with pytest.raises(InvalidInputError, match="is not a remote and is not empty"):
+        store.push(folder)
+    with pytest.raises(InvalidInputError, match="is not a store and is not empty"):
+        gradstore.open(folder)
+
+
+@pytest.mark.parametrize("files", [["packs/.partial"], [f"packs/{'0' * 32}.car", "README"]])
+def test_a_first_push_that_was_cut_short_has_made_a_remote(store, other, folder, files):
+    store.put(1, ref="run")
+    (folder / "packs").mkdir(parents=True)
+    for name in files:
+        (folder / name).touch()
+    assert store.push(folder).refs == other.pull(folder).refs == dict(store.refs)
 
 
 @pytest.mark.parametrize("new_steps", [0, 1])
@@ -260,3 +296,20 @@ def test_a_repair_keeps_gc_out(store, rng, folder):
         was_free = []
         store.pull(folder, repair=True, progress=lambda *_: was_free.append(locks.try_lock(file.fileno())))
     assert set(was_free) == {False}
+
+
+def test_a_file_system_without_hard_links_is_named(store, folder, monkeypatch):
+    def link(*_):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))  # as on exFAT
+
+    store.put(1, ref="run")
+    monkeypatch.setattr(os, "link", link)
+    with pytest.raises(InvalidInputError, match="makes no hard links"):
+        store.push(folder)
+
+
+def test_progress_that_cannot_be_called_is_refused_before_anything_is_sent(store, folder):
+    store.put(1, ref="run")
+    with pytest.raises(InvalidInputError, match="progress must be a function"):
+        store.push(folder, progress=True)
+    assert not folder.exists()
