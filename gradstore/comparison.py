@@ -16,7 +16,7 @@ from gradstore.codecs.lossy.message import Feedback
 from gradstore.codecs.registry import parse_codec
 from gradstore.errors import InvalidInputError
 from gradstore.history.content import TensorInfo
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.store import Store
 
 __all__ = ["Comparison", "compare"]
@@ -56,6 +56,7 @@ def compare(
 
     By default those are `lossless` and each lossy codec at usual settings, with thresholds scaled to the first step.
     """
+    check_progress(progress)
     if not isinstance(steps, list | tuple) or not steps:
         raise InvalidInputError("compare takes a list of one or more gradients; for a single one, pass [gradient]")
     names = _usual(steps[0]) if codecs is None else [codecs] if isinstance(codecs, Codec | str) else codecs

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradstore import recording, report, tensorlogic
 from gradstore.errors import InvalidInputError
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.recording.run import State
 from gradstore.store import Store
 from gradstore.values.dtypes import Array
@@ -59,6 +59,7 @@ class DemoResult:
 
 def run_demo(store: Store, *, steps: int = 40, progress: Progress | None = None) -> DemoResult:
     """Take the first of the names `demo`, `demo-2`, ... that is free as a ref, and as a page in this folder."""
+    check_progress(progress)
     if not isinstance(steps, int) or steps < 1:
         raise InvalidInputError(f"steps must be an integer from 1 up, not {steps!r:.80}")
     ref = next(name for n in count(1) if _is_free(store, name := f"demo-{n}".removesuffix("-1")))

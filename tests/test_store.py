@@ -211,3 +211,31 @@ def test_no_array_is_kept_waiting_for_the_garbage_collector(store, rng):
         assert [each() for each in watched] == [None, None]
     finally:
         gc.enable()
+
+
+def test_no_output_can_take_the_place_of_a_stores_own_file(store, tmp_path):
+    store.put(np.arange(3), ref="run")
+    (tmp_path / "link.car").symlink_to(store.path / "data.mdb")
+    for target in (store.path / "data.mdb", store.path / "lock.mdb", tmp_path / "link.car"):
+        with pytest.raises(gradstore.InvalidInputError, match="a store's own files"):
+            store.export_car("run", target)
+    store.close()
+    with gradstore.open(store.path) as again:
+        assert again.get("run").tolist() == [0, 1, 2]
+
+
+def test_a_progress_that_is_no_function_is_refused_before_any_work(store):
+    tl = gradstore.tensorlogic
+    store.put(np.ones(3), ref="run")
+    for call, *arguments in [
+        (store.verify,),
+        (store.stats,),
+        (store.gc,),
+        (store.recompress, "run", "other"),
+        (tl.scan, store, "run"),
+        (tl.table, store, "run"),
+        (tl.diverge, store, "run", "run"),
+        (tl.aggregate, store, ["run"]),
+    ]:
+        with pytest.raises(gradstore.InvalidInputError, match="progress must be a function"):
+            call(*arguments, progress=True)

@@ -38,13 +38,19 @@ def identify(folder: Path, initial: Mapping[bytes, bytes] | None) -> tuple[int, 
     return status.st_dev, status.st_ino
 
 
+def contents(folder: Path) -> list[str]:
+    """The names in it, apart from those that an empty folder may have."""
+    names = os.listdir(folder) if folder.exists() else []
+    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
+
+
 def _refuse_lost_data(folder: Path) -> None:
     if (folder / LOCK_FILE).exists() and not (folder / DATA_FILE).exists():
         raise CorruptError(f"the store at {folder} has lost its {DATA_FILE}; remove the folder to start afresh")
 
 
 def _create(folder: Path, initial: Mapping[bytes, bytes]) -> None:
-    others = sorted(name for name in os.listdir(folder) if not name.startswith(".") and name != "lost+found")
+    others = contents(folder)
     if (folder / DATA_FILE).exists():
         return
     _refuse_lost_data(folder)

@@ -11,7 +11,7 @@ from gradstore.errors import CorruptError
 from gradstore.history import refs
 from gradstore.history.node import Node
 from gradstore.history.payload import Chunk, Entry
-from gradstore.history.walk import Progress, reachable
+from gradstore.history.walk import Progress, check_progress, reachable
 from gradstore.ipld.link import Link
 
 
@@ -69,6 +69,7 @@ class _Tally:
 
 def count_usage(database: Database, runs: Mapping[str, Link] | None, progress: Progress | None) -> Stats:
     """The usage of the histories of `runs`, or of every ref and unnamed head."""
+    check_progress(progress)
     try:
         return _count(runs, progress, database)
     except CorruptError:  # once more on one view, in case a gc took a dropped history away meanwhile

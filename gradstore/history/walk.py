@@ -4,12 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from gradstore.blocks.database import Database
-from gradstore.errors import CorruptError, NotFoundError
+from gradstore.errors import CorruptError, InvalidInputError, NotFoundError
 from gradstore.history.node import node_or_outline
 from gradstore.ipld.link import Link
 
 Progress = Callable[[int, int], None]
 """Called with how much is done, and how much there is."""
+
+
+def check_progress(progress: object) -> None:
+    if progress and not callable(progress):
+        raise InvalidInputError(f"progress must be a function of (done, total), not {progress!r:.40}")
 
 
 def reachable(

@@ -6,7 +6,7 @@ from pathlib import Path
 from gradstore import tensorlogic
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.report import sections
 from gradstore.report.figures import StepAxis
 from gradstore.report.page import Markup, document
@@ -27,6 +27,7 @@ def write(
     progress: Progress | None = None,
 ) -> None:
     """Write the page, whole or not at all: about run `a`, or about it and run `b`, which may be in `other`."""
+    check_progress(progress)
     target = Path(path)
     if target.suffix.lower() not in (".html", ".htm"):
         raise InvalidInputError(f"a report is a web page; end {str(path)!r} in .html")

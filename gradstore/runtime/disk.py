@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gradstore.errors import StorageError
+from gradstore.errors import InvalidInputError, StorageError
 
 WRITE_BACK_SECONDS = 0.003
 _SYNC_FILE_RANGE_WRITE = 2
@@ -17,6 +17,8 @@ _SYNC_FILE_RANGE_WRITE = 2
 @contextmanager
 def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives the path to write to, which takes the place of `target` if the block ends well."""
+    if ".mdb" in (Path(target).suffix, Path(os.path.realpath(target)).suffix):
+        raise InvalidInputError(f"{target} names one of a store's own files; write to another name")
     try:
         if (path := Path(target)).exists() and not path.is_file():  # a pipe or a device must stay what it is
             yield path

@@ -17,7 +17,7 @@ from gradstore.history.content import Content
 from gradstore.history.node import Node
 from gradstore.history.payload import Entry
 from gradstore.history.version import Version
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic import write
@@ -39,6 +39,7 @@ def recompress(
     feedback: Feedback,
     progress: Progress | None,
 ) -> Link:
+    check_progress(progress)
     refs.check_name(to)
     if first_height(head):
         raise InvalidInputError(f"{where} is partial, and a copy could not keep its history digests; pull the rest")

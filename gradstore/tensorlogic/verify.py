@@ -10,7 +10,7 @@ from gradstore.blocks.database import Database, RecordReader
 from gradstore.errors import CorruptError, NotFoundError
 from gradstore.history import absent, refs
 from gradstore.history.node import Node, check_present
-from gradstore.history.walk import Progress, reachable
+from gradstore.history.walk import Progress, check_progress, reachable
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
@@ -43,6 +43,7 @@ def verify(context: Context, start: Link | None, deep: bool, progress: Progress 
 
     Where a gc has been at work, what looks like a problem is checked again on one view, which no gc can change.
     """
+    check_progress(progress)
     database, sweeps, expired = context.database, _sweeps(context.database), 0
     with no_fork():
         database.parsed.clear()

@@ -20,7 +20,7 @@ from gradstore.history import absent, expiry, journal, refs
 from gradstore.history.marking import Marker
 from gradstore.history.node import node_or_outline
 from gradstore.history.retention.orphans import versions_among
-from gradstore.history.walk import Progress, children_first
+from gradstore.history.walk import Progress, check_progress, children_first
 from gradstore.ipld.link import Link
 
 BLOCKS_AT_ONCE = 500
@@ -42,6 +42,7 @@ class GcReport:
 
 
 def gc(database: LocalDatabase, dry_run: bool, progress: Progress | None) -> GcReport:
+    check_progress(progress)
     database.check_writable(dry_run)
     with locks.exclusive(database.folder / DATA_FILE):  # one gc waits for another
         try:

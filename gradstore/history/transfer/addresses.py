@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 from gradstore.blocks.database import Database
-from gradstore.blocks.folder import DATA_FILE, LOCK_FILE
+from gradstore.blocks.folder import DATA_FILE, LOCK_FILE, contents
 from gradstore.blocks.local import LocalDatabase
 from gradstore.errors import InvalidInputError
 
@@ -94,11 +94,6 @@ def is_remote(path: Path) -> bool:
                 return True
             is_alone &= entry.name.startswith(".")
     return is_alone
-
-
-def contents(folder: Path) -> list[str]:
-    names = os.listdir(folder) if folder.exists() else []
-    return sorted(name for name in names if not name.startswith(".") and name != "lost+found")
 
 
 def is_client(thing: object) -> bool:

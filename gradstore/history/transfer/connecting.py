@@ -5,13 +5,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gradstore.blocks.database import Database
+from gradstore.blocks.folder import contents
 from gradstore.blocks.local import LocalDatabase
 from gradstore.blocks.remote.bucket import Bucket
 from gradstore.blocks.remote.environment import PREFIXES
 from gradstore.blocks.remote.kubo import Kubo, local_api
 from gradstore.blocks.remote.objects import Folder
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
-from gradstore.history.transfer.addresses import Address, as_path, contents, is_client, is_remote, is_store
+from gradstore.history.transfer.addresses import Address, as_path, is_client, is_remote, is_store
 from gradstore.history.transfer.car_file import CarFile
 from gradstore.history.transfer.ipfs import Ipfs
 from gradstore.history.transfer.packed import SEEKING_NODES, Packed

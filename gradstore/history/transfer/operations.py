@@ -12,7 +12,7 @@ from gradstore.history.transfer.connecting import connect
 from gradstore.history.transfer.remote import Remote
 from gradstore.history.transfer.report import Tally, TransferReport
 from gradstore.history.transfer.selection import expanded
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 
 
 def export_car(
@@ -66,6 +66,5 @@ def _writable(database: Database) -> LocalDatabase:
 
 
 def _listener(progress: Progress | None) -> Progress:
-    if progress and not callable(progress):
-        raise InvalidInputError(f"progress must be a function of (done, total), not {progress!r:.40}")
+    check_progress(progress)
     return progress or (lambda done, total: None)

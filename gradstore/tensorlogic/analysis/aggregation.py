@@ -13,7 +13,7 @@ from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history.commit import find_place
 from gradstore.history.revisions import Revision, label
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.analysis.differences import differences
 from gradstore.tensorlogic.analysis.distances import norm
@@ -46,6 +46,7 @@ def aggregate(
     drops the share `trim` of the values at each end. `clip` first scales each input down to that L2 norm.
     Inputs that differ in names, dtypes or shapes are refused, and so are non-finite ones unless they are allowed.
     """
+    check_progress(progress)
     context = context_of(store)
     if isinstance(revisions, str | CID) or not isinstance(revisions, Iterable) or not (revisions := list(revisions)):
         raise InvalidInputError(f"aggregate takes a list of at least one revision, not {revisions!r:.80}")

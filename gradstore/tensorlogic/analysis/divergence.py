@@ -8,7 +8,7 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.ancestry import at_height, oldest_where, onward, shared_length
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.analysis.causes import Divergence, StepComparison
 from gradstore.tensorlogic.analysis.span import Span, span_of
@@ -31,6 +31,7 @@ def diverge(
     Only the steps and tensors that both have count. Without a tolerance, no tensor is decoded. With one, values x
     and y agree if `|x - y| <= atol + rtol * max(|x|, |y|)`.
     """
+    check_progress(progress)
     tolerance = Tolerance(rtol, atol)
     ours, theirs = span_of(store, a), span_of(store if other is None else other, b)
     with no_fork():

@@ -13,7 +13,7 @@ from gradstore.history.bulk import items_of
 from gradstore.history.meta import decode_meta
 from gradstore.history.node import Node
 from gradstore.history.summary import RECORD, checked
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.recorded import backward_list, unpack_backward
@@ -117,6 +117,7 @@ def read_series(
     visit: Callable[[list[Node]], None] | None = None,
 ) -> Series:
     """Of the line of `head` from `height` up, and of the tensors that match `patterns`. `visit` sees every node."""
+    check_progress(progress)
     length, line = max(head.height + 1 - height, 0), onward(head, height)
     reader = _Reader(length, fields, patterns)
     with no_fork():
