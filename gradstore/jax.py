@@ -8,10 +8,11 @@ import optax
 
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
-from gradstore.recording.auditing import AuditReport, Checks, audit_run
+from gradstore.recording.auditing import AuditReport, audit_run
 from gradstore.recording.extras import Extra
-from gradstore.recording.plain import keywords, restore_with
-from gradstore.recording.recorder import Options, Recorder
+from gradstore.recording.options import Checks, Options, keywords
+from gradstore.recording.plain import restore_with
+from gradstore.recording.recorder import Recorder
 from gradstore.recording.run import Rules, State
 from gradstore.store import Store
 from gradstore.values.names import Path, unique_names
@@ -85,7 +86,7 @@ class JaxRecorder(Recorder):
 def record(
     store: Store, ref: str, params: Any, optimizer: optax.GradientTransformation, opt_state: Any, **options: Any
 ) -> JaxRecorder:
-    """Start or resume a run; it takes the options of `gradstore.torch.record`."""
+    """Start or resume a run; docs/recording.md has the options."""
     rules = _OptaxRules(params, optimizer)
     return JaxRecorder(store, ref, rules.state(params, opt_state), rules, keywords(Options, options))
 

@@ -7,7 +7,6 @@ three functions here; `gradstore.torch` and `gradstore.jax` adapt them.
 
 from gradstore.recording.auditing import AuditReport
 from gradstore.recording.plain import LoopRecorder, audit, record, restore
-from gradstore.recording.recorder import Recorder
 from gradstore.recording.restoring import Restored
 
-__all__ = ["AuditReport", "LoopRecorder", "Recorder", "Restored", "audit", "record", "restore"]
+__all__ = ["AuditReport", "LoopRecorder", "Restored", "audit", "record", "restore"]

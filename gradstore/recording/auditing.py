@@ -9,10 +9,10 @@ from typing import Any
 from gradstore.errors import GradStoreError, InvalidInputError, NoPayloadError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
-from gradstore.history.walk import Progress
 from gradstore.recording import run
 from gradstore.recording.following import Follower
 from gradstore.recording.marks import differences
+from gradstore.recording.options import Checks
 from gradstore.recording.run import Rules, State
 from gradstore.store import Store
 
@@ -46,20 +46,6 @@ class AuditReport:
 
     def __str__(self) -> str:
         return self.message
-
-
-@dataclass(frozen=True, kw_only=True)
-class Checks:
-    """The keywords of every `audit`; docs/recording.md explains them."""
-
-    tolerance: float = 0.0
-    allow_edits: bool = False
-    sample: int | Collection[int] | None = None
-    progress: Progress | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < float("inf"):
-            raise InvalidInputError(f"tolerance must be a number from 0 up, not {self.tolerance!r}")
 
 
 class _Failure(Exception):  # noqa: N818

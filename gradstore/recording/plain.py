@@ -1,28 +1,17 @@
 """Record, restore and audit a loop that has its update as a function."""
 
 from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
-from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.recording import extras
-from gradstore.recording.auditing import AuditReport, Checks, Recompute, audit_run
-from gradstore.recording.recorder import Options, Recorder
+from gradstore.recording.auditing import AuditReport, Recompute, audit_run
+from gradstore.recording.options import Checks, Options, keywords
+from gradstore.recording.recorder import Recorder
 from gradstore.recording.restoring import Restored, random_state_at, rebuild, resume_data
 from gradstore.recording.run import Rules, State, Update, whole_state
 from gradstore.store import Store
-from gradstore.values.names import suggestion
-
-K = TypeVar("K", bound=Options | Checks)
-
-
-def keywords(kind: type[K], given: Mapping[str, Any]) -> K:
-    known = [field.name for field in fields(kind)]
-    if unknown := [name for name in given if name not in known]:
-        raise InvalidInputError(f"unknown option {unknown[0]!r}{suggestion(unknown[0], known)}")
-    return kind(**given)
 
 
 class LoopRecorder(Recorder):

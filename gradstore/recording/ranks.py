@@ -9,8 +9,9 @@ from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress
 from gradstore.recording import run
-from gradstore.recording.auditing import AuditReport, Checks, Recompute, audit_run
+from gradstore.recording.auditing import AuditReport, Recompute, audit_run
 from gradstore.recording.following import deviations, read_marks
+from gradstore.recording.options import Checks
 from gradstore.recording.restoring import Restored, rebuild
 from gradstore.recording.run import Rules
 from gradstore.runtime.text import counted, listed

@@ -1,24 +1,22 @@
 """Turn the updates of a training loop into versions."""
 
 import atexit
-import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
-from gradstore.codecs.compressor import Compressor
-from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
 from gradstore.history.refs import check_name
+from gradstore.history.version import Version
 from gradstore.recording import extras, run
 from gradstore.recording.capture import Captured, How, capture, on_spare_cores
+from gradstore.recording.changes import Changes
 from gradstore.recording.following import read_marks
 from gradstore.recording.logs import Logs
-from gradstore.recording.marks import Mark, changed_since, pack_marks, take_marks
-from gradstore.recording.resuming import replica_step, resume_point
+from gradstore.recording.options import Options
+from gradstore.recording.resuming import starting_point
 from gradstore.recording.run import Rules, State
 from gradstore.recording.writer import Queue, Step, Writer
 from gradstore.runtime.workers import Job
@@ -26,31 +24,6 @@ from gradstore.store import Store
 from gradstore.tensorlogic.ahead import HeadStart
 from gradstore.tensorlogic.recorded import RANK, SKIPPED, Rank
 from gradstore.values.names import patterns_of, select
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords of every `record`; docs/recording.md explains them."""
-
-    codec: CodecLike | Compressor = "lossless"
-    snapshot_every: int = 1000
-    every: int = 1
-    names: str | Iterable[str] | None = None
-    window: int = 0
-    start_step: int | None = None
-    rewind: bool = False
-    extra: extras.Extra = None
-    queue_bytes: int = 1 << 30
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.codec, Compressor):
-            codec_chooser(self.codec)
-        for name, least in (("snapshot_every", 1), ("every", 1), ("window", 0), ("start_step", 0), ("queue_bytes", 0)):
-            value = getattr(self, name)
-            if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
-                raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
-        if self.window and self.codec == "fingerprint":
-            raise InvalidInputError("with window=, the run keeps fingerprints anyway, and codec= is for the window")
 
 
 class Recorder:
@@ -69,11 +42,9 @@ class Recorder:
         check_name(self.ref)
         self._rank, self._is_replica = rank, bool(rank and rank.is_replica)
         self._options, self._rules, self._extras = options, rules, extras.named_extras(options.extra)
-        self._chosen = (
-            None if options.names is None else select(patterns_of(options.names), state["weights"], "the model")
-        )
-        is_partial = self._chosen is not None or options.every > 1 or options.window or options.codec == "fingerprint"
-        self._side_codec = "fingerprint" if is_partial else "lossless"  # for what only a replay would need
+        chosen = None if options.names is None else select(patterns_of(options.names), state["weights"], "the model")
+        self._changes = Changes(chosen)
+        self._side_codec = "fingerprint" if options.is_partial else "lossless"  # for what only a replay would need
         self._queue = Queue(options.queue_bytes)
         self._writer = Writer(store, ref, self.ref.removeprefix(ref), options.codec, options.window)
         self._current: Step | None = None  # between `_begin` and `_end`
@@ -81,32 +52,23 @@ class Recorder:
         self._sealed: Step | None = None  # complete, but not yet sent
         self._early: dict[str, Captured] = {}
         self._logs, self._head_start = Logs(), HeadStart()
-        self._marks: dict[str, dict[str, Mark]] = {}
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
-        self.step = 0
+        head, start = starting_point(store, ref, state, rules, options, rank)
+        self.step = start
         """The number of updates so far."""
-        self._start(store, ref, state)
+        self._start(store, head, state)
         atexit.register(self._close)
 
-    def _start(self, store: Store, ref: str, state: State) -> None:
-        step, rewind, head = self._options.start_step, self._options.rewind, None
-        if self._is_replica and step is None:
-            step, rewind = replica_step(store, ref, self.ref, state), True
-        if self.ref in store.refs:
-            head = resume_point(store, self.ref, state, self._rules, step, rewind, self._rank)
-        self.step = operator.index(step) if step is not None else head.step if head else 0
+    def _start(self, store: Store, head: Version | None, state: State) -> None:
         if head:
             snapshot = run.latest_with(store, head, run.SNAPSHOT)
             self._writer.head, self._writer.snapshot = head.cid, snapshot.cid if snapshot else None
         if head and head.step == self.step:
-            # What has changed since the head's update is left out, so that the next step keeps it.
-            for part, stored in read_marks(store, head).items():
-                marks = take_marks({name: each for name, each in state[part].items() if name in stored})
-                self._marks[part] = {name: mark for name, mark in marks.items() if mark.digest == stored[name].digest}
+            self._changes.resume(state, read_marks(store, head))
         else:
             self._latest = Step(self.step)
-            self._describe(self._latest, state, {}, snapshot=True)
+            self._describe(self._latest, state, snapshot=True)
             self.flush()
 
     def log(self, step: int | None = None, **values: Any) -> None:
@@ -177,14 +139,14 @@ class Recorder:
                 f"no parameter has a gradient at step {number}; did zero_grad() come before step()?", stacklevel=5
             )
         is_recorded = self._is_recorded(number)
-        edits = self._edits(state) if self._marks and (is_recorded or self._is_snapshot()) else {}
+        edits = self._changes.edits(state, self._spread) if is_recorded or self._is_snapshot() else {}
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
             copied = capture(self._kept(gradients), "the gradients", self._how_to_capture(), self._spread)
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
-            if edits := self._only_chosen(edits):
+            if edits := self._changes.only_chosen(edits):
                 codec = "fingerprint" if self._is_replica else self._side_codec
                 self._current.attach(run.EDITS, capture(edits, "the weights"), codec=codec, chained=True)
 
@@ -195,29 +157,25 @@ class Recorder:
         self.step += 1
         step, meta = self._current, self._logs.open_step()  # for a step that `every=` leaves out, logs are dropped
         self._current, self._latest = None, step
-        self._marks, marks_before = {}, self._marks
         if step:
             meta |= step.meta | ({SKIPPED: True} if skipped else {})
             step.meta = meta
-            whole = self._chosen is None and not self._is_replica
+            whole = self._options.names is None and not self._is_replica
             settings = {"given": self._settings, "whole": whole, "closure": closure or []}
             codec = {"closure/*/gradients/*": self._side_codec}
             step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
             # No replay leads across a change that was made to the optimizer's state from outside.
-            snapshot = self.step % self._options.snapshot_every == 0 or (is_break and self._side_codec == "lossless")
-            self._describe(step, state, marks_before.get("buffers", {}), snapshot)
+            snapshot = self.step % self._options.snapshot_every == 0 or (is_break and not self._options.is_partial)
+            self._describe(step, state, snapshot)
+        else:
+            self._changes.forget()
         self._send()
 
-    def _describe(self, step: Step, state: State, before: Mapping[str, Mark], snapshot: bool) -> None:
+    def _describe(self, step: Step, state: State, snapshot: bool) -> None:
         """Attach what there is to say of the state after the step."""
-        buffers = state["buffers"]
-        weights = state["weights"] if snapshot else self._only_chosen(state["weights"])
-        self._marks = {"weights": take_marks(weights, self._spread), "buffers": take_marks(buffers)}
-        kept = self._marks | {"weights": self._only_chosen(self._marks["weights"])}
-        marks = {part: pack_marks(kept[part]) for part in kept}
+        marks, changed = self._changes.note(state, snapshot, self._spread)
         step.attach(run.MARKS, Captured(marks, 0), chained=True)
-        changed = {name: buffers[name] for name, mark in self._marks["buffers"].items() if before.get(name) != mark}
-        if changed and self._side_codec == "lossless":
+        if changed and not self._options.is_partial:
             step.attach(run.BUFFERS, capture(changed, "the buffers"))
         environment = {"framework": self._rules.framework, "machine": self._rules.machine(), **self._environment()}
         if snapshot or environment != self._last_environment:
@@ -229,16 +187,6 @@ class Recorder:
             own = state | {"weights": {}, "optimizer": None} if self._is_replica else state
             step.attach(run.SNAPSHOT, capture(own, "the state"))
             self._early = self._capture_extras(late=False)
-
-    def _edits(self, state: State) -> dict[str, Any]:
-        """The weights that are not as the last update left them."""
-        known = self._marks["weights"]
-        weights = {
-            name: each
-            for name, each in state["weights"].items()
-            if self._chosen is None or name in known or name in self._chosen
-        }
-        return changed_since(known, weights, self._spread)
 
     def _seal(self, with_resume: bool, edits: Mapping[str, Any] | None = None) -> None:
         self._send()
@@ -265,9 +213,6 @@ class Recorder:
         states = {f"extra:{name}": capture(each.state_dict(), f"the extra {name!r}") for name, each in chosen.items()}
         return states if late else states | {"random": capture(self._random_state(), "the generators' state")}
 
-    def _only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
-
     def _how_to_capture(self) -> How:
         if self._options.codec == "fingerprint":
             return "fingerprint"
@@ -275,7 +220,7 @@ class Recorder:
         return self._head_start if is_plain and self._has_no_spare_core() else "copy"
 
     def _kept(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
-        return {} if self._is_replica else self._only_chosen(gradients)
+        return {} if self._is_replica else self._changes.only_chosen(gradients)
 
     def _is_recorded(self, step: int) -> bool:
         return step % self._options.every == 0 or step % self._options.snapshot_every == 0

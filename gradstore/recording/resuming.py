@@ -1,5 +1,6 @@
 """Decide whether a live state may go on recording onto an existing ref."""
 
+import operator
 import warnings
 from contextlib import suppress
 
@@ -8,13 +9,25 @@ from gradstore.history.version import Version
 from gradstore.recording import run
 from gradstore.recording.following import deviations, read_marks
 from gradstore.recording.marks import differences, take_marks
+from gradstore.recording.options import Options
 from gradstore.recording.restoring import rebuild
 from gradstore.recording.run import Rules, State
 from gradstore.store import Store
 from gradstore.tensorlogic.recorded import Rank
 
 
-def resume_point(
+def starting_point(
+    store: Store, name: str, state: State, rules: Rules, options: Options, rank: Rank | None
+) -> tuple[Version | None, int]:
+    """The version that this process's ref of the run `name` goes on from, if any, and the number of steps so far."""
+    ref, step, rewind = rank.ref(name) if rank else name, options.start_step, options.rewind
+    if rank and rank.is_replica and step is None:
+        step, rewind = _replica_step(store, name, ref, state), True
+    head = _resume_point(store, ref, state, rules, step, rewind, rank) if ref in store.refs else None
+    return head, operator.index(step) if step is not None else head.step if head else 0
+
+
+def _resume_point(
     store: Store, ref: str, state: State, rules: Rules, step: int | None, rewind: bool, rank: Rank | None
 ) -> Version:
     """The version to go on from: the ref's head or, with `rewind`, the one at `step`. `state` must be its state.
@@ -44,7 +57,7 @@ def resume_point(
     return point
 
 
-def replica_step(store: Store, first: str, own: str, state: State) -> int | None:
+def _replica_step(store: Store, first: str, own: str, state: State) -> int | None:
     """The step of rank 0's ref, `first`, if a replica goes on from there. After a crash its own may end elsewhere."""
     if first not in store.refs:
         return None

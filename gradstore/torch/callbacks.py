@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradstore.recording.plain import keywords
+from gradstore.recording.options import keywords
 from gradstore.store import Store
 from gradstore.torch.ranks import team_of
 from gradstore.torch.recorder import TorchOptions, TorchRecorder, record

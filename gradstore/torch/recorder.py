@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured, capture
-from gradstore.recording.plain import keywords
-from gradstore.recording.recorder import Options, Recorder
+from gradstore.recording.options import Options, keywords
+from gradstore.recording.recorder import Recorder
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
 from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, Rank, pack_backward
@@ -116,7 +116,7 @@ class TorchRecorder(Recorder):
                     self._local.hook(name, weight)
 
     def _is_measured(self, name: str) -> bool:
-        return (self._chosen is None or name in self._chosen) and self._is_recorded(self.step + 1)
+        return self._changes.is_chosen(name) and self._is_recorded(self.step + 1)
 
     def _note_backward(self, name: str, weight: torch.Tensor) -> None:
         self._saw_backward = True
@@ -235,7 +235,7 @@ class TorchRecorder(Recorder):
         return {"groups": self._look().groups()}
 
     def _edits_now(self) -> dict[str, Any]:
-        return self._edits(self._look().state())
+        return self._changes.edits(self._look().state(), self._spread)
 
     def _is_update_near(self) -> bool:
         return self._saw_backward

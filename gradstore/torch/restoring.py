@@ -13,8 +13,8 @@ from gradstore.history.revisions import Revision, label
 from gradstore.history.walk import Progress
 from gradstore.recording import extras, run
 from gradstore.recording import ranks as by_rank
-from gradstore.recording.auditing import AuditReport, Checks
-from gradstore.recording.plain import keywords
+from gradstore.recording.auditing import AuditReport
+from gradstore.recording.options import Checks, keywords
 from gradstore.recording.restoring import Restored, random_state_at, resume_data
 from gradstore.store import Store
 from gradstore.tensorlogic.analysis.gathering import Part, assemble
