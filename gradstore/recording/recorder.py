@@ -50,6 +50,7 @@ class Recorder:
         self._current: Step | None = None  # between `_begin` and `_end`
         self._latest: Step | None = None  # ended, but still open to logs
         self._sealed: Step | None = None  # complete, but not yet sent
+        self._has_gap = False
         self._early: dict[str, Captured] = {}
         self._logs, self._head_start = Logs(), HeadStart()
         self._last_environment: dict[str, Any] | None = None
@@ -126,9 +127,11 @@ class Recorder:
         self._detach()
         # An exception may have come between the update and the scheduler. Once the next backward pass has run
         # it did not; but by then the generators have moved on, and only a snapshot's step has kept theirs.
-        self._seal(with_resume=self._is_snapshot() if self._is_update_near() else cleanly)
-        self._send()
-        self._queue.flush()
+        try:
+            self._seal(with_resume=self._is_snapshot() if self._is_update_near() else cleanly)
+        finally:
+            self._send()
+            self._queue.flush()
 
     def _begin(self, state: State, gradients: Mapping[str, Any], settings: Any) -> None:
         self._check_open()
@@ -156,7 +159,7 @@ class Recorder:
         """`closure` is what further calls of a closure gave, already captured."""
         self.step += 1
         step, meta = self._current, self._logs.open_step()  # for a step that `every=` leaves out, logs are dropped
-        self._current, self._latest = None, step
+        self._current, is_break, self._has_gap = None, is_break or self._has_gap, True
         if step:
             meta |= step.meta | ({SKIPPED: True} if skipped else {})
             step.meta = meta
@@ -164,11 +167,12 @@ class Recorder:
             settings = {"given": self._settings, "whole": whole, "closure": closure or []}
             codec = {"closure/*/gradients/*": self._side_codec}
             step.attach(run.SETTINGS, Captured(settings, step.nbytes * len(closure or [])), codec=codec, chained=True)
-            # No replay leads across a change that was made to the optimizer's state from outside.
+            # No replay leads across a gap, or a change that was made to the optimizer's state from outside.
             snapshot = self.step % self._options.snapshot_every == 0 or (is_break and not self._options.is_partial)
             self._describe(step, state, snapshot)
         else:
             self._changes.forget()
+        self._latest, self._has_gap = step, False  # only now, or an exception would leave half a step to be written
         self._send()
 
     def _describe(self, step: Step, state: State, snapshot: bool) -> None:
@@ -204,9 +208,9 @@ class Recorder:
 
     def _send(self) -> None:
         """Not before the update is over: the writer would fight the hooks for the GIL."""
-        step, self._sealed = self._sealed, None
-        if step:
+        if step := self._sealed:
             self._queue.add(step.nbytes, partial(self._writer.write, step))
+            self._sealed = None  # only now, since a Ctrl-C may come while training waits for room
 
     def _capture_extras(self, late: bool) -> dict[str, Captured]:
         chosen = {name: each for name, each in self._extras.items() if extras.follows_update(each) == late}

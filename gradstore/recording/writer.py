@@ -46,29 +46,41 @@ class Queue:
 
     def add(self, size: int, task: Callable[[], object]) -> None:
         """Waits for room. A task that is larger than the whole queue goes in alone."""
+        self._wait_for(lambda: not self._tasks or self._bytes + size <= self._limit)
         with self._monitor:
-            self._monitor.wait_for(lambda: not self._tasks or self._bytes + size <= self._limit)
-            self.check()
-            self._tasks.append((size, task))
             self._bytes += size
-            must_start, self._running = not self._running, True
-        if must_start:
-            try:
-                threading.Thread(target=self._work, name="gradstore-recorder").start()
-            except RuntimeError:  # at exit, or at the process's limit
-                self._work()
+            self._tasks.append((size, task))
+        self._wake()
 
     def flush(self) -> None:
-        with self._monitor:
-            self._monitor.wait_for(lambda: not self._running)
-        self.check()
+        self._wait_for(lambda: not self._tasks)
 
     def check(self) -> None:
         if self._error:
             raise self._error
 
+    def _wait_for(self, is_ready: Callable[[], bool]) -> None:
+        self._wake()  # a Ctrl-C may have kept `add` from it
+        with self._monitor:
+            self._monitor.wait_for(is_ready)
+        self.check()
+
+    def _wake(self) -> None:
+        """Only a thread that runs sets `_running`, so a start that is interrupted is simply made again."""
+        with self._monitor:
+            if self._running or not self._tasks:
+                return
+        try:
+            threading.Thread(target=self._work, name="gradstore-recorder").start()
+        except RuntimeError:  # at exit, or at the process's limit
+            self._work()
+
     def _work(self) -> None:
         """The thread lives only while there is work, and is no daemon: so exit waits for the queue, and no longer."""
+        with self._monitor:
+            if self._running:
+                return
+            self._running = True
         while True:
             with self._monitor:
                 if self._error:
@@ -93,10 +105,14 @@ class Writer:
         self._store, self._run, self._suffix, self._codec = store, run, suffix, codec
         self._window: deque[tuple[CID | None, Step]] = deque(maxlen=window)
         self._was_finite = True
+        self._last_number = -1
         self.head: CID | None = None
         self.snapshot: CID | None = None
 
     def write(self, step: Step) -> None:
+        if step.number == self._last_number:  # sent again, since a Ctrl-C hid that it had been taken
+            return
+        self._last_number = step.number
         if has_snapshot := SNAPSHOT in step.attachments:
             step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self.snapshot)
         parent = self.head
