@@ -1,5 +1,6 @@
 """A live model and optimizer, seen as a state: read it, and load one."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -104,7 +105,7 @@ class Live:
         ]
 
     def aliases(self) -> dict[str, str]:
-        """For each further name of a tied weight, its first."""
+        """For each further name of a tied weight, and for a buffer that the optimizer trains, its first."""
         named = ((name, self._names.get(id(each))) for name, each in self._entries.items())
         return {name: first for name, first in named if first and first != name}
 
@@ -193,7 +194,7 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Without functions and the like, which an optimizer that needs them brings along itself."""
     kept = {}
     for key, value in settings.items():
-        value = _python_numbers(value)
+        value = _python_numbers(value, np.generic)  # it would come back as a tensor, which rounds otherwise
         try:
             if not isinstance(value, float | int | str | None):
                 flatten(value)
@@ -203,11 +204,18 @@ def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _python_numbers(value: Any) -> Any:
-    """A NumPy scalar would come back as a tensor, with which optimizers round otherwise."""
+def plain_defaults(optimizer: Optimizer) -> dict[str, Any]:
+    """For its constructor, without tensors. The groups keep the values that a step uses."""
+    return {key: _python_numbers(each, torch.Tensor) for key, each in storable(optimizer.defaults).items()}
+
+
+def _python_numbers(value: Any, kind: Any) -> Any:
+    """`value`, with a number or list for each scalar or array of that kind."""
     if type(value) in (tuple, list):
-        return type(value)(map(_python_numbers, value))
-    return value.item() if isinstance(value, np.generic) else value
+        return type(value)(_python_numbers(each, kind) for each in value)
+    if not isinstance(value, kind):
+        return value
+    return value.item() if math.prod(value.shape) == 1 else value.tolist()
 
 
 def placed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

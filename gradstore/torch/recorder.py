@@ -9,6 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -22,12 +23,15 @@ from gradstore.store import Store
 from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, Rank, pack_backward
 from gradstore.torch import openmp, shards
 from gradstore.torch.backward import BackwardNorms
-from gradstore.torch.live import Live, inner_optimizer, storable
+from gradstore.torch.hooks import around_update
+from gradstore.torch.intercepting import intercepting
+from gradstore.torch.live import Live, inner_optimizer, plain_defaults
 from gradstore.torch.local import LocalGradients
 from gradstore.torch.ranks import Ranks, check_ranks, team_of, warn_if_one_of_several
 from gradstore.torch.rules import TorchRules, class_name, layout_of
-from gradstore.torch.scalers import watching
 from gradstore.torch.watch import StateWatch
+
+_Loss = torch.Tensor | np.ndarray | np.number | float | int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,25 +87,23 @@ class TorchRecorder(Recorder):
         super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options, team and team.rank(ref))
 
         self._hooks = hooks = ExitStack()
-        # Where the step is compiled, the hooks must not be.
-        hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
-        after = hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
-        # First among its kind, since the others may edit the weights.
-        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+        hooks.enter_context(around_update(optimizer, self._before_step, self._after_step))
         if self._local:
             hooks.enter_context(self._local.attached(self._live))
         self._hooked: set[torch.Tensor] = set()
         self._hook_weights()
         if scaler is not None:
-            hooks.enter_context(watching(scaler, self._scaler_step))
+            hooks.enter_context(intercepting(scaler, "step", self._scaler_step))
 
     def skip(self) -> None:
         """Count a step at which the trainer left the optimizer out."""
+        self._is_break |= self._moments.has_grown(self._live.moments())
         self._begin_now(called=False)
         self._end_now(skipped=True)
 
-    def _scaler_step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
-        before, result = self.step, step()
+    def _scaler_step(self, step: Callable[..., Any], optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
+        """On an overflow a GradScaler never calls the optimizer."""
+        before, result = self.step, step(optimizer, *arguments, **options)
         if self.step == before and inner_optimizer(optimizer) is self._optimizer:
             self.skip()
         return result
@@ -129,9 +131,13 @@ class TorchRecorder(Recorder):
         if self._outermost in frames:
             self._nested += 1
             return None
+        callers = {each.f_code.co_name for each in frames}
+        self._outermost, self._calls, self._has_begun, self._nested = None, [], False, 0
+        if "_init_optim_state" in callers:  # torch.distributed.checkpoint makes a step at rate 0, to get a state
+            return None
         self._outermost = next(each for each in frames if not each.f_globals.get("__name__", "").startswith("torch._"))
-        self._rules.is_compiled = any(each.f_code.co_name == "compile_wrapper" for each in frames)
-        self._calls, self._has_begun, self._nested = [], False, 0
+        self._rules.is_compiled = "compile_wrapper" in callers
+        self._is_break |= self._moments.has_grown(self._live.moments())  # not later: LBFGS does so before its closure
         if callable(closure := options.get("closure")):
             return arguments, options | {"closure": self._watching(closure)}
         if len(arguments) > 1 and callable(arguments[1]):
@@ -144,7 +150,7 @@ class TorchRecorder(Recorder):
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def note(loss: Any) -> Any:
-            call = {"loss": shards.local(loss) if isinstance(loss, torch.Tensor | float) else None}
+            call = {"loss": shards.local(loss) if isinstance(loss, _Loss) else None}
             if not self._has_begun:
                 self._begin_now(called=True)
             elif self._current:
@@ -182,7 +188,10 @@ class TorchRecorder(Recorder):
         calls, self._calls, self._saw_backward = self._calls, [], False
         self._hook_weights()
         self._add_measures()
-        is_break, self._is_break, self._moments = self._is_break, False, StateWatch(self._live.moments())
+        moments = self._live.moments()
+        # If its first step overflows, fused SGD goes on from uninitialised memory.
+        is_break = self._is_break or (skipped and self._moments.has_grown(moments))
+        self._is_break, self._moments = False, StateWatch(moments)
         self._end(self._live.state(), skipped, calls, is_break)
 
     def _add_measures(self) -> None:
@@ -216,12 +225,9 @@ class TorchRecorder(Recorder):
 
     def _environment(self) -> dict[str, Any]:
         layouts = {name: layout_of(shards.local(weight)) for name, weight in self._live.weights.items()}
-        defaults = storable(self._optimizer.defaults)
         return {
             "optimizer": class_name(self._optimizer),
-            "defaults": {
-                key: each.item() if isinstance(each, torch.Tensor) else each for key, each in defaults.items()
-            },
+            "defaults": plain_defaults(self._optimizer),
             "threads": torch.get_num_threads(),
             "layouts": {name: layout for name, layout in layouts.items() if layout != ("cpu", None)},
             "aliases": self._live.aliases(),

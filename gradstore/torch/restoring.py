@@ -140,8 +140,8 @@ def weights_at(
     aliases = {
         name: first for each in versions for name, first in run.environment_at(store, each).get("aliases", {}).items()
     }
-    weights = {name: each for name, each in weights.items() if not name.startswith(LOOSE)}
-    return weights | {name: weights[first] for name, first in aliases.items()} | dict(buffers)
+    own = {name: each for name, each in weights.items() if not name.startswith(LOOSE)}
+    return own | {name: weights[first] for name, first in aliases.items()} | dict(buffers)
 
 
 def audit(

@@ -20,6 +20,10 @@ class StateWatch:
             if isinstance(each, torch.Tensor) and not each.is_inference()
         ]
 
+    def has_grown(self, moments: Mapping[str, Any]) -> bool:
+        """Whether a weight that had no state has one."""
+        return not moments.keys() <= self._states.keys()
+
     def has_changed(self, moments: Mapping[str, Any]) -> bool:
         return any(moments.get(name) is not state for name, state in self._states.items()) or any(
             (tensor := reference()) is not None and tensor._version != version for reference, version in self._versions

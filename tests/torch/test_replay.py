@@ -201,6 +201,61 @@ def test_a_subclass_is_recorded_once_a_step_and_must_be_passed_to_the_audit(stor
         audit(store, "run")
 
 
+def test_rates_and_betas_may_be_tensors_and_parameters_named(store):
+    def make():
+        model, (lr, *betas) = network(), map(torch.tensor, (0.01, 0.9, 0.99))
+        return model, optim.Adam(model.named_parameters(), lr=lr, betas=tuple(betas))
+
+    model, optimizer = make()
+    states = watch(model, optimizer)
+    with record(store, "run", model, optimizer):
+        for _ in range(3):
+            plain_step(model, optimizer)
+    assert_restores(store, make, states, [3])
+
+
+def test_a_closure_may_return_a_numpy_loss(store):
+    model, optimizer = build(optim.LBFGS, torch.float32, {"line_search_fn": "strong_wolfe"})
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model)).backward()
+        return loss.detach().numpy()
+
+    with record(store, "run", model, optimizer):
+        optimizer.step(closure)
+    assert restore(store, "run", model).replayed == 1
+
+
+def test_a_pre_hook_that_is_added_later_still_runs_before_the_gradients_are_taken(store):
+    model, optimizer = adamw()
+    states = watch(model, optimizer)
+    with record(store, "run", model, optimizer):
+        optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 1e-3))
+        for _ in range(3):
+            plain_step(model, optimizer)
+    assert "register_step_pre_hook" not in vars(optimizer)
+    assert_restores(store, adamw, states, [3])
+
+
+def test_fused_sgd_restores_although_an_overflow_in_its_first_step_leaves_its_momentum_uninitialised(store):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer = optim.SGD(model.parameters(), momentum=0.9, fused=True)
+    with record(store, "run", model, optimizer, scaler=scaler):
+        for factor in (1e38, 1):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert restore(store, "run", model).replayed == 1
+
+
+def test_a_buffer_that_the_optimizer_trains_is_among_the_weights(store):
+    model = nn.BatchNorm1d(3)
+    record(store, "run", model, optim.SGD([model.running_var.requires_grad_()])).close()
+    assert_equal_bits(gradstore.torch.weights_at(store, "run"), model.state_dict())
+
+
 def test_replay_sets_the_recorded_number_of_threads_and_puts_it_back(store):
     model, threads = nn.Linear(300, 301, dtype=torch.bfloat16), torch.get_num_threads()
     optimizer = optim.Adafactor(model.parameters())

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from gradstore import ConflictError, InvalidInputError, NoPayloadError
 from gradstore.codecs.lossless import Lossless
@@ -61,6 +62,28 @@ def test_an_optimizer_state_that_is_changed_from_outside_leaves_every_step_resto
         restore(store, f"run@{step}", *(fresh := make()))
         assert_equal_bits(state_of(*fresh), states[step])
     assert audit(store, "run").step == 6
+
+
+def test_a_state_that_is_loaded_into_a_fresh_optimizer_is_noticed(store):
+    plain_step(*(trained := make()))
+    model, optimizer = make()
+    with record(store, "run", model, optimizer):
+        optimizer.load_state_dict(trained[1].state_dict())
+        plain_step(model, optimizer)
+    restore(store, "run", *(fresh := make()))
+    assert_equal_bits(state_of(*fresh), state_of(model, optimizer))
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
+def test_the_step_that_a_distributed_checkpoint_makes_on_an_empty_state_does_not_count(store, kind):
+    model = network()
+    optimizer = kind(model.parameters())
+    with record(store, "run", model, optimizer):
+        for _ in range(2):
+            optimizer.zero_grad()
+            get_optimizer_state_dict(model, optimizer)
+            plain_step(model, optimizer)
+    assert restore(store, "run", model, optimizer).step == 2
 
 
 def test_a_run_that_lost_its_last_steps_goes_on_from_a_checkpoint_and_the_audit_shows_the_gap(store):
