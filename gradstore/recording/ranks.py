@@ -16,7 +16,7 @@ from gradstore.recording.restoring import Restored, rebuild
 from gradstore.recording.run import Rules
 from gradstore.runtime.text import counted, listed
 from gradstore.store import Store
-from gradstore.tensorlogic.analysis.ranks import any_rank, rank_of, shard_members, split
+from gradstore.tensorlogic.analysis.ranks import OTHER_LAUNCH, any_rank, rank_of, shard_members, split
 from gradstore.tensorlogic.recorded import Rank, rank_ref
 
 _AS_RANK_0 = "ranks='single' gives every rank the state of rank 0, with its buffers, generators and extras"
@@ -50,9 +50,7 @@ def check_same_step(revision: Revision, found: Sequence[tuple[int, str]]) -> Non
             f"such as {name}@{steps[0]}, and record on with start_step= and rewind=True"
         )
     if len(set(found)) > 1:
-        raise InvalidInputError(
-            f"the ranks' shards of {label(revision)} do not belong together: they were recorded in different launches"
-        )
+        raise InvalidInputError(f"the ranks' shards of {label(revision)} do not belong together: {OTHER_LAUNCH}")
 
 
 def own_replica(store: Store, revision: Revision, number: int, world: int) -> Revision:

@@ -4,6 +4,7 @@ import atexit
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -40,7 +41,7 @@ class Recorder:
         self.ref = rank.ref(ref) if rank else ref
         """The ref that this process writes."""
         check_name(self.ref)
-        self._rank, self._is_replica = rank, bool(rank and rank.is_replica)
+        self._is_replica = bool(rank and rank.is_replica)
         self._options, self._rules, self._extras = options, rules, extras.named_extras(options.extra)
         chosen = None if options.names is None else select(patterns_of(options.names), state["weights"], "the model")
         self._changes = Changes(chosen)
@@ -56,6 +57,8 @@ class Recorder:
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
         head, start = starting_point(store, ref, state, rules, options, rank)
+        # Ranks that disagree on the step would give one number to different updates.
+        self._rank = rank and replace(rank, launch=f"{rank.launch}@{start}")
         self.step = start
         """The number of updates so far."""
         self._start(store, head, state)

@@ -13,6 +13,7 @@ from gradstore.recording.options import Options
 from gradstore.recording.restoring import rebuild
 from gradstore.recording.run import Rules, State
 from gradstore.store import Store
+from gradstore.tensorlogic.analysis.ranks import has_shards
 from gradstore.tensorlogic.recorded import Rank
 
 
@@ -21,37 +22,47 @@ def starting_point(
 ) -> tuple[Version | None, int]:
     """The version that this process's ref of the run `name` goes on from, if any, and the number of steps so far."""
     ref, step, rewind = rank.ref(name) if rank else name, options.start_step, options.rewind
+    if name in store.refs if rank and rank.sharded else has_shards(store, name):
+        raise ConflictError(f"{name!r} would name both a sharded run and a ref; record under another name")
     if rank and rank.is_replica and step is None:
         step, rewind = _replica_step(store, name, ref, state), True
-    head = _resume_point(store, ref, state, rules, step, rewind, rank) if ref in store.refs else None
+    head = _resume_point(store, name, state, rules, step, rewind, rank) if ref in store.refs else None
     return head, operator.index(step) if step is not None else head.step if head else 0
 
 
 def _resume_point(
-    store: Store, ref: str, state: State, rules: Rules, step: int | None, rewind: bool, rank: Rank | None
+    store: Store, name: str, state: State, rules: Rules, step: int | None, rewind: bool, rank: Rank | None
 ) -> Version:
     """The version to go on from: the ref's head or, with `rewind`, the one at `step`. `state` must be its state.
 
     Where a rewind finds no such step, as after a kill, it is the last before that. Then the run needs a new snapshot.
     """
+    ref, branch = (rank.ref(each) if rank else each for each in (name, "branch"))
     head = point = run.recorded(store, ref)
+
+    def conflict(cause: str, earlier: object = "STEP") -> ConflictError:
+        return ConflictError(
+            f"cannot resume {ref!r}: {cause}. To go on from step {head.step}, restore {name!r} first. To branch from "
+            f"an earlier step, call store.set_ref({branch!r}, '{ref}@{earlier}'), then restore and record 'branch'"
+        )
+
     if step is not None and step != head.step:
         if not rewind and step > head.step:
             raise ConflictError(
                 f"cannot resume {ref!r}: it is at step {head.step}, not {step}. To go on from step {head.step}, "
-                f"restore {ref!r} first. To go on from step {step}, with a gap, pass rewind=True"
+                f"restore {name!r} first. To go on from step {step}, with a gap, pass rewind=True"
             )
         if not rewind:
-            raise _conflict(ref, head, f"it is at step {head.step}, not {step}", step)
+            raise conflict(f"it is at step {head.step}, not {step}", step)
         if not (earlier := next((each for each in store.log(head) if each.step <= step), None)):
-            raise _conflict(ref, head, f"it begins after step {step}", None)
+            raise conflict(f"it begins after step {step}")
         point = run.recorded(store, earlier)
     if step is not None and point.step < step:
         warnings.warn(
             f"{ref!r} lacks step {step}, so it goes on from a new snapshot, after step {point.step}", stacklevel=6
         )
-    elif name := _first_difference(store, point, state, rules, rank):
-        raise _conflict(ref, head, f"{name} is not as it was at step {point.step}", None)
+    elif tensor := _first_difference(store, point, state, rules, rank):
+        raise conflict(f"{tensor} is not as it was at step {point.step}")
     if point != head:
         store.set_ref(ref, point, expect=head)
     return point
@@ -66,8 +77,8 @@ def _replica_step(store: Store, first: str, own: str, state: State) -> int | Non
 
 
 def _first_difference(store: Store, version: Version, state: State, rules: Rules, rank: Rank | None) -> str | None:
-    # DDP, and the trainers' checkpoints, give every rank the buffers of rank 0.
-    if wrong := _wrong_tensors(store, version, state, ["weights"] if rank and rank.number else ["weights", "buffers"]):
+    # DDP gives every rank the buffers of rank 0, and a distributed checkpoint those of any one rank.
+    if wrong := _wrong_tensors(store, version, state, ["weights"] if rank else ["weights", "buffers"]):
         return repr(wrong[0])
     if rank and rank.is_replica:
         return None
@@ -84,11 +95,3 @@ def _wrong_tensors(store: Store, version: Version, state: State, parts: list[str
         marks["weights"] |= take_marks(store.get(version, attachment=run.RESUME)["edits"])
         wrong = deviations(state, marks)
     return list(wrong)
-
-
-def _conflict(ref: str, head: Version, cause: str, step: int | None) -> ConflictError:
-    earlier = f"{ref}@{'STEP' if step is None else step}"
-    return ConflictError(
-        f"cannot resume {ref!r}: {cause}. To go on from step {head.step}, restore {ref!r} first. To branch from an "
-        f"earlier step, call store.set_ref('branch', '{earlier}'), then restore and record 'branch'"
-    )

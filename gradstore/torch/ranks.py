@@ -30,7 +30,8 @@ class Team(NamedTuple):
     def rank(self, run: str) -> Rank:
         """The first rank to ask leaves a token in the rendezvous's key-value store. None waits for another."""
         board = dist.distributed_c10d._get_default_store()
-        launch = board.compare_set(f"gradstore/{run}", "", secrets.token_hex(8)).decode()
+        first = dist.get_global_rank(self.group, 0) if self.group else 0  # several groups may use one name
+        launch = board.compare_set(f"gradstore/{first}/{run}", "", secrets.token_hex(8)).decode()
         return Rank(self.number, self.world, self.sharded, launch)
 
     def together(self, work: Callable[[], T], summary: Callable[[T], object]) -> tuple[T, list[Any]]:

@@ -19,7 +19,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradstore
-from gradstore import InvalidInputError, NoPayloadError, NotFoundError, files
+from gradstore import ConflictError, InvalidInputError, NoPayloadError, NotFoundError, files
 from gradstore import tensorlogic as tl
 from gradstore.torch import audit, record, restore, weights_at
 from tests.helpers import ROOT
@@ -260,6 +260,71 @@ def test_the_callbacks_record_every_rank(store, kept, trainer):
     )
     assert len(store.info(f"{trainer}/rank1").attachments["local"].tensors) == 2 * 6
     assert tl.blame(store, trainer) == []
+
+
+@pytest.mark.parametrize("run", ["lightning-fsdp", "trainer-fsdp"])
+def test_the_callbacks_record_shards(store, kept, run):
+    assert audit(store, run).message == "steps 0 to 4 follow from each other bit for bit, on 2 ranks"
+    assert_equal_bits(weights_at(store, run), kept(run))
+    assert tl.blame(store, run) == []
+
+
+def record_stage(store, rank, run="run", steps=1, size=1, **options):
+    """One stage of a pipeline, whose gradients are all `size`."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({f"stage{rank}": nn.Linear(2, 1)})
+    optimizer = optim.SGD(model.parameters())
+    with record(store, run, model, optimizer, ranks="sharded", **options) as recorder:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (model[f"stage{rank}"](torch.ones(2)) * size).backward()
+            optimizer.step()
+    return recorder.ref
+
+
+def test_ranks_that_began_to_count_from_different_steps_are_not_gathered(store):
+    board = dist.HashStore()
+    for rank, start in enumerate((2, None)):  # the second has lost its store, and was not told the step
+        with as_rank(rank, 2, board):
+            record_stage(store, rank, steps=3, start_step=start)
+    with pytest.raises(InvalidInputError, match="began to count from different steps"):
+        tl.gather(store, "run@3")
+
+
+def test_ranks_are_counted_within_their_group_and_groups_are_not_mixed_up(store):
+    board = dist.HashStore()
+    for rank in (0, 3):
+        with as_rank(rank, 4, board):
+            groups = [dist.new_group(each) for each in ([0, 1], [2, 3])]
+            assert record_stage(store, rank, group=groups[rank // 2]) == f"run/rank{rank % 2}"
+    with pytest.raises(InvalidInputError, match="different launches"):
+        tl.gather(store, "run")
+
+
+def test_blame_does_not_hold_one_stage_of_a_pipeline_against_another(store):
+    board = dist.HashStore()
+    for rank in (0, 1):
+        with as_rank(rank, 2, board):
+            record_stage(store, rank, size=100**rank, rank_fingerprints=True)
+    assert tl.blame(store, "run") == []
+
+
+def test_a_sharded_run_and_a_ref_cannot_hide_each_other(store):
+    with pytest.raises(ConflictError, match="'uneven' would name both a sharded run and a ref"):
+        record(store, "uneven", model := network(), optim.SGD(model.parameters()))
+    with as_rank(0, 2), pytest.raises(ConflictError, match="'ddp' would name both"):
+        record_stage(store, 0, "ddp")
+    store.set_ref("uneven", "ddp")  # as a push from another store may
+    for read in (tl.gather, tl.blame, audit, weights_at):
+        with pytest.raises(InvalidInputError, match="names both a ref and the sharded run"):
+            read(store, "uneven")
+
+
+def test_a_rank_that_cannot_resume_names_its_own_branch(store):
+    with as_rank(1, 2):
+        record_stage(store, 1)
+        with pytest.raises(ConflictError, match=r"restore 'run' first.*set_ref\('branch/rank1', 'run/rank1@STEP'\)"):
+            record_stage(store, 1)
 
 
 def test_the_example_prints_what_it_sets_out_to_show(kept):

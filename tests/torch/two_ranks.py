@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import runpy
 import sys
 import warnings
@@ -13,23 +14,25 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn, optim
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as Ddp
 from torch.utils._pytree import tree_map_only
-from transformers import Trainer, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers.distributed import DistributedConfig
 
 import gradstore
-from gradstore import InvalidInputError, NoPayloadError, NotFoundError
+from gradstore import InvalidInputError, NoPayloadError, NotFoundError, tensorlogic
 from gradstore.torch import audit, record, restore
 from gradstore.torch.lightning import GradStoreCallback as LightningCallback
 from gradstore.torch.transformers import GradStoreCallback as TrainerCallback
 from tests.helpers import ROOT
-from tests.torch.loops import assert_equal_bits, deep_network, loss_of, network
+from tests.torch.loops import assert_equal_bits, deep_network, loss_of, network, plain_step
 from tests.torch.regression import Regression
 
 STEPS = 12
@@ -288,6 +291,31 @@ def a_model_without_a_wrapper_takes_the_users_word(store):
     assert restore(store, "bare-sharded@0", model, optimizer, ranks="sharded").exact
 
 
+def a_group_records_and_restores_without_the_other_ranks(store):
+    group = dist.new_group([1])
+    if not RANK:
+        with pytest.raises(InvalidInputError, match="a process group that this rank is in"):
+            record(store, "group", model := network(), optim.SGD(model.parameters()), ranks="sharded", group=group)
+        return
+    model, optimizer = fsdp(mesh=DeviceMesh.from_group(group, "cpu"))
+    with record(store, "group", model, optimizer, group=group) as recorder:
+        step(model, optimizer)
+    assert (recorder.ref, audit(store, "group").replayed) == ("group/rank0", 1)
+    assert restore(store, "group@0", model, optimizer, group=group).exact
+
+
+def the_docs_python_runs(_):
+    model, optimizer = seeded(fsdp)
+    names = {"gradstore": gradstore, "tl": tensorlogic, "record": record, "restore": restore, "rank": RANK}
+    names |= {"model": model, "optimizer": optimizer, "scheduler": optim.lr_scheduler.StepLR(optimizer, 3)}
+    names["train"] = lambda: [plain_step(model, optimizer) for _ in range(STEPS)]
+    for block in re.findall(r"```py\n(.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL):
+        exec(re.sub(r'"(/scratch|\w+://)', f'"{FOLDER}/docs/', block), names)
+        dist.barrier()
+    with names["store"] as store:
+        assert (names["gradients"]["0.weight"].shape, store.info(f"run/rank{RANK}").step) == ((7, 8), 10 + STEPS)
+
+
 def the_example_runs(_):
     main = runpy.run_path(str(ROOT / "examples/distributed/train.py"))["main"]
     with redirect_stdout(io.StringIO()) as printed:
@@ -317,6 +345,39 @@ def hugging_faces_trainer_records_every_rank(store):
     keep("trainer", model.state_dict())
 
 
+class Sharded(Regression):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def lightning_records_shards_and_resumes_from_its_checkpoint(store):
+    checkpoint = None
+    for steps in (2, 4):
+        trainer = lightning.Trainer(
+            max_steps=steps, accelerator="cpu", strategy=ModelParallelStrategy(2, 1), devices=2, logger=False,
+            enable_progress_bar=False, enable_model_summary=False, default_root_dir=FOLDER,
+            callbacks=[LightningCallback(store.path, "lightning-fsdp", rank_fingerprints=True)],
+        )  # fmt: skip
+        trainer.fit(model := seeded(Sharded), torch.utils.data.DataLoader(torch.randn(16, 8), 4), ckpt_path=checkpoint)
+        checkpoint = trainer.checkpoint_callback.best_model_path
+    keep("lightning-fsdp", whole(model.state_dict()))
+
+
+def hugging_faces_trainer_records_shards(store):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    seeded(lambda: LlamaForCausalLM(LlamaConfig(vocab_size=20, **sizes))).save_pretrained(FOLDER / "llama")
+    dist.barrier()
+    model = LlamaForCausalLM.from_pretrained(FOLDER / "llama", distributed_config=DistributedConfig(fsdp_size=2))
+    arguments = TrainingArguments(
+        FOLDER / "trainer", max_steps=4, per_device_train_batch_size=4, use_cpu=True, save_strategy="no",
+        report_to="none", disable_tqdm=True, ddp_backend="gloo",
+    )  # fmt: skip
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(20, (32, 8))]
+    callback = TrainerCallback(store.path, "trainer-fsdp", rank_fingerprints=True)
+    Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
+    keep("trainer-fsdp", whole(model.state_dict()))
+
+
 SCENARIOS = (
     ddp_restores,
     fsdp_restores_from_a_store_of_its_own,
@@ -325,9 +386,13 @@ SCENARIOS = (
     faults_are_planted_on_rank_1,
     what_cannot_be_replayed_is_refused,
     a_model_without_a_wrapper_takes_the_users_word,
+    a_group_records_and_restores_without_the_other_ranks,
+    the_docs_python_runs,
     the_example_runs,
     hugging_faces_trainer_records_every_rank,
+    hugging_faces_trainer_records_shards,
     lightning_records_every_rank,
+    lightning_records_shards_and_resumes_from_its_checkpoint,
 )
 
 if __name__ == "__main__":

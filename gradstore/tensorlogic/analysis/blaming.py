@@ -177,15 +177,21 @@ class _Spikes:
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
-        self._lately = deque[float](maxlen=BASELINE_STEPS)
+        self._lately = defaultdict[frozenset[str], deque[float]](lambda: deque(maxlen=BASELINE_STEPS))
 
     def find(self, step: int, ranks: list[_Rank]) -> Iterator[Blame]:
-        norms = {rank: norm for rank in ranks if (norm := self._norm(rank))}
-        if len(norms) < 2:
-            return
+        stages = defaultdict[frozenset[str], dict[_Rank, float]](dict)  # a pipeline's cannot be compared
+        for rank in ranks:
+            if norm := self._norm(rank):
+                stages[frozenset(rank.weights)][rank] = norm
+        for stage, norms in stages.items():
+            if len(norms) > 1:
+                yield from self._among(step, norms, self._lately[stage])
+
+    def _among(self, step: int, norms: dict[_Rank, float], lately: deque[float]) -> Iterator[Blame]:
         usual = median_low(norms.values())
-        baseline = max(usual, median(self._lately or [0.0]))
-        self._lately.append(usual)
+        baseline = max(usual, median(lately or [0.0]))
+        lately.append(usual)
         for rank, norm in norms.items():
             if norm > self._factor * baseline:
                 name = max(rank.local.values(), key=lambda each: each.summary.norm).name

@@ -15,6 +15,8 @@ from gradstore.tensorlogic.recorded import RANK, Rank, rank_ref
 
 R = TypeVar("R", bound=Revision)
 
+OTHER_LAUNCH = "they were recorded in different launches, or began to count from different steps"
+
 
 class Reader(Protocol):
     """The part of a `Store` that a remote has too."""
@@ -51,12 +53,23 @@ def rank_of(store: Reader, version: Version) -> Rank | None:
         return Rank.unpack(store.get(version, attachment=RANK))
 
 
+def has_shards(store: Reader, run: str) -> bool:
+    """Whether a sharded run has this name."""
+    first = rank_ref(run, 0)
+    return first in store.refs and bool((rank := rank_of(store, next(store.log(first)))) and rank.sharded)
+
+
 def any_rank(store: Reader, revision: R) -> R | str:
     """`revision` or, where only the ranks have a ref of its name, the same step of the lowest that is here."""
     if not hasattr(store, "refs"):
         raise InvalidInputError(f"expected a store, as `gradstore.open` gives it, not {store!r:.80}")
     name, place = split(revision)
     if name in store.refs:
+        if has_shards(store, name):
+            raise InvalidInputError(
+                f"{name!r} names both a ref and the sharded run in {rank_ref(name, 0)} and so on; "
+                "give the ref another name, and drop it"
+            )
         return revision
     pattern = re.compile(rf"{re.escape(name)}/rank(0|[1-9][0-9]*)")
     numbers = [int(found[1]) for ref in store.refs if (found := pattern.fullmatch(ref))]
@@ -105,6 +118,6 @@ def check_launch(members: list[Member]) -> None:
     for each in members:
         if (each.rank.launch, each.rank.sharded) != (first.rank.launch, first.rank.sharded):
             raise InvalidInputError(
-                f"{first.where} and {each.where} do not belong together: they were recorded in different launches; "
+                f"{first.where} and {each.where} do not belong together: {OTHER_LAUNCH}; "
                 "push every rank's ref of the same launch, or ask for a step from before the run was restarted"
             )
