@@ -8,6 +8,7 @@ import optax
 
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
+from gradstore.history.walk import Progress
 from gradstore.recording.auditing import AuditReport, audit_run
 from gradstore.recording.extras import Extra
 from gradstore.recording.options import Checks, Options, keywords
@@ -99,10 +100,11 @@ def restore(
     *,
     extra: Extra = None,
     approximate: bool = False,
+    progress: Progress | None = None,
 ) -> tuple[Any, Any]:
     """The params and opt_state just after a step. The given `params` lend only their structure."""
     rules = _OptaxRules(params, optimizer)
-    state = restore_with(store, revision, rules, extra, approximate, None).state
+    state = restore_with(store, revision, rules, extra, approximate, progress).state
     return rules.params.rebuilt(state["weights"]), rules.moments.rebuilt(state["optimizer"])
 
 

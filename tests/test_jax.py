@@ -39,6 +39,9 @@ def test_an_optax_run_restores_audits_and_resumes(store, name):
         restored = restore(store, f"run@{step}", initial(1), optimizer)
         assert jax.tree.structure(restored) == jax.tree.structure(states[step])
         assert differences(jax.tree.leaves(restored), jax.tree.leaves(states[step])) == {}
+    heard = []
+    restore(store, "run@72", params, optimizer, progress=lambda *each: heard.append(each))
+    assert heard == [(1, 2), (2, 2)]
     with record(store, "run", restored[0], optimizer, restored[1]) as recorder:
         recorder.update(gradients(restored[0], 101), restored[1], restored[0])
     assert audit(store, "run", params, optimizer, recompute=gradients).recomputed == 101

@@ -19,7 +19,7 @@ class Changes:
         return self._chosen is None or name in self._chosen
 
     def only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each for name, each in named.items() if self.is_chosen(name)}
+        return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
 
     def resume(self, state: State, recorded: Mapping[str, Mapping[str, Mark]]) -> None:
         """What has changed since the `recorded` update is left out, so that the next step keeps it."""

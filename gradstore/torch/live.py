@@ -1,6 +1,7 @@
 """A live model and optimizer, seen as a state: read it, and load one."""
 
 import math
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -215,6 +216,12 @@ def _python_numbers(value: Any, kind: Any) -> Any:
         return type(value)(_python_numbers(each, kind) for each in value)
     if not isinstance(value, kind):
         return value
+    if isinstance(value, np.float32 | np.float16):
+        warnings.warn(
+            f"a setting of the optimizer is a NumPy {value.dtype}, which a replay takes for a float and may round "
+            "otherwise; convert it with float(), or the run may restore only at its snapshots",
+            stacklevel=1,
+        )
     return value.item() if math.prod(value.shape) == 1 else value.tolist()
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -212,6 +213,11 @@ def test_rates_and_betas_may_be_tensors_and_parameters_named(store):
         for _ in range(3):
             plain_step(model, optimizer)
     assert_restores(store, make, states, [3])
+
+
+def test_a_rate_that_computes_in_float32_gets_a_warning(store):
+    with pytest.warns(UserWarning, match=r"NumPy float32.*convert it with float\(\)"):
+        record(store, "run", *adamw(lr=np.float32(0.01))).close()
 
 
 def test_a_closure_may_return_a_numpy_loss(store):
