@@ -97,7 +97,6 @@ class TorchRecorder(Recorder):
 
     def skip(self) -> None:
         """Count a step at which the trainer left the optimizer out."""
-        self._is_break |= self._moments.has_grown(self._live.moments())
         self._begin_now(called=False)
         self._end_now(skipped=True)
 
@@ -137,7 +136,6 @@ class TorchRecorder(Recorder):
             return None
         self._outermost = next(each for each in frames if not each.f_globals.get("__name__", "").startswith("torch._"))
         self._rules.is_compiled = "compile_wrapper" in callers
-        self._is_break |= self._moments.has_grown(self._live.moments())  # not later: LBFGS does so before its closure
         if callable(closure := options.get("closure")):
             return arguments, options | {"closure": self._watching(closure)}
         if len(arguments) > 1 and callable(arguments[1]):
@@ -147,12 +145,13 @@ class TorchRecorder(Recorder):
 
     def _watching(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """The gradients exist only once the closure has run, and LBFGS runs it many times."""
+        self._is_break |= self._moments.has_grown(self._live.moments())
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def note(loss: Any) -> Any:
             call = {"loss": shards.local(loss) if isinstance(loss, _Loss) else None}
             if not self._has_begun:
-                self._begin_now(called=True)
+                self._begin_now(called=True, is_under_way=True)
             elif self._current:
                 call["gradients"] = self._kept(self._live.gradients())
             if self._current:
@@ -167,10 +166,11 @@ class TorchRecorder(Recorder):
         elif self._outermost:
             self._outermost = None
             if not self._has_begun:  # it never called its closure
-                self._begin_now(called=False)
+                self._begin_now(called=False, is_under_way=True)
             self._end_now(self._overflowed)
 
-    def _begin_now(self, called: bool) -> None:
+    def _begin_now(self, called: bool, is_under_way: bool = False) -> None:
+        """A step that `is_under_way` may itself have begun a state, as LBFGS does before it calls its closure."""
         self._live = live = self._look()
         settings = {"called": called, "groups": live.groups()}
         # A fused optimizer gets these from GradScaler, and unscales or skips by itself.
@@ -180,7 +180,8 @@ class TorchRecorder(Recorder):
             if (value := getattr(self._optimizer, key, None)) is not None
         }
         self._overflowed = bool(settings.get("found_inf", False))
-        self._is_break |= self._moments.has_changed(live.moments())
+        moments = live.moments()
+        self._is_break |= self._moments.has_changed(moments) or (not is_under_way and self._moments.has_grown(moments))
         self._begin(live.state(), live.gradients(), settings)
         self._has_begun = True
 

@@ -64,12 +64,14 @@ def test_an_optimizer_state_that_is_changed_from_outside_leaves_every_step_resto
     assert audit(store, "run").step == 6
 
 
-def test_a_state_that_is_loaded_into_a_fresh_optimizer_is_noticed(store):
+@pytest.mark.parametrize("closure", [None, lambda: None])
+def test_a_state_that_is_loaded_into_a_fresh_optimizer_is_noticed(store, closure):
     plain_step(*(trained := make()))
     model, optimizer = make()
     with record(store, "run", model, optimizer):
         optimizer.load_state_dict(trained[1].state_dict())
-        plain_step(model, optimizer)
+        loss_of(model).backward()
+        optimizer.step(closure)
     restore(store, "run", *(fresh := make()))
     assert_equal_bits(state_of(*fresh), state_of(model, optimizer))
 
