@@ -13,8 +13,8 @@ from gradstore.history.revisions import Revision, label
 from gradstore.history.walk import Progress
 from gradstore.recording import extras, run
 from gradstore.recording import ranks as by_rank
-from gradstore.recording.auditing import AuditReport, Checks
-from gradstore.recording.plain import keywords
+from gradstore.recording.auditing import AuditReport
+from gradstore.recording.options import Checks, keywords
 from gradstore.recording.restoring import Restored, random_state_at, resume_data
 from gradstore.store import Store
 from gradstore.tensorlogic.analysis.gathering import Part, assemble
@@ -140,8 +140,8 @@ def weights_at(
     aliases = {
         name: first for each in versions for name, first in run.environment_at(store, each).get("aliases", {}).items()
     }
-    weights = {name: each for name, each in weights.items() if not name.startswith(LOOSE)}
-    return weights | {name: weights[first] for name, first in aliases.items()} | dict(buffers)
+    own = {name: each for name, each in weights.items() if not name.startswith(LOOSE)}
+    return own | {name: weights[first] for name, first in aliases.items()} | dict(buffers)
 
 
 def audit(
