@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.recording.extras import Extra
 from gradstore.values.names import suggestion
 
@@ -54,6 +54,7 @@ class Checks:
     def __post_init__(self) -> None:
         if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < float("inf"):
             raise InvalidInputError(f"tolerance must be a number from 0 up, not {self.tolerance!r}")
+        check_progress(self.progress)
 
 
 K = TypeVar("K", bound=Options | Checks)

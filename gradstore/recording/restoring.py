@@ -6,7 +6,7 @@ from typing import Any
 from gradstore.errors import CorruptError, InvalidInputError, NoPayloadError, NotFoundError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.recording import run
 from gradstore.recording.following import Follower
 from gradstore.recording.run import Rules, State
@@ -26,6 +26,7 @@ class Restored:
 def rebuild(
     store: Store, revision: Revision, rules: Rules, approximate: bool = False, progress: Progress | None = None
 ) -> Restored:
+    check_progress(progress)
     target, where = run.recorded(store, revision), label(revision)
     snapshot = run.latest_with(store, target, run.SNAPSHOT)
     if not snapshot:

@@ -9,8 +9,7 @@ import click
 
 from gradstore.cli import gradstore_command
 from gradstore.codecs.base import TileCodec
-from gradstore.recording.auditing import Checks
-from gradstore.recording.recorder import Options
+from gradstore.recording.options import Checks, Options
 from gradstore.runtime.lazy import lazy
 
 MODULES = (

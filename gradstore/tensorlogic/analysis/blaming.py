@@ -18,7 +18,7 @@ from gradstore.history.node import Node
 from gradstore.history.revisions import Revision
 from gradstore.history.summary import Summary
 from gradstore.history.version import Version
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
 from gradstore.runtime.text import listed
@@ -67,6 +67,7 @@ def blame(
     The former takes `record(rank_fingerprints=True)`. `against` is a run that should be the same bit for bit: the
     ranks whose gradients first differ from it are named too.
     """
+    check_progress(progress)
     factor = number("spike_factor", spike_factor, "above 1", math.nextafter(1, 2))
     spans = _spans(store, revision)
     with no_fork():
