@@ -3,9 +3,9 @@ from dataclasses import asdict
 import click
 
 import gradstore
-from gradstore.cli.common import PROBLEM_FOUND, is_torch_run, json_option, open_store, progress_bar
+from gradstore.cli.common import PROBLEM_FOUND, json_option, open_store, progress_bar
 from gradstore.cli.output import print_json, say
-from gradstore.tensorlogic.analysis.ranks import any_rank
+from gradstore.cli.recorded import is_torch_run
 
 
 @click.command("audit")
@@ -19,7 +19,7 @@ def command(revision: str, tolerance: float, allow_edits: bool, as_json: bool) -
     This proves that the run is consistent, not that its gradients came from honest data.
     """
     store = open_store()
-    if not is_torch_run(store, any_rank(store, revision)):
+    if not is_torch_run(store, revision):
         raise gradstore.InvalidInputError(f"{revision} is no PyTorch run; audit it in Python, with its update function")
     from gradstore.torch import audit
 

@@ -10,8 +10,6 @@ from typing import Literal
 import click
 
 import gradstore
-from gradstore.recording import run
-from gradstore.values import frameworks
 
 PROBLEM_FOUND, WRONG_CALL, FAILED = 1, 2, 3
 
@@ -54,14 +52,6 @@ def given_or_only(store: gradstore.Store, revision: str | None) -> str:
     if len(choices) > 1:
         raise gradstore.InvalidInputError(f"name a revision, such as {choices[0]}; `gradstore refs` lists them")
     return choices[0]
-
-
-def is_torch_run(store: gradstore.Store, revision: str) -> bool:
-    """Whether following the run takes PyTorch, which then must be installed."""
-    is_torch = bool(run.environment_at(store, run.recorded(store, revision))["framework"] == "torch")
-    if is_torch:
-        frameworks.builder("torch")
-    return is_torch
 
 
 @contextmanager

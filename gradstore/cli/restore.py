@@ -1,9 +1,9 @@
 import click
 
 from gradstore import files, recording
-from gradstore.cli.common import is_torch_run, open_store, progress_bar
+from gradstore.cli.common import open_store, progress_bar
 from gradstore.cli.get import save_and_tell
-from gradstore.tensorlogic.analysis.ranks import any_rank
+from gradstore.cli.recorded import is_torch_run
 
 
 @click.command("restore")
@@ -15,7 +15,7 @@ def command(revision: str, output: str, approximate: bool) -> None:
     files.kind_for(output)
     store = open_store()
     with progress_bar("Replaying") as progress:
-        if is_torch_run(store, any_rank(store, revision)):
+        if is_torch_run(store, revision):
             from gradstore.torch import weights_at
 
             weights = weights_at(store, revision, approximate=approximate, progress=progress)
