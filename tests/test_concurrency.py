@@ -235,6 +235,8 @@ cid = store.put(large, codec="raw")
 interrupt(lambda: store.get("run~2"), 2000, 1e-3)
 interrupt(lambda: store.get(cid), 500, 1e-3)
 interrupt(lambda: store.put(large, codec="raw"), 200, 4e-3)
+interrupt(store.gc, 300, 2e-3)
+interrupt(lambda: (store.compact(), store.info(cid)), 1000, 1e-3)
 from_another_thread(lambda: print(store.verify(deep=True).ok))
 from_another_thread(store.close)
 """
@@ -264,6 +266,7 @@ print(lost + interrupt(lambda: dagcbor.encode([[]] * 50), 500, 2e-4))
 def test_ctrl_c_is_never_taken_for_damage_and_leaves_no_lock_held(store):
     for n in range(3):
         store.put({str(key): np.arange(n + key) for key in range(9)}, ref="run")
+    store.close()
     assert python(INTERRUPTED + INTERRUPTED_STORE, store.path) == "True"
 
 

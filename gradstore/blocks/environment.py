@@ -85,7 +85,8 @@ class Environment:
 
     def alone(self, work: Callable[["Environment"], T]) -> T:
         """Run `work` with the files closed, while other threads, and processes that want to open them, wait."""
-        with no_fork(), self._in_use.seize():
+
+        def closed_work() -> T:
             self.close()
             try:
                 with locks.exclusive(self.folder) as is_locked:
@@ -95,6 +96,9 @@ class Environment:
                     return work(self)
             except (lmdb.Error, OSError) as error:
                 raise _translate(error, self.folder) from error
+
+        with no_fork():
+            return self._in_use.alone(closed_work)
 
     def free_dead_readers(self) -> None:
         """A reader that was killed keeps its pages from being used again."""
@@ -112,10 +116,12 @@ class Environment:
 
     def close(self) -> None:
         """Let go of the files until the next transaction."""
-        with self._in_use.seize():
-            environment, self._lmdb = self._lmdb, None
-            if environment is not None:
-                environment.close()
+        self._in_use.alone(self._disconnect)
+
+    def _disconnect(self) -> None:
+        environment, self._lmdb = self._lmdb, None
+        if environment is not None:
+            environment.close()
 
     def _open(self) -> lmdb.Environment:
         if self._lmdb is None:

@@ -4,7 +4,7 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 if POSIX := os.name == "posix":
@@ -14,15 +14,20 @@ if POSIX := os.name == "posix":
 @contextmanager
 def exclusive(path: Path) -> Iterator[bool]:
     """Wait for the lock on a file or folder. It gives False, and holds nothing, where there are no such locks."""
-    with ExitStack() as held:
-        is_locked = False
+    descriptor, is_locked = None, False
+    try:
         if POSIX:
             with suppress(OSError):
-                held.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+                fcntl.flock(descriptor := os.open(path, os.O_RDONLY), fcntl.LOCK_EX)
                 is_locked = True
         yield is_locked
+    finally:
+        try:
+            if is_locked and descriptor is not None:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
 
 
 def try_lock(descriptor: int) -> bool:

@@ -9,15 +9,17 @@ import logging  # noqa: F401  (its fork hook takes a lock that numba needs, and 
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from gradstore.runtime.mutex import Mutex
 
+T = TypeVar("T")
+
 
 class SharedLock:
-    """Many threads may hold it, again and again, in `with lock():`; or one alone, in `with lock.seize():`.
+    """Many threads may hold it, again and again, in `with lock():`; or one `alone`.
 
     Each thread holds a lock of its own, which unlike a count in Python survives a Ctrl-C at any moment.
     """
@@ -44,32 +46,42 @@ class SharedLock:
         self._thread.lock = Mutex()
         self._thread.lock.acquire()
 
-    def seize(self) -> ExitStack:
-        """Keep new holders out, and wait for the present ones to leave. Closing the result undoes that."""
-        with ExitStack() as held:
-            held.enter_context(self._gate)
-            held.callback(setattr, self, "_wanted", False)
+    def alone(self, work: Callable[[], T]) -> T:
+        """Run `work` once the present holders have left, while new ones wait."""
+        held: list[Mutex] = []
+        releases = map(Mutex.release, held)
+        try:
+            self.seize(held)
+            return work()
+        finally:
+            list(releases)
+
+    def seize(self, held: list[Mutex]) -> None:
+        """Adds what it takes to `held`. No signal is looked for within a built-in loop, so that list is never wrong."""
+        held.extend(filter(Mutex.acquire, [self._gate]))
+        try:
             self._wanted = True
-            for lock in list(self._all):
-                held.enter_context(lock)
-            return held.pop_all()
+            held.extend(filter(Mutex.acquire, list(self._all)))
+        finally:
+            self._wanted = False
 
 
 no_fork = SharedLock()
 before_fork: list[Callable[[], None]] = []
 """Called just before a fork, when no operation is in flight."""
 
-_during_fork = ExitStack()
+_during_fork: list[Mutex] = []
 
 
 def _prepare() -> None:
-    _during_fork.enter_context(no_fork.seize())
+    no_fork.seize(_during_fork)
     for callback in before_fork:
         callback()
 
 
 def _resume() -> None:
-    _during_fork.pop_all().close()  # emptied first, since the next fork may begin as soon as the gate opens
+    held, _during_fork[:] = _during_fork[:], []  # emptied first, since the next fork may begin once the gate opens
+    list(map(Mutex.release, held))
 
 
 if hasattr(os, "register_at_fork"):
