@@ -3,7 +3,7 @@
 BLAS starts threads of its own, which fight with the workers that call it, and it can be told not to only for the
 whole process. This reaches most of one core's peak, by keeping a block of the result in vector registers.
 
-It takes float32, float64, or the int32 that `paired` makes, which are twice as fast as float32.
+It takes float32, float64, or the int32 that `paired` makes, of which a vector holds twice as many numbers.
 """
 
 from typing import Any
