@@ -179,7 +179,7 @@ class _Auditor:
         if not beyond:
             self.exact &= not distances
             return
-        changes, worst = run.machine_changes(self._follower.environment, self._rules), max(distances.values())
+        changes, worst = self._follower.excuses(in_backward=kind == "gradient"), max(distances.values())
         cause = cause.format(beyond[0])
         if changes and not tolerance and worst <= ROUNDING:
             kind, cause = "environment", f"{cause}, by so little that a tolerance of {ROUNDING} would cover it"

@@ -1,6 +1,6 @@
 """Copy a live value, so that training may go on while it is written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +10,9 @@ from gradstore.codecs import tiles
 from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.history.payload import Entry
 from gradstore.history.summary import Summary
+from gradstore.recording.measures import Measure, Measured
 from gradstore.runtime.forks import no_fork
+from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.memory import Allocator
 from gradstore.runtime.pool import default_threads
 from gradstore.runtime.workers import LARGE_BYTES, Job, run
@@ -19,7 +21,7 @@ from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.kept import Kept, KeptArray
 from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values.dtypes import Array, Spec
-from gradstore.values.forms import Source
+from gradstore.values.forms import Form, Source
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 from gradstore.values.words import digest, from_words
@@ -75,22 +77,56 @@ def capture(value: Any, what: str, how: How = "copy", spread: Spread = on_spare_
         return Captured(schema.build(leaves), nbytes)
 
 
-def fingerprint_of(tensor: Any, what: str) -> Any:
-    """A leaf for `put` that holds no values, wherever the tensor lies. A sparse one counts as dense."""
+def fingerprints(leaves: Mapping[str, Any], what: str, measure: Measure, spread: Spread = on_spare_cores) -> Captured:
+    """Like `capture` with "fingerprint", but a device measures its own tensors. Reading the value waits for it."""
+    on_device = measure(leaves, True)
+    rest, nbytes = capture(
+        {name: each for name, each in leaves.items() if name not in on_device}, what, "fingerprint", spread
+    )
+    return Captured(PendingMapping(leaves, lambda: rest | device_fingerprints(on_device)), nbytes)
+
+
+def device_fingerprints(measured: Mapping[str, Measured]) -> dict[str, Kept]:
+    return {
+        name: _fingerprint(Form("dense", *each.spec), Summary(each.digest, *each.statistics))
+        for name, each in measured.items()
+        if each.statistics
+    }
+
+
+def fingerprint_of(tensor: Any, what: str, measure: Measure) -> Callable[[], Kept]:
+    """Gives a leaf for `put` that holds no values, wherever the tensor lies. A sparse one counts as dense."""
+    if on_device := measure({"": tensor}, True):
+        return lambda: device_fingerprints(on_device)[""]
     with no_fork():
         [source] = flatten(tensor, what).tensors
         if source.form.layout != "dense":
             [source] = flatten(dense_array(source)).tensors
-        leaves: dict[str, Any] = {}
+        leaves: dict[str, Kept] = {}
         _describe(source, "", leaves)
-        return leaves[""]
+        return lambda: leaves[""]
+
+
+class PendingNumber:
+    """A tensor of one element, as it is now, for a step's meta. Only `item` waits for the tensor's device."""
+
+    shape = ()
+
+    def __init__(self, tensor: Any) -> None:
+        self._copy = capture(tensor, "a logged value").value
+
+    def item(self) -> Any:
+        return dense_array(self._copy).item()
 
 
 def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:
     [array], [spec] = source.load(), source.form.arrays
     matrix = tiles.as_matrix(array, spec)
-    summary = Summary(digest(matrix, spec), *measure_all(matrix, spec)[:5])
-    leaves[name] = Kept(source.form, list, arrays=(KeptArray(summary, Entry(Fingerprint.id)),))
+    leaves[name] = _fingerprint(source.form, Summary(digest(matrix, spec), *measure_all(matrix, spec)[:5]))
+
+
+def _fingerprint(form: Form, summary: Summary) -> Kept:
+    return Kept(form, list, arrays=(KeptArray(summary, Entry(Fingerprint.id)),))
 
 
 def _copy(source: Source, matrices: list[Array]) -> None:

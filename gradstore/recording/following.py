@@ -62,7 +62,12 @@ class Follower:
 
     def deviations(self) -> dict[str, float]:
         """The weights and buffers that are not as recorded, and how far their samples are."""
-        return deviations(self.state, self._marks())
+        return deviations(self.state, self._marks(), self._rules)
+
+    def excuses(self, in_backward: bool = False) -> list[str]:
+        """All that could explain a slight deviation, other than a forgery."""
+        environment, rules = self.environment, self._rules
+        return run.machine_changes(environment, rules) or rules.nondeterminism(environment, in_backward)
 
     def _marks(self) -> dict[str, dict[str, Mark]]:
         return read_marks(self._store, self.version)
@@ -74,10 +79,11 @@ def read_marks(store: Store, version: Version) -> dict[str, dict[str, Mark]]:
         return {part: unpack_marks(stored[part]) for part in ("weights", "buffers")}
 
 
-def deviations(state: run.State, recorded: dict[str, dict[str, Mark]]) -> dict[str, float]:
+def deviations(state: run.State, recorded: dict[str, dict[str, Mark]], rules: Rules) -> dict[str, float]:
     found = {}
     for part, marks in recorded.items():
-        for name, mark in take_marks({name: each for name, each in state[part].items() if name in marks}).items():
+        marked = {name: each for name, each in state[part].items() if name in marks}
+        for name, mark in take_marks(marked, rules.measure).items():
             if mark.digest != marks[name].digest:
                 found[name] = mark.distance(marks[name])
         found |= {name: float("inf") for name in marks if name not in state[part]}

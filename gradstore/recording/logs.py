@@ -5,6 +5,7 @@ from typing import Any
 
 from gradstore.errors import InvalidInputError
 from gradstore.history.meta import decode_meta, encode_meta
+from gradstore.recording.capture import PendingNumber
 
 
 class Logs:
@@ -19,7 +20,10 @@ class Logs:
         """Without a `step`, a value goes to the coming step if that is near, or if its key has always come ahead."""
         if step not in (None, last_step, last_step + 1) or (step == last_step and self._last is None):
             raise InvalidInputError(f"step {step} takes no logs now: the last step is {last_step}")
-        for key, value in decode_meta(encode_meta(values)).items():
+        copies = decode_meta(
+            encode_meta({key: each for key, each in values.items() if type(each) is not PendingNumber})
+        )
+        for key, value in {**values, **copies}.items():
             is_ahead = (is_update_near or key in (self._always_ahead or ())) if step is None else step > last_step
             (self._coming if is_ahead or self._last is None else self._last)[key] = value
 

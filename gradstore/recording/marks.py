@@ -13,8 +13,10 @@ from xxhash import xxh3_128_intdigest as _checksum_of
 from gradstore.codecs.lossless.probes import positions
 from gradstore.ipld import dagcbor
 from gradstore.recording.capture import Spread, on_spare_cores
+from gradstore.recording.measures import SAMPLES, Measure, Measured, measure_nothing
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
+from gradstore.runtime.lazy import PendingMapping
 from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.recorded import split_marks
 from gradstore.values import frameworks, words
@@ -25,15 +27,13 @@ from gradstore.values.tree import flatten
 
 T = TypeVar("T")
 
-SAMPLES = 8
-
 
 class Mark(NamedTuple):
     digest: bytes
     samples: bytes = b""
     """Little-endian float32."""
-    checksum: int = 0
-    """Not stored. It is five times as fast as the digest, and good enough to notice a change by accident."""
+    checksum: int | None = None
+    """Not stored, and taken only on the host. It is five times as fast as the digest, and notices an accident."""
 
     def distance(self, other: "Mark") -> float:
         """0 for equal content; otherwise how far apart the samples are, which may be 0 too."""
@@ -53,14 +53,24 @@ def unpack_marks(data: bytes) -> dict[str, Mark]:
     return {name: Mark(*mark) for name, mark in split_marks(data).items()}
 
 
-def take_marks(leaves: Mapping[str, Any], spread: Spread = on_spare_cores) -> dict[str, Mark]:
-    return _for_each(leaves, _mark, lambda leaf: Mark(digest := value_digest(leaf), b"", _checksum_of(digest)), spread)
+def take_marks(leaves: Mapping[str, Any], measure: Measure, spread: Spread = on_spare_cores) -> Mapping[str, Mark]:
+    """Where a device takes some of the marks, the first look at a value waits for it."""
+    on_device = measure(leaves, False)
+    rest = {name: leaf for name, leaf in leaves.items() if name not in on_device}
+    on_host = _for_each(rest, _mark, lambda leaf: Mark(digest := value_digest(leaf), b"", _checksum_of(digest)), spread)
+    return PendingMapping(leaves, lambda: on_host | {name: _device_mark(each) for name, each in on_device.items()})
 
 
-def changed_since(marks: Mapping[str, Mark], leaves: Mapping[str, Any], spread: Spread) -> dict[str, Any]:
+def changed_on_host(marks: Mapping[str, Mark], leaves: Mapping[str, Any], spread: Spread) -> dict[str, Any]:
     """The leaves that `marks`, which `take_marks` gave, lack or no longer fit."""
     checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)), spread)
-    return {name: leaf for name, leaf in leaves.items() if name not in marks or marks[name].checksum != checksums[name]}
+
+    def has_changed(name: str, mark: Mark) -> bool:
+        if mark.checksum is None:  # the leaf has been moved off its device since
+            return take_marks({name: leaves[name]}, measure_nothing)[name].digest != mark.digest
+        return mark.checksum != checksums[name]
+
+    return {name: leaf for name, leaf in leaves.items() if name not in marks or has_changed(name, marks[name])}
 
 
 def _for_each(
@@ -88,11 +98,25 @@ def _checksum(flat: Array, spec: Spec) -> int:
 
 
 def _mark(flat: Array, spec: Spec) -> Mark:
-    samples = b""
-    if spec.dtype.is_float and spec.dtype.itemsize == spec.dtype.word_size:
-        chosen = flat[positions(len(flat), SAMPLES)].view(spec.dtype.numpy)
-        samples = (chosen.clip(-3e38, 3e38) if chosen.itemsize > 4 else chosen).astype("<f4").tobytes()
-    return Mark(words.digest(flat, spec), samples, _checksum(flat, spec))
+    return Mark(words.digest(flat, spec), _as_float32(sampled(flat, spec), spec), _checksum(flat, spec))
+
+
+def _device_mark(measured: Measured) -> Mark:
+    return Mark(measured.digest, _as_float32(measured.samples, measured.spec))
+
+
+def sampled(contiguous_words: Array, spec: Spec) -> bytes:
+    """The bytes of the elements that a mark keeps."""
+    elements = contiguous_words.reshape(-1, spec.dtype.itemsize // spec.dtype.word_size)
+    return elements[positions(len(elements), SAMPLES)].tobytes()
+
+
+def _as_float32(samples: bytes, spec: Spec) -> bytes:
+    """Nothing, unless the samples are real floats."""
+    if not spec.dtype.is_float or spec.dtype.itemsize != spec.dtype.word_size:
+        return b""
+    values = np.frombuffer(samples, spec.dtype.numpy)
+    return (values.clip(-3e38, 3e38) if values.itemsize > 4 else values).astype("<f4").tobytes()
 
 
 def value_digest(value: Any) -> bytes:

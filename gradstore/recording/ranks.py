@@ -92,7 +92,7 @@ def rebuild_own(
     marks = read_marks(store, version)
     buffers = _buffers(store, version, rules)
     state = restored.state | {"buffers": {name: each for name, each in buffers.items() if name in marks["buffers"]}}
-    if (wrong := list(deviations(state, marks))) and not approximate:
+    if (wrong := list(deviations(state, marks, rules))) and not approximate:
         raise InvalidInputError(
             f"{label(revision)} had another {wrong[0]!r} than {first}@{version.step}, and keeps no weights of its "
             f"own; `blame` tells when they parted, and {_AS_RANK_0}"

@@ -3,7 +3,7 @@
 import atexit
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -12,7 +12,7 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.refs import check_name
 from gradstore.history.version import Version
 from gradstore.recording import extras, run
-from gradstore.recording.capture import Captured, How, capture, on_spare_cores
+from gradstore.recording.capture import Captured, How, capture, fingerprints, on_spare_cores
 from gradstore.recording.changes import Changes
 from gradstore.recording.following import read_marks
 from gradstore.recording.logs import Logs
@@ -23,7 +23,7 @@ from gradstore.recording.writer import Queue, Step, Writer
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
 from gradstore.tensorlogic.ahead import HeadStart
-from gradstore.tensorlogic.recorded import RANK, SKIPPED, Rank
+from gradstore.tensorlogic.recorded import RANK, Rank
 from gradstore.values.names import patterns_of, select
 
 
@@ -44,7 +44,7 @@ class Recorder:
         self._is_replica = bool(rank and rank.is_replica)
         self._options, self._rules, self._extras = options, rules, extras.named_extras(options.extra)
         chosen = None if options.names is None else select(patterns_of(options.names), state["weights"], "the model")
-        self._changes = Changes(chosen)
+        self._changes = Changes(chosen, rules.measure)
         self._side_codec = "fingerprint" if options.is_partial else "lossless"  # for what only a replay would need
         self._queue = Queue(options.queue_bytes)
         self._writer = Writer(store, ref, self.ref.removeprefix(ref), options.codec, options.window)
@@ -145,26 +145,29 @@ class Recorder:
                 f"no parameter has a gradient at step {number}; did zero_grad() come before step()?", stacklevel=5
             )
         is_recorded = self._is_recorded(number)
-        edits = self._changes.edits(state, self._spread) if is_recorded or self._is_snapshot() else {}
+        # To keep an edited weight's values, training must wait until its device has said which were edited.
+        keeps_edits = is_recorded and not self._options.is_partial and not self._is_replica
+        edits = self._changes.edits(state, self._spread) if keeps_edits or self._is_snapshot() else {}
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
-            copied = capture(self._kept(gradients), "the gradients", self._how_to_capture(), self._spread)
+            copied = self._capture_gradients(self._kept(gradients))
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
-            if edits := self._changes.only_chosen(edits):
-                codec = "fingerprint" if self._is_replica else self._side_codec
-                self._current.attach(run.EDITS, capture(edits, "the weights"), codec=codec, chained=True)
+            if not keeps_edits:
+                self._current.finishers.append(
+                    partial(_attach_edits, self._changes.fingerprint_edits(state, self._spread))
+                )
+            elif edits:
+                self._current.attach(run.EDITS, capture(edits, "the weights"), chained=True)
 
-    def _end(
-        self, state: State, skipped: bool = False, closure: list[Any] | None = None, is_break: bool = False
-    ) -> None:
+    def _end(self, state: State, closure: list[Any] | None = None, is_break: bool = False) -> None:
         """`closure` is what further calls of a closure gave, already captured."""
         self.step += 1
         step, meta = self._current, self._logs.open_step()  # for a step that `every=` leaves out, logs are dropped
         self._current, is_break, self._has_gap = None, is_break or self._has_gap, True
         if step:
-            meta |= step.meta | ({SKIPPED: True} if skipped else {})
+            meta |= step.meta
             step.meta = meta
             whole = self._options.names is None and not self._is_replica
             settings = {"given": self._settings, "whole": whole, "closure": closure or []}
@@ -180,10 +183,10 @@ class Recorder:
 
     def _describe(self, step: Step, state: State, snapshot: bool) -> None:
         """Attach what there is to say of the state after the step."""
-        marks, changed = self._changes.note(state, snapshot, self._spread)
+        marks, changed_buffers = self._changes.note(state, snapshot, self._spread)
         step.attach(run.MARKS, Captured(marks, 0), chained=True)
-        if changed and not self._options.is_partial:
-            step.attach(run.BUFFERS, capture(changed, "the buffers"))
+        if not self._options.is_partial and state["buffers"] and (changed := changed_buffers()):
+            step.attach(run.BUFFERS, capture({name: state["buffers"][name] for name in changed}, "the buffers"))
         environment = {"framework": self._rules.framework, "machine": self._rules.machine(), **self._environment()}
         if snapshot or environment != self._last_environment:
             step.attach(run.ENVIRONMENT, capture(environment, "the environment"))
@@ -220,11 +223,12 @@ class Recorder:
         states = {f"extra:{name}": capture(each.state_dict(), f"the extra {name!r}") for name, each in chosen.items()}
         return states if late else states | {"random": capture(self._random_state(), "the generators' state")}
 
-    def _how_to_capture(self) -> How:
+    def _capture_gradients(self, gradients: Mapping[str, Any]) -> Captured:
         if self._options.codec == "fingerprint":
-            return "fingerprint"
+            return fingerprints(gradients, "the gradients", self._rules.measure, self._spread)
         is_plain = self._options.codec == "lossless" and not self._options.window
-        return self._head_start if is_plain and self._has_no_spare_core() else "copy"
+        how: How = self._head_start if is_plain and self._has_no_spare_core() else "copy"
+        return capture(gradients, "the gradients", how, self._spread)
 
     def _kept(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
         return {} if self._is_replica else self._changes.only_chosen(gradients)
@@ -268,3 +272,8 @@ class Recorder:
 
     def _detach(self) -> None:
         pass
+
+
+def _attach_edits(find_edits: Callable[[], dict[str, Any]], step: Step) -> None:
+    if edits := find_edits():
+        step.attach(run.EDITS, Captured(edits, 0), codec="fingerprint", chained=True)

@@ -48,9 +48,9 @@ def rebuild(
             ) from None
     wrong = follower.deviations()
     if wrong and not approximate:
-        raise _mismatch(where, next(iter(wrong)), snapshot, run.machine_changes(follower.environment, rules))
+        raise _mismatch(where, next(iter(wrong)), snapshot, follower.excuses())
     exact = not wrong and follower.version == target
-    return Restored(target.step, exact, follower.version.step - snapshot.step, follower.state)
+    return Restored(target.step, exact, follower.version.step - snapshot.step, rules.finish_replay(follower.state))
 
 
 def _mismatch(where: str, name: str, snapshot: Version, changes: list[str]) -> Exception:

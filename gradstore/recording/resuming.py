@@ -2,9 +2,8 @@
 
 import operator
 import warnings
-from contextlib import suppress
 
-from gradstore.errors import ConflictError, InvalidInputError, NoPayloadError
+from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError
 from gradstore.history.version import Version
 from gradstore.recording import run
 from gradstore.recording.following import deviations, read_marks
@@ -25,7 +24,7 @@ def starting_point(
     if name in store.refs if rank and rank.sharded else has_shards(store, name):
         raise ConflictError(f"{name!r} would name both a sharded run and a ref; record under another name")
     if rank and rank.is_replica and step is None:
-        step, rewind = _replica_step(store, name, ref, state), True
+        step, rewind = _replica_step(store, name, ref, state, rules), True
     head = _resume_point(store, name, state, rules, step, rewind, rank) if ref in store.refs else None
     return head, operator.index(step) if step is not None else head.step if head else 0
 
@@ -68,30 +67,32 @@ def _resume_point(
     return point
 
 
-def _replica_step(store: Store, first: str, own: str, state: State) -> int | None:
+def _replica_step(store: Store, first: str, own: str, state: State, rules: Rules) -> int | None:
     """The step of rank 0's ref, `first`, if a replica goes on from there. After a crash its own may end elsewhere."""
     if first not in store.refs:
         return None
     head = run.recorded(store, first)
-    return head.step if own not in store.refs or not _wrong_tensors(store, head, state, ["weights"]) else None
+    return head.step if own not in store.refs or not _wrong_tensors(store, head, state, rules, ["weights"]) else None
 
 
 def _first_difference(store: Store, version: Version, state: State, rules: Rules, rank: Rank | None) -> str | None:
     # DDP gives every rank the buffers of rank 0, and a distributed checkpoint those of any one rank.
-    if wrong := _wrong_tensors(store, version, state, ["weights"] if rank else ["weights", "buffers"]):
+    if wrong := _wrong_tensors(store, version, state, rules, ["weights"] if rank else ["weights", "buffers"]):
         return repr(wrong[0])
     if rank and rank.is_replica:
         return None
-    with suppress(NoPayloadError, InvalidInputError):  # where it cannot be replayed, the weights have to do
-        if found := differences(state["optimizer"], rebuild(store, version, rules).state["optimizer"]):
-            return f"the optimizer's {next(iter(found))!r}"
-    return None
+    try:
+        replayed = rebuild(store, version, rules).state["optimizer"]
+    except (NoPayloadError, InvalidInputError, LimitError):  # if replay is impossible, only the weights are compared
+        return None
+    found = differences(state["optimizer"], replayed)
+    return f"the optimizer's {next(iter(found))!r}" if found else None
 
 
-def _wrong_tensors(store: Store, version: Version, state: State, parts: list[str]) -> list[str]:
+def _wrong_tensors(store: Store, version: Version, state: State, rules: Rules, parts: list[str]) -> list[str]:
     marks = {part: each for part, each in read_marks(store, version).items() if part in parts}
-    wrong = deviations(state, marks)
+    wrong = deviations(state, marks, rules)
     if wrong and run.RESUME in version.attachments:  # the loop may have changed them after that update
-        marks["weights"] |= take_marks(store.get(version, attachment=run.RESUME)["edits"])
-        wrong = deviations(state, marks)
+        marks["weights"] |= take_marks(store.get(version, attachment=run.RESUME)["edits"], rules.measure)
+        wrong = deviations(state, marks, rules)
     return list(wrong)

@@ -11,6 +11,7 @@ import numpy as np
 from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
+from gradstore.recording.measures import Measure, measure_nothing
 from gradstore.store import Store
 from gradstore.tensorlogic import recorded as layout
 from gradstore.tensorlogic.context import context_of
@@ -27,6 +28,7 @@ class Rules:
     """What a framework adds. These are the rules of a plain NumPy loop."""
 
     framework: Framework = "numpy"
+    measure: Measure = staticmethod(measure_nothing)
 
     def __init__(self, update: Update | None) -> None:
         self._update = update
@@ -46,6 +48,14 @@ class Rules:
     def applying(self, environment: Mapping[str, Any]) -> AbstractContextManager[object]:
         """Set what can be set of `environment`, for the length of a `with` block."""
         return nullcontext()
+
+    def nondeterminism(self, environment: Mapping[str, Any], in_backward: bool) -> list[str]:
+        """Why the last replayed update, or a recomputed backward pass, may give other bits on the very same machine."""
+        return []
+
+    def finish_replay(self, state: State) -> State:
+        """`state` in the host's memory. Whatever the replay held on a device is freed."""
+        return state
 
 
 def whole_state(state: Mapping[str, Any]) -> State:

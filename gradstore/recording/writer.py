@@ -27,6 +27,8 @@ class Step:
     attachments: dict[str, Attachment] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
     nbytes: int = 0
+    finishers: list[Callable[["Step"], None]] = field(default_factory=list)
+    """They add what a device has yet to report. The writer calls them, so that training need not wait."""
 
     def attach(self, name: str, captured: Captured, **options: Any) -> None:
         self.attachments[name] = Attachment(captured.value, **options)
@@ -113,6 +115,8 @@ class Writer:
         if step.number == self._last_number:  # sent again, since a Ctrl-C hid that it had been taken
             return
         self._last_number = step.number
+        while step.finishers:
+            step.finishers.pop(0)(step)
         if has_snapshot := SNAPSHOT in step.attachments:
             step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self.snapshot)
         parent = self.head

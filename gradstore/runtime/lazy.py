@@ -1,6 +1,6 @@
 """Values that are worked out on first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from gradstore.runtime.mutex import Mutex
@@ -37,3 +37,26 @@ class lazy(Generic[T]):  # noqa: N801
             return self  # type: ignore[return-value]
         value = instance.__dict__[self._compute.__name__] = self._compute(instance)
         return value
+
+
+class PendingMapping(Mapping[str, T]):
+    """A mapping whose keys are known now. The first look at a value calls `compute`, which may wait for a device."""
+
+    def __init__(self, keys: Iterable[str], compute: Callable[[], Mapping[str, T]]) -> None:
+        self._keys, self._compute = dict.fromkeys(keys), compute
+
+    @lazy
+    def _values(self) -> Mapping[str, T]:
+        return self._compute()
+
+    def __getitem__(self, key: str) -> T:
+        return self._values[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)

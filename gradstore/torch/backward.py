@@ -1,12 +1,16 @@
 """Measure each gradient as the backward pass finishes it: before clipping, unscaling or a skipped step hides it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
+from gradstore.recording.capture import capture
+from gradstore.tensorlogic.arrays import dense_array
+
 
 class BackwardNorms:
-    """Holds the measures on their device until `take`, so that a hook never waits for a GPU."""
+    """Holds the measures on their device until `take`. The training thread never waits for them."""
 
     def __init__(self) -> None:
         self._measures: dict[str, torch.Tensor] = {}
@@ -24,10 +28,16 @@ class BackwardNorms:
             self._measures.pop(name, None)
             self._measures[name] = torch.stack(measures)
 
-    def take(self, loss_scale: float) -> dict[str, float]:
-        """The norms of the unscaled gradients since the last call, in the order in which they came."""
+    def take(self) -> Callable[[float], dict[str, float]] | None:
+        """A function from the loss scale to the unscaled norms since the last call, in order; None without any."""
         measures, self._measures = self._measures, {}
-        return {name: _norm(*each.tolist()) / loss_scale for name, each in measures.items()}
+        if not measures:
+            return None
+        names, device = list(measures), next(iter(measures.values())).device
+        table = capture(torch.stack([each.to(device) for each in measures.values()]), "the backward norms").value
+        return lambda scale: {
+            name: _norm(*row) / scale for name, row in zip(names, dense_array(table).tolist(), strict=True)
+        }
 
 
 def _norm(norm: float, least: float, most: float) -> float:

@@ -1,4 +1,4 @@
-"""Watch one object's calls of a method, where PyTorch has no hook."""
+"""Watch the calls of a method, on one object or on a whole class, where PyTorch has no hook."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +22,10 @@ class _Method:
         for watcher in self.watchers:
             method = partial(watcher, method)
         return method(*arguments, **options)
+
+    def __get__(self, instance: object, _kind: object = None) -> Any:
+        """On a class, it binds the instance as a function would."""
+        return self if instance is None else partial(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the owner is not watched."""

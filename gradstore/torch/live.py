@@ -14,6 +14,7 @@ from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.recording.run import State
 from gradstore.tensorlogic.recorded import Shard
 from gradstore.torch import shards
+from gradstore.torch.device.placement import GroupPlacement
 from gradstore.values.tree import flatten
 
 LOOSE = "optimizer:"  # begins the name of a parameter that the optimizer has and the model does not
@@ -74,6 +75,14 @@ class Live:
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return self.optimizer.param_groups if self.optimizer else []
+
+    def devices(self) -> dict[str, torch.device]:
+        """By weight."""
+        return {name: shards.local(each).device for name, each in self.weights.items()}
+
+    def trained_devices(self) -> set[torch.device]:
+        """Those of the optimizer's parameters."""
+        return {shards.local(each).device for group in self._groups for each in group["params"]}
 
     def moments(self) -> dict[str, Any]:
         """The optimizer's own state, by weight."""
@@ -148,7 +157,11 @@ class Live:
         self.model.load_state_dict(entries)
 
     def load_optimizer(
-        self, moments: Mapping[str, Any], groups: list[dict[str, Any]], sharded_state: Collection[str]
+        self,
+        moments: Mapping[str, Any],
+        groups: list[dict[str, Any]],
+        environment: Mapping[str, Any],
+        sharded_state: Collection[str],
     ) -> None:
         """Not by `load_state_dict`, which casts the state to each parameter's dtype."""
         if not self.optimizer:
@@ -158,12 +171,13 @@ class Live:
         self.optimizer.state.clear()
         for weight in self.weights.values():  # or the next step would add to the gradients of other weights
             weight.grad = None
-        for group, recorded in zip(self._groups, groups, strict=True):
+        for number, (group, recorded) in enumerate(zip(self._groups, groups, strict=True)):
+            placement = GroupPlacement.recorded(environment, number, recorded)
             group["params"][:] = [self.weights[name] for name in members(recorded)]
-            group.update({key: value for key, value in recorded.items() if key != "params"})
+            group.update(placement.settings(recorded, group["params"]))
             for name in set(members(recorded)) & set(moments):
                 weight = self.weights[name]
-                state = self.optimizer.state[weight] = placed_state(moments[name], shards.local(weight), group)
+                state = self.optimizer.state[weight] = placement.state(moments[name], shards.local(weight))
                 for key in sharded_state:
                     if key in state:
                         state[key] = shards.spread_like(state[key], weight)
@@ -223,19 +237,3 @@ def _python_numbers(value: Any, kind: Any) -> Any:
             stacklevel=1,
         )
     return value.item() if math.prod(value.shape) == 1 else value.tolist()
-
-
-def placed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """On the device of `like` and, if it has its shape, with its strides: kernels round by the order in memory."""
-    if tensor.is_sparse or tensor.shape != like.shape or tensor.stride() == like.stride():
-        return tensor.to(like.device)
-    return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
-
-
-def placed_state(state: Any, weight: torch.Tensor, group: Mapping[str, Any]) -> Any:
-    if isinstance(state, dict):
-        on_host = () if group.get("fused") or group.get("capturable") else ("step",)
-        return {key: each if key in on_host else placed_state(each, weight, group) for key, each in state.items()}
-    if isinstance(state, list):
-        return [placed_state(each, weight, group) for each in state]
-    return placed(state, weight) if isinstance(state, torch.Tensor) else state

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradstore.recording.capture import fingerprint_of
 from gradstore.torch import shards
+from gradstore.torch.device.measuring import measure
 from gradstore.torch.live import Live
 
 
@@ -20,12 +21,12 @@ class LocalGradients:
 
     def __init__(self, is_wanted: Callable[[str], bool]) -> None:
         self._is_wanted = is_wanted
-        self._passes: list[dict[str, Any]] = []
+        self._passes: list[dict[str, Callable[[], Any]]] = []
         self._counts = Counter[str]()
         self._hooks: dict[str, tuple[torch.Tensor, RemovableHandle]] = {}
 
-    def take(self) -> list[dict[str, Any]]:
-        """For each pass since the last call, its fingerprints in the order in which they came."""
+    def take(self) -> list[dict[str, Callable[[], Any]]]:
+        """For each pass since the last call, functions that give its fingerprints, in the order in which they came."""
         passes, self._passes, self._counts = self._passes, [], Counter()
         return passes
 
@@ -65,5 +66,7 @@ class LocalGradients:
         if gradient is not None and self._is_wanted(name):
             if self._counts[name] == len(self._passes):
                 self._passes.append({})
-            self._passes[self._counts[name]][name] = fingerprint_of(shards.local(gradient), f"the gradient of {name!r}")
+            self._passes[self._counts[name]][name] = fingerprint_of(
+                shards.local(gradient), f"the gradient of {name!r}", measure
+            )
             self._counts[name] += 1

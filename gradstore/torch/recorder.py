@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,21 +16,25 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradstore.errors import InvalidInputError
-from gradstore.recording.capture import Captured, capture
+from gradstore.recording.capture import Captured, PendingNumber, capture
+from gradstore.recording.marks import take_marks
 from gradstore.recording.options import Options, keywords
 from gradstore.recording.recorder import Recorder
+from gradstore.recording.writer import Step
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
-from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, Rank, pack_backward
+from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, SKIPPED, Rank, pack_backward
 from gradstore.torch import openmp, shards
 from gradstore.torch.backward import BackwardNorms
+from gradstore.torch.device import generators, graphs, limits, placement, switches
 from gradstore.torch.hooks import around_update
 from gradstore.torch.intercepting import intercepting
 from gradstore.torch.live import Live, inner_optimizer, plain_defaults
 from gradstore.torch.local import LocalGradients
 from gradstore.torch.ranks import Ranks, check_ranks, team_of, warn_if_one_of_several
-from gradstore.torch.rules import TorchRules, class_name, layout_of
+from gradstore.torch.rules import TorchRules, class_name
 from gradstore.torch.watch import StateWatch
+from gradstore.values.pytorch import dense_spec
 
 _Loss = torch.Tensor | np.ndarray | np.number | float | int
 
@@ -81,10 +86,16 @@ class TorchRecorder(Recorder):
         self._nested = 0
         self._moments, self._is_break = StateWatch(self._live.moments()), False
         self._calls: list[dict[str, Any]] = []
-        self._has_begun = self._saw_backward = self._overflowed = False
+        self._has_begun = self._saw_backward = False
+        self._found_inf: PendingNumber | None = None
+        self._defaults: tuple[list[Any], dict[str, Any]] = [], {}
+        self._warned: set[str] = set()
         self._scaler, self._backward = scaler, BackwardNorms() if options.backward else None
         self._local = LocalGradients(self._is_measured) if options.rank_fingerprints else None
-        super().__init__(store, ref, self._live.state(), TorchRules(optimizer), options, team and team.rank(ref))
+        self._is_replayable = not options.is_partial
+        rules = TorchRules(optimizer, self._live.devices())
+        rules.devices = self._live.trained_devices()
+        super().__init__(store, ref, self._live.state(), rules, options, team and team.rank(ref))
 
         self._hooks = hooks = ExitStack()
         hooks.enter_context(around_update(optimizer, self._before_step, self._after_step))
@@ -94,6 +105,44 @@ class TorchRecorder(Recorder):
         self._hook_weights()
         if scaler is not None:
             hooks.enter_context(intercepting(scaler, "step", self._scaler_step))
+        if torch.cuda.is_available():
+            # While a graph is captured, CUDA forbids all threads to wait for the device, as the writer does.
+            hooks.enter_context(graphs.watching(self._queue.flush, self._trained_digests, self._after_graph_step))
+
+    def log(self, step: int | None = None, **values: Any) -> None:
+        """Add to a step's meta: the coming step's once its backward pass has run, and otherwise the last one's.
+
+        A value may be a tensor on the GPU. Unlike `loss.item()`, that does not make training wait.
+        """
+        if graphs.is_capturing():
+            return self._warn_once("recorder.log() does nothing inside a CUDA graph; call it after each replay")
+        return super().log(step, **{key: _without_waiting(each) for key, each in values.items()})
+
+    def end_step(self) -> None:
+        """Say that the loop's iteration ends here, so that the next starts from the extras and generators of now."""
+        if not graphs.is_capturing():
+            super().end_step()
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=1)
+
+    def _trained_digests(self) -> list[bytes] | None:
+        """Of the weights and the optimizer's state. None inside a step, whose graph is `torch.compile`'s."""
+        if self._outermost:
+            return None
+        state = self._live.state()
+        tensors = [
+            *state["weights"].values(),
+            *(each for own in state["optimizer"].values() if isinstance(own, dict) for each in own.values()),
+        ]
+        on_gpu = {str(at): each for at, each in enumerate(tensors) if getattr(each, "is_cuda", False)}
+        return [mark.digest for mark in take_marks(on_gpu, self._rules.measure).values()]
+
+    def _after_graph_step(self) -> None:
+        self._is_break = True
+        self._warn_once(graphs.STEP_IN_GRAPH)
 
     def skip(self) -> None:
         """Count a step at which the trainer left the optimizer out."""
@@ -103,7 +152,7 @@ class TorchRecorder(Recorder):
     def _scaler_step(self, step: Callable[..., Any], optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
         """On an overflow a GradScaler never calls the optimizer."""
         before, result = self.step, step(optimizer, *arguments, **options)
-        if self.step == before and inner_optimizer(optimizer) is self._optimizer:
+        if self.step == before and inner_optimizer(optimizer) is self._optimizer and not graphs.is_capturing():
             self.skip()
         return result
 
@@ -117,6 +166,9 @@ class TorchRecorder(Recorder):
                     self._local.hook(name, weight)
 
     def _is_measured(self, name: str) -> bool:
+        if graphs.is_capturing():
+            self._warn_once("backward= and rank_fingerprints= cannot see a backward pass inside a CUDA graph")
+            return False
         return self._changes.is_chosen(name) and self._is_recorded(self.step + 1)
 
     def _note_backward(self, name: str, weight: torch.Tensor) -> None:
@@ -125,6 +177,8 @@ class TorchRecorder(Recorder):
             self._backward.note(name, shards.local(weight.grad))
 
     def _before_step(self, _optimizer: Optimizer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if graphs.is_capturing():
+            return self._after_graph_step()
         # A subclass's `super().step()` fires the hooks again. A count alone would go wrong after an exception.
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         if self._outermost in frames:
@@ -167,7 +221,7 @@ class TorchRecorder(Recorder):
             self._outermost = None
             if not self._has_begun:  # it never called its closure
                 self._begin_now(called=False, is_under_way=True)
-            self._end_now(self._overflowed)
+            self._end_now(skipped=False)
 
     def _begin_now(self, called: bool, is_under_way: bool = False) -> None:
         """A step that `is_under_way` may itself have begun a state, as LBFGS does before it calls its closure."""
@@ -179,31 +233,53 @@ class TorchRecorder(Recorder):
             for key in ("grad_scale", "found_inf")
             if (value := getattr(self._optimizer, key, None)) is not None
         }
-        self._overflowed = bool(settings.get("found_inf", False))
+        self._found_inf = PendingNumber(settings["found_inf"]) if "found_inf" in settings else None
         moments = live.moments()
         self._is_break |= self._moments.has_changed(moments) or (not is_under_way and self._moments.has_grown(moments))
-        self._begin(live.state(), live.gradients(), settings)
+        gradients, self._rules.devices = live.gradients(), live.trained_devices()
+        for limit in limits.of_replay(self._optimizer, self._rules.devices, gradients) if self._is_replayable else ():
+            self._warn_once(limit)
+        self._begin(live.state(), gradients, settings)
         self._has_begun = True
 
     def _end_now(self, skipped: bool) -> None:
         calls, self._calls, self._saw_backward = self._calls, [], False
         self._hook_weights()
         self._add_measures()
-        moments = self._live.moments()
+        moments, found_inf = self._live.moments(), self._found_inf
+
+        def was_skipped() -> bool:
+            """A fused optimizer decides that on its device, and this waits for it."""
+            return skipped or bool(found_inf and found_inf.item())
+
+        if self._current:
+            self._current.finishers.append(lambda step: step.meta.update({SKIPPED: True} if was_skipped() else {}))
         # If its first step overflows, fused SGD goes on from uninitialised memory.
-        is_break = self._is_break or (skipped and self._moments.has_grown(moments))
+        is_break = self._is_break or (found_inf is not None and self._moments.has_grown(moments) and was_skipped())
         self._is_break, self._moments = False, StateWatch(moments)
-        self._end(self._live.state(), skipped, calls, is_break)
+        self._end(self._live.state(), calls, is_break)
 
     def _add_measures(self) -> None:
-        scale = self._scaler.get_scale() if self._scaler is not None and self._scaler.is_enabled() else None
-        norms = self._backward.take(scale or 1.0) if self._backward else None
-        if self._current and scale is not None:
+        norms, passes = self._backward and self._backward.take(), self._local and self._local.take()
+        if not self._current:
+            return
+        if (scale := self._loss_scale()) is not None:
             self._current.meta[LOSS_SCALE] = scale
-        if self._current and norms:
-            self._current.attach(BACKWARD, Captured(pack_backward(norms), 0))
-        if self._local and (passes := self._local.take()) and self._current:
-            self._current.attach(LOCAL, Captured(passes, 0))
+
+        def attach(step: Step) -> None:
+            if norms:
+                step.attach(BACKWARD, Captured(pack_backward(norms((scale and scale.item()) or 1.0)), 0))
+            if passes:
+                step.attach(LOCAL, Captured([{name: read() for name, read in each.items()} for each in passes], 0))
+
+        self._current.finishers.append(attach)
+
+    def _loss_scale(self) -> PendingNumber | None:
+        if self._scaler is None or not self._scaler.is_enabled():
+            return None
+        if gpu := next((each for each in self._rules.devices if each.type == "cuda"), None):  # `get_scale` would wait
+            return PendingNumber(self._scaler.scale(torch.ones((), dtype=torch.float32, device=gpu)))
+        return PendingNumber(np.float64(self._scaler.get_scale()).reshape(1))
 
     def _look(self) -> Live:
         return Live(self._model, self._optimizer, self._live)
@@ -225,18 +301,30 @@ class TorchRecorder(Recorder):
         )
 
     def _environment(self) -> dict[str, Any]:
-        layouts = {name: layout_of(shards.local(weight)) for name, weight in self._live.weights.items()}
-        return {
+        layouts = {name: placement.layout_of(shards.local(weight)) for name, weight in self._live.weights.items()}
+        environment = {
             "optimizer": class_name(self._optimizer),
-            "defaults": plain_defaults(self._optimizer),
+            "defaults": self._plain_defaults(),
             "threads": torch.get_num_threads(),
-            "layouts": {name: layout for name, layout in layouts.items() if layout != ("cpu", None)},
+            "layouts": {name: layout for name, layout in layouts.items() if layout != placement.PLAIN},
             "aliases": self._live.aliases(),
-        } | ({"shards": True} if self._live.sharded else {})
+        }
+        if self._rules.devices - {placement.CPU}:
+            environment |= {
+                "placements": placement.GroupPlacement.of_groups(self._optimizer),
+                "switches": switches.read(),
+            }
+        return environment | ({"shards": True} if self._live.sharded else {})
+
+    def _plain_defaults(self) -> dict[str, Any]:
+        """Read again only when one has been replaced, since reading a rate that lies on a GPU waits for it."""
+        values = list(self._optimizer.defaults.values())
+        if list(map(id, values)) != list(map(id, self._defaults[0])):
+            self._defaults = values, plain_defaults(self._optimizer)
+        return self._defaults[1]
 
     def _random_state(self) -> dict[str, Any]:
-        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        return super()._random_state() | {"torch": torch.get_rng_state(), "cuda": cuda}
+        return super()._random_state() | generators.read(set(self._live.devices().values()))
 
     def _next_settings(self) -> Any:
         return {"groups": self._look().groups()}
@@ -249,3 +337,8 @@ class TorchRecorder(Recorder):
 
     def _detach(self) -> None:
         self._hooks.close()
+
+
+def _without_waiting(value: Any) -> Any:
+    is_on_gpu = isinstance(value, torch.Tensor) and value.is_cuda and dense_spec(value)
+    return PendingNumber(value) if is_on_gpu and value.numel() == 1 else value

@@ -21,6 +21,7 @@ from gradstore.tensorlogic.analysis.gathering import Part, assemble
 from gradstore.tensorlogic.analysis.ranks import rank_of, shard_members
 from gradstore.tensorlogic.recorded import Rank
 from gradstore.torch import shards
+from gradstore.torch.device import generators, placement
 from gradstore.torch.live import LOOSE, Live, members
 from gradstore.torch.ranks import Ranks, is_running, team_in, team_of
 from gradstore.torch.rules import OptimizerLike, TorchRules, class_name
@@ -67,13 +68,15 @@ def restore(
         plan = prepare(by_rank.own_replica(store, revision, *(team[:2] if team else (0, 1))))
 
     live.load_model(plan.restored.state)
-    live.load_optimizer(plan.restored.state["optimizer"], plan.groups, plan.rank.sharded_state if plan.rank else ())
+    sharded_state = plan.rank.sharded_state if plan.rank else ()
+    live.load_optimizer(plan.restored.state["optimizer"], plan.groups, plan.environment, sharded_state)
     extras.load_extras(extras.named_extras(extra), plan.extras)
-    if rng and (generators := plan.generators):
-        extras.set_random_state(generators)
-        torch.set_rng_state(torch.from_numpy(generators["torch"]))
-        if generators["cuda"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.from_numpy(generators["cuda"]))
+    if rng and plan.generators:
+        extras.set_random_state(plan.generators)
+        layouts = plan.environment["layouts"]
+        generators.load(
+            plan.generators, {layouts[name][0]: each for name, each in live.devices().items() if name in layouts}
+        )
     return plan.restored
 
 
@@ -82,6 +85,7 @@ class _Plan:
     """All that a restore will load, read and checked."""
 
     restored: Restored
+    environment: dict[str, Any]
     groups: list[dict[str, Any]]
     extras: dict[str, Any]
     generators: dict[str, Any] | None
@@ -92,7 +96,7 @@ def _plan(
     store: Store, revision: Revision, live: Live, extra: extras.Extra, approximate: bool, progress: Progress | None
 ) -> _Plan:
     version, where = run.recorded(store, revision), label(revision)
-    rules, objects = TorchRules(live.optimizer), extras.named_extras(extra)
+    rules, objects = TorchRules(live.optimizer, live.devices()), extras.named_extras(extra)
     environment = run.environment_at(store, version)
     rules.update_in(environment)
     if live.optimizer and not rules.same_class(class_name(live.optimizer), environment["optimizer"]):
@@ -112,7 +116,12 @@ def _plan(
     rank = rank_of(store, version)
     live.check_fits(restored.state, where)
     live.check_shards(rank.shards if rank else {}, where)
-    return _Plan(restored, settings["groups"], resume["extra"] if resume else {}, random_state_at(store, version), rank)
+    kept = resume["extra"] if resume else {}
+    states = {  # a module copies a state to its own tensors, and other objects may keep the tensors that they are given
+        name: kept[name] if isinstance(each, nn.Module) else placement.placed_like(kept[name], each.state_dict())
+        for name, each in objects.items()
+    }
+    return _Plan(restored, environment, settings["groups"], states, random_state_at(store, version), rank)
 
 
 def weights_at(
@@ -123,7 +132,11 @@ def weights_at(
     approximate: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """The model's `state_dict` just after a step, without the model's code; of a sharded run, with whole tensors."""
+    """The model's `state_dict` just after a step, on the CPU and without the model's code.
+
+    The steps since the snapshot are replayed on the kind of device that recorded them. A sharded run gives whole
+    tensors.
+    """
 
     def rebuilt(own: Revision) -> run.State:
         return by_rank.rebuild_own(store, own, TorchRules(optimizer), approximate, progress).state
@@ -178,6 +191,5 @@ def audit(
         found = given if isinstance(given, Mapping) else {name: each.grad for name, each in live.weights.items()}
         return {name: shards.local(each) for name, each in found.items() if each is not None and name in trained}
 
-    return by_rank.audit_ranks(
-        store, revision, TorchRules(optimizer), recompute and gradients, keywords(Checks, checks)
-    )
+    rules = TorchRules(optimizer, None if model is None else Live(model, None).devices())
+    return by_rank.audit_ranks(store, revision, rules, recompute and gradients, keywords(Checks, checks))

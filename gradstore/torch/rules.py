@@ -5,15 +5,17 @@ import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from gradstore.errors import InvalidInputError, NoPayloadError
+from gradstore.errors import InvalidInputError, LimitError, NoPayloadError
 from gradstore.recording.run import Rules, State, Update
-from gradstore.torch.live import inner_optimizer, members, placed, placed_state
+from gradstore.torch.device import measuring, placement, switches
+from gradstore.torch.device.placement import GroupPlacement, Layout
+from gradstore.torch.live import inner_optimizer, members
 
 OptimizerLike = Optimizer | Callable[..., Optimizer] | None
 
@@ -24,6 +26,7 @@ _KNOWN: dict[str, type[Optimizer]] = {
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
 }
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
+_DETERMINISTIC = "torch.use_deterministic_algorithms(True)"
 
 
 def class_name(optimizer: Optimizer) -> str:
@@ -35,9 +38,14 @@ def class_name(optimizer: Optimizer) -> str:
 
 class TorchRules(Rules):
     framework = "torch"
+    measure = staticmethod(measuring.measure)
 
-    def __init__(self, optimizer: OptimizerLike) -> None:
-        self._given = optimizer
+    def __init__(self, optimizer: OptimizerLike, live_devices: Mapping[str, torch.device] | None = None) -> None:
+        """`live_devices` says where the caller's own model has each weight. A replay prefers those devices."""
+        self._given, self._live_devices = optimizer, live_devices or {}
+        self.devices: set[torch.device] = set()
+        """Where the weights of the last update lay, whether it was recorded or replayed."""
+        self._had_sparse_gradients = False
         self.is_compiled = False
         """Whether `torch.compile` has the step in hand, which then rounds otherwise. A replay never does."""
         self._built: tuple[object, Optimizer] | None = None
@@ -48,11 +56,10 @@ class TorchRules(Rules):
         return one.rpartition(".")[2] == other.rpartition(".")[2]
 
     def machine(self) -> dict[str, Any]:
-        gpu = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
         return {
             "torch": str(torch.__version__),
             "instruction set": torch.backends.cpu.get_cpu_capability(),
-            "GPU": gpu,
+            "GPU": placement.device_names(self.devices),
             "the step": "compiled" if self.is_compiled else "eager",
         }
 
@@ -63,13 +70,31 @@ class TorchRules(Rules):
 
     @contextmanager
     def applying(self, environment: Mapping[str, Any]) -> Iterator[None]:
-        """Sums, and 16-bit updates, round by the number of threads."""
+        """Sums, and 16-bit updates, round by the number of threads; matrix products on a GPU by its switches."""
         before = torch.get_num_threads()
         torch.set_num_threads(min(max(environment.get("threads", before), 1), 1024))
         try:
-            yield
+            with switches.set_to(environment.get("switches", {})):
+                yield
+        except torch.OutOfMemoryError as error:
+            self._built = None
+            raise LimitError(
+                "the GPU ran out of memory: a replay needs room there for its own weights, gradients and optimizer "
+                "state. Restore before you move the model to the GPU, or restore a snapshot, which needs no replay"
+            ) from error
         finally:
             torch.set_num_threads(before)
+
+    def nondeterminism(self, environment: Mapping[str, Any], in_backward: bool) -> list[str]:
+        if not environment["machine"].get("GPU") or environment.get("switches", {}).get(switches.DETERMINISTIC) == 2:
+            return []
+        what = "a backward pass" if in_backward else "an update from sparse gradients"
+        cause = f"on a GPU {what} repeats its bits only under {_DETERMINISTIC}, and the run was recorded without that"
+        return [cause] if in_backward or self._had_sparse_gradients else []
+
+    def finish_replay(self, state: State) -> State:
+        self._built = None
+        return placement.on_host(state) if self.devices - {placement.CPU} else state
 
     def _step(self, environment: Mapping[str, Any], state: State, gradients: dict[str, Any], settings: Any) -> State:
         if not settings["called"]:
@@ -78,20 +103,22 @@ class TorchRules(Rules):
             raise NoPayloadError(f"{kind} updates a shard from the other ranks' shards too")
         weights, moments = state["weights"], state["optimizer"]
         names = [name for group in settings["groups"] for name in members(group)]
-        for name in names:
-            weights[name] = _laid_out(weights[name], *environment["layouts"].get(name, ("cpu", None)))
-        groups = [group | {"params": [weights[name] for name in members(group)]} for group in settings["groups"]]
+        self._lay_out(weights, names, environment["layouts"])
+        self._had_sparse_gradients |= any(each.is_sparse for each in gradients.values())
+        placements = [GroupPlacement.recorded(environment, *numbered) for numbered in enumerate(settings["groups"])]
+        pairs = list(zip(placements, settings["groups"], strict=True))
+        groups = [where.settings(group, [weights[name] for name in members(group)]) for where, group in pairs]
         optimizer = self._optimizer(environment, groups)
-        for group, named in zip(groups, settings["groups"], strict=True):
-            for name in set(members(named)) & set(moments):
-                optimizer.state[weights[name]] = placed_state(moments[name], weights[name], group)
+        for where, group in pairs:
+            for name in set(members(group)) & set(moments):
+                optimizer.state[weights[name]] = where.state(moments[name], weights[name])
         for key in ("grad_scale", "found_inf"):
             value = settings.get(key)
             setattr(optimizer, key, None if value is None else value.to(weights[names[0]].device))
 
         def set_gradients(given: Mapping[str, torch.Tensor]) -> None:
             for name in names:
-                weights[name].grad = placed(given[name], weights[name]) if name in given else None
+                weights[name].grad = placement.placed(given[name], weights[name]) if name in given else None
 
         calls = list(settings.get("closure", ()))
 
@@ -108,10 +135,21 @@ class TorchRules(Rules):
             "optimizer": moments | {name: found for name in names if (found := optimizer.state.get(weights[name]))}
         }
 
+    def _lay_out(self, weights: dict[str, Any], trained: list[str], layouts: Mapping[str, Layout]) -> None:
+        """Move the trained weights to where the recorded update found them."""
+        choose_device = cache(placement.replay_device)
+        for name in trained:
+            recorded, order = layouts.get(name, placement.PLAIN)
+            weights[name] = placement.laid_out(
+                weights[name], choose_device(recorded, self._live_devices.get(name)), order
+            )
+        self.devices = {weights[name].device for name in trained}
+
     def _optimizer(self, environment: Mapping[str, Any], groups: list[dict[str, Any]]) -> Optimizer:
         """One for these parameters, with these settings."""
         key = [[id(each) for each in group["params"]] for group in groups]
         if not self._built or self._built[0] != key:
+            self._built = None  # first, or a device would hold the weights of both
             self._built = key, self._build(environment, [dict(group) for group in groups])
             self._built[1].state.clear()
         for own, group in zip(self._built[1].param_groups, groups, strict=True):
@@ -149,19 +187,3 @@ def _twin(model: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
         defaultdict(dict),
     )
     return twin
-
-
-def layout_of(weight: torch.Tensor) -> tuple[str, tuple[int, ...] | None]:
-    """Its device and, unless it is contiguous, its axes from the outermost to the innermost."""
-    order = (
-        None if weight.is_contiguous() else tuple(sorted(range(weight.ndim), key=lambda axis: -weight.stride()[axis]))
-    )
-    return weight.device.type, order
-
-
-def _laid_out(weight: torch.Tensor, device: str, order: tuple[int, ...] | None) -> torch.Tensor:
-    if device.startswith("cuda") and torch.cuda.is_available() and not weight.is_cuda:
-        weight = weight.cuda()
-    if order and weight.is_contiguous():
-        weight = torch.empty_permuted(weight.shape, order, dtype=weight.dtype, device=weight.device).copy_(weight)
-    return weight

@@ -2,44 +2,37 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from gradstore.errors import InvalidInputError
-from gradstore.values.dtypes import DTYPES, Array, Spec
+from gradstore.values import pinned
+from gradstore.values.dtypes import DTYPES, Array, DType, Spec
 from gradstore.values.forms import Form, Source, check_indices, points_outside
 from gradstore.values.words import from_words
 
 _INTEGERS = {1: "|u1", 2: "<i2", 4: "<i4", 8: "<i8", 16: "<c16"}
+_TORCH_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _PACKED_BITS = {"quint4x2": 4, "quint2x4": 2}
 
 
 def source(tensor: torch.Tensor) -> Source:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in DTYPES:
-        raise InvalidInputError(f"its dtype, {tensor.dtype}, is unknown to this release")
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        raise InvalidInputError("it holds no data yet (it is on the meta device, or uninitialised)")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        raise InvalidInputError("it is being traced by torch.func, and holds no data; call put outside grad and vmap")
-    if tensor.is_nested:
-        raise InvalidInputError("it is a nested tensor; put the list that .unbind() gives")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        kind = type(tensor).__name__
-        raise InvalidInputError(f"a {kind} wraps other tensors; put those (for a DTensor, .to_local())")
-    tensor, dtype, shape = tensor.detach(), DTYPES[name], tuple(tensor.shape)
-    if tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_quantized:
-        return _cuda_source(tensor.resolve_conj().resolve_neg(), Form("dense", dtype, shape))
-    if tensor.is_cuda:
+    dtype = _checked_dtype(tensor)
+    tensor, shape = tensor.detach(), tuple(tensor.shape)
+    if tensor.is_cuda and dense_spec(tensor):
+        return _cuda_source(tensor, Form("dense", dtype, shape))
+    if not tensor.is_cpu:  # now, since only this thread is ordered after the work that the device has yet to do
+        if tensor.layout == torch.strided and not tensor.is_quantized:
+            _check_storage(tensor)
         tensor = tensor.cpu()
     if tensor.is_quantized:
         per_tensor = tensor.qscheme() == torch.per_tensor_affine
         if not per_tensor and tensor.qscheme() != torch.per_channel_affine:
             raise InvalidInputError(f"its scheme, {tensor.qscheme()}, is not supported; put .dequantize()")
         form = Form("affine", dtype, shape, () if per_tensor else (tensor.q_per_channel_axis(),))
-        return Source(form, lambda: _affine_arrays(tensor.cpu(), form))
+        return Source(form, lambda: _affine_arrays(tensor, form))
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()
     if tensor.layout == torch.strided:
@@ -52,24 +45,63 @@ def source(tensor: torch.Tensor) -> Source:
     return Source(form, lambda: [_bits(coo._values()), indices])
 
 
+def _checked_dtype(tensor: torch.Tensor) -> DType:
+    """Refuses a tensor that cannot be stored."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise InvalidInputError(f"its dtype, {tensor.dtype}, is unknown to this release")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise InvalidInputError("it holds no data yet (it is on the meta device, or uninitialised)")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise InvalidInputError("it is being traced by torch.func, and holds no data; call put outside grad and vmap")
+    if tensor.is_nested:
+        raise InvalidInputError("it is a nested tensor; put the list that .unbind() gives")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        kind = type(tensor).__name__
+        raise InvalidInputError(f"a {kind} wraps other tensors; put those (for a DTensor, .to_local())")
+    return DTYPES[name]
+
+
+def dense_spec(tensor: torch.Tensor) -> Spec | None:
+    """The dtype and shape of a tensor whose elements a device may read from its storage; None for any other."""
+    try:
+        dtype = _checked_dtype(tensor)
+        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel() or tensor._is_zerotensor():
+            return None
+        _check_storage(tensor)
+    except InvalidInputError:
+        return None
+    return Spec(dtype, tuple(tensor.shape))
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether a dense tensor's memory holds its elements as they are stored: in C order, and not lazily negated."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's stored bytes, on its device. Copied as integers unless it `is_flat`, so no bit changes."""
+    integers = tensor.detach().resolve_conj().resolve_neg().view(_TORCH_INTEGERS[tensor.element_size()])
+    return integers.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def _cuda_source(tensor: torch.Tensor, form: Form) -> Source:
-    """Another thread loads it, and that one does not wait for this thread's stream by itself."""
+    if torch.cuda.is_current_stream_capturing():
+        raise InvalidInputError("a CUDA graph is being captured, so it holds no data yet; put it after a replay")
     stream = torch.cuda.current_stream(tensor.device)
 
-    def once_done(tensor: torch.Tensor) -> Callable[[], list[Array]]:
-        done = stream.record_event()
-
-        def load() -> list[Array]:
-            done.synchronize()
-            return [_bits(tensor)]
-
-        return load
+    def load() -> list[Array]:
+        with torch.cuda.stream(stream):  # another thread may call this, and has another current stream
+            return [as_integers(flat_bytes(tensor).cpu().numpy())]
 
     def copy() -> Source:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        return Source(form, once_done(pinned.copy_(tensor, non_blocking=True)))
+        wait = pinned.start_copy(flat_bytes(tensor))
+        return Source(form, lambda: [as_integers(wait())])
 
-    return Source(form, once_done(tensor), copy)
+    def as_integers(data: Array) -> Array:
+        return data.view(_INTEGERS[form.dtype.itemsize]).reshape(form.shape)
+
+    return Source(form, load, copy)
 
 
 def to_torch(form: Form, arrays: Sequence[Array]) -> torch.Tensor:
@@ -85,9 +117,9 @@ def to_torch(form: Form, arrays: Sequence[Array]) -> torch.Tensor:
 
 
 def _bits(tensor: torch.Tensor) -> Array:
-    """The tensor's elements as NumPy integers, which exist for every dtype; a view where it is on the CPU."""
-    if tensor.is_conj() or tensor.is_neg() or not tensor.is_cpu:
-        tensor = tensor.resolve_conj().resolve_neg().cpu()
+    """A view of a CPU tensor's elements as NumPy integers, which exist for every dtype."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.numel() or tensor._is_zerotensor():
         return np.zeros(tensor.shape, _INTEGERS[tensor.element_size()])
     return np.asarray(_Memory(tensor))
@@ -98,9 +130,7 @@ class _Memory:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, size, shape, strides = tensor, tensor.element_size(), tuple(tensor.shape), tensor.stride()
-        last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
-        if (last + 1) * size > tensor.untyped_storage().nbytes():
-            raise InvalidInputError(f"cannot store a tensor of shape {list(shape)}: its storage has been freed")
+        _check_storage(tensor)
         self.__array_interface__ = {
             "version": 3,
             "typestr": _INTEGERS[size],
@@ -108,6 +138,13 @@ class _Memory:
             "strides": tuple(size * each for each in strides),
             "data": (tensor.data_ptr(), False),
         }
+
+
+def _check_storage(tensor: torch.Tensor) -> None:
+    shape, strides = tensor.shape, tensor.stride()
+    last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
+    if tensor.numel() and (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise InvalidInputError(f"cannot store a tensor of shape {list(shape)}: its storage has been freed")
 
 
 def _dtype(name: str) -> torch.dtype:

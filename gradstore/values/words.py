@@ -35,9 +35,14 @@ def from_words(words: Array, spec: Spec) -> Array:
     return np.ndarray(spec.shape, spec.dtype.numpy, words)
 
 
+def digest_header(spec: Spec) -> bytes:
+    """What an array's digest covers before the array's bytes."""
+    return f"{spec.dtype.name} {','.join(map(str, spec.shape))}\n".encode()
+
+
 def start_digest(spec: Spec) -> blake3:
     """A hasher that gives the array's digest once it has been fed the array's bytes."""
-    return blake3(f"{spec.dtype.name} {','.join(map(str, spec.shape))}\n".encode())
+    return blake3(digest_header(spec))
 
 
 def digest(words: Array, spec: Spec) -> bytes:

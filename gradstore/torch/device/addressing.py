@@ -1,0 +1,27 @@
+"""Triton code that finds a thread's tensor, so that one launch can cover many tensors.
+
+A launch gets the tensors as a table of addresses. Its work items are numbered through all of them, and `starts`
+holds the number of each tensor's first item, followed by the total.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def find_tensor(item: tl.tensor, starts: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The last of `count` tensors that starts at or before each item, by binary search."""
+    found, candidates = item * 0, count
+    while candidates > 1:
+        half = candidates // 2
+        found = tl.where(tl.load(starts + found + half) <= item, found + half, found)
+        candidates -= half
+    return found
+
+
+@triton.jit
+def gather_bytes(addresses: tl.tensor, offsets: tl.tensor, out: tl.tensor, width: tl.constexpr) -> None:
+    """Copy `width` single bytes of each tensor, at its row of `offsets`."""
+    row = tl.program_id(0) * width + tl.arange(0, width)
+    data = tl.load(addresses + tl.program_id(0)).to(tl.pointer_type(tl.uint8))
+    tl.store(out + row, tl.load(data + tl.load(offsets + row)))

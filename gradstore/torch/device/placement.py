@@ -1,0 +1,135 @@
+"""Record on which device, and with which strides, each tensor of an update lay; and put them so for a replay.
+
+An update rounds differently on another kind of device, and some kernels round by the order of elements in memory.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from gradstore.errors import parsing
+
+CPU = torch.device("cpu")
+
+Layout = tuple[str, tuple[int, ...] | None]
+"""A weight's device and, unless it is contiguous, its axes from the outermost to the innermost."""
+
+PLAIN: Layout = ("cpu", None)
+
+
+def layout_of(weight: torch.Tensor) -> Layout:
+    order = (
+        None if weight.is_contiguous() else tuple(sorted(range(weight.ndim), key=lambda axis: -weight.stride()[axis]))
+    )
+    return str(weight.device), order
+
+
+def replay_device(recorded: str, preferred: torch.device | None = None) -> torch.device:
+    """A device of the recorded kind, or the CPU if this machine has none.
+
+    Among several it is the `preferred` one; for a rank its current one; and otherwise the one of the recorded index.
+    """
+    kind, _, index = recorded.partition(":")
+    accelerator = kind != "cpu" and torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if not accelerator or accelerator.type != kind:
+        return CPU
+    if preferred and preferred.type == kind:
+        return preferred
+    if not index or (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return torch.device(kind, torch.accelerator.current_device_index())
+    with parsing("the name of a recorded device"):
+        return torch.device(kind, int(index) % torch.accelerator.device_count())
+
+
+def laid_out(weight: torch.Tensor, device: torch.device, order: tuple[int, ...] | None) -> torch.Tensor:
+    if order and weight.is_contiguous():
+        return torch.empty_permuted(weight.shape, order, dtype=weight.dtype, device=device).copy_(weight)
+    return weight.to(device)
+
+
+def placed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """On the device of `like` and, if it has its shape, with its strides."""
+    if tensor.is_sparse or tensor.shape != like.shape or tensor.stride() == like.stride():
+        return tensor.to(like.device)
+    return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+
+
+def placed_like(value: Any, template: Any) -> Any:
+    """`value`, with each tensor on the device of the tensor at its place in `template`."""
+    if isinstance(value, dict) and isinstance(template, Mapping):
+        return {key: placed_like(each, template.get(key)) for key, each in value.items()}
+    if type(value) in (list, tuple) and isinstance(template, list | tuple) and template:
+        return type(value)(placed_like(each, template[min(at, len(template) - 1)]) for at, each in enumerate(value))
+    return (
+        value.to(template.device) if isinstance(value, torch.Tensor) and isinstance(template, torch.Tensor) else value
+    )
+
+
+def on_host(value: Any) -> Any:
+    return _map_tensors(torch.Tensor.cpu, value)
+
+
+class GroupPlacement(NamedTuple):
+    """Where one parameter group keeps its tensors. By default settings are on the host, and state with its weight."""
+
+    device_settings: list[str]
+    host_state: list[str]
+
+    @staticmethod
+    def of_groups(optimizer: Optimizer) -> list["GroupPlacement"]:
+        placements = []
+        for group in optimizer.param_groups:
+            states = (optimizer.state.get(weight) for weight in group["params"] if not weight.is_cpu)
+            items = (item for state in states if isinstance(state, dict) for item in state.items())
+            host_state = {key: None for key, each in items if isinstance(each, torch.Tensor) and each.is_cpu}
+            device_settings = [key for key, each in group.items() if key != "params" and _has_device_tensor(each)]
+            placements.append(GroupPlacement(device_settings, list(host_state)))
+        return placements
+
+    @staticmethod
+    def recorded(environment: Mapping[str, Any], number: int, group: Mapping[str, Any]) -> "GroupPlacement":
+        """Where the environment does not say, as for a run on the CPU, it is what `torch.optim` mostly does."""
+        if number < len(placements := environment.get("placements", ())):
+            with parsing("the placement of a parameter group"):
+                return GroupPlacement(*placements[number])
+        return GroupPlacement([], [] if group.get("fused") or group.get("capturable") else ["step"])
+
+    def settings(self, group: Mapping[str, Any], weights: list[torch.Tensor]) -> dict[str, Any]:
+        """A recorded group, for these weights."""
+        device = weights[0].device if weights else CPU
+        moved = {
+            key: _map_tensors(lambda each: each.to(device), group[key]) for key in self.device_settings if key in group
+        }
+        if weights and device == CPU and group.get("capturable"):  # a run from a GPU: PyTorch refuses it on the CPU
+            moved["capturable"] = False
+        return {**group, **moved, "params": weights}
+
+    def state(self, state: Any, weight: torch.Tensor) -> Any:
+        """The optimizer's recorded state for one weight."""
+        to_weight = partial(_map_tensors, partial(placed, like=weight))
+        if not isinstance(state, dict):
+            return to_weight(state)
+        return {key: each if key in self.host_state else to_weight(each) for key, each in state.items()}
+
+
+def device_names(devices: Collection[torch.device]) -> str | None:
+    """The models of the accelerators among `devices`, such as "NVIDIA H100"."""
+    names = {torch.cuda.get_device_name(each) if each.type == "cuda" else each.type for each in devices if each != CPU}
+    return ", ".join(sorted(names)) or None
+
+
+def _has_device_tensor(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_has_device_tensor, value))
+    return isinstance(value, torch.Tensor) and not value.is_cpu
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_tensors(function, each) for each in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
