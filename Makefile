@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CORE := tests/released/test_format_1.py tests/ipld tests/test_store.py tests/test_concurrency.py tests/values/test_trees.py \
 	tests/history/test_refs.py tests/history/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
 
-.PHONY: demo test test-core lint bench stress
+.PHONY: demo test test-core test-gpu lint bench stress
 
 demo: $(VENV)/has-base
 	$(BIN)/gradstore demo
@@ -15,6 +15,9 @@ test: $(VENV)/has-test
 
 test-core: $(VENV)/has-test-core
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(CORE) $(ARGS)
+
+test-gpu: $(VENV)/has-test
+	$(BIN)/pytest -q -n 4 tests/torch/device --device=cuda $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -6,34 +6,27 @@ import platform
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import accuracy, analysis, healthy, lossy, recording, scale, size, speed, startup, transfer
 from benchmarks.harness import print_bars
 
-SECTIONS = {
-    "size": size,
-    "speed": speed,
-    "lossy": lossy,
-    "accuracy": accuracy,
-    "scale": scale,
-    "startup": startup,
-    "recording": recording,
-    "analysis": analysis,
-    "healthy": healthy,
-    "transfer": transfer,
-}
+DEFAULT = ["size", "speed", "lossy", "accuracy", "scale", "startup", "recording", "analysis", "healthy", "transfer"]
+SECTIONS = [*DEFAULT, "gpu"]
+"""Modules of this package. Each is imported only to be run, so that it needs none of the others' peers."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"some of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"some of {', '.join(SECTIONS)}; default: all but gpu"
+    )
     parser.add_argument("--traces", type=Path, help="a folder of your own traces: NAME/0000.safetensors, ...")
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="where traces and stores are written")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}")
-    sections = arguments.sections or list(SECTIONS)
+    sections = arguments.sections or DEFAULT
     arguments.work.mkdir(parents=True, exist_ok=True)
     traces = arguments.traces or arguments.work / "traces"
     if not arguments.traces and {"size", "speed", "lossy", "transfer"} & set(sections):
@@ -43,7 +36,7 @@ def main() -> None:
     bars = []
     for name in sections:
         with tempfile.TemporaryDirectory(dir=arguments.work) as scratch:
-            bars += SECTIONS[name].run(traces, Path(scratch))
+            bars += import_module(f"benchmarks.{name}").run(traces, Path(scratch))
     print_bars(bars)
 
 

@@ -15,6 +15,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cpu", "cuda"), default="cpu", help="where tests/torch/device runs")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: runs only with --device=cuda")
+    if config.getoption("--device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms ask for
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") == "cpu":
+        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("cuda")])
+        items[:] = [each for each in items if not each.get_closest_marker("cuda")]
+
+
 @pytest.fixture
 def store(tmp_path):
     with gradstore.open(tmp_path / "store") as opened:

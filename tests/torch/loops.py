@@ -1,13 +1,60 @@
 """Small real training loops, and ways to compare and forge their runs."""
 
 import copy
+import inspect
 
+import pytest
 import torch
-from torch import nn
+from torch import nn, optim
 
 import gradstore
 from gradstore.recording.marks import differences
 from gradstore.torch import audit, restore
+
+OPTIMIZERS = [each for each in vars(optim).values() if isinstance(each, type) and each.__name__ != "Optimizer"]
+OPTIONS = {
+    "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01},
+    "Adam": {"amsgrad": True},
+    "RMSprop": {"momentum": 0.5, "centered": True},
+    "Adagrad": {"initial_accumulator_value": 0.1},
+    "LBFGS": {"max_iter": 3, "history_size": 4, "lr": 0.05},
+}
+
+
+def optimizer_cases(*variants):
+    """Parameters for `build`: each class of torch.optim, with each pair of a dtype and flags that it accepts."""
+    return [
+        pytest.param(kind, dtype, flags, id=f"{kind.__name__}-{str(dtype)[6:]}-{''.join(flags)}")
+        for kind in OPTIMIZERS
+        for dtype, flags in variants
+        if set(flags) <= set(inspect.signature(kind).parameters)
+    ]
+
+
+def build(kind, dtype, flags, device="cpu"):
+    model = (nn.Embedding(30, 6, sparse=True, dtype=dtype) if kind is optim.SparseAdam else network(dtype)).to(device)
+    parameters = [each for each in model.parameters() if each.ndim == 2 or kind.__name__ != "Muon"]
+    return model, kind(parameters, **{"lr": 0.01} | OPTIONS.get(kind.__name__, {}) | flags)
+
+
+def train_built(model, optimizer, steps):
+    """Train what `build` returned."""
+
+    def closure():
+        model.zero_grad()
+        if isinstance(model, nn.Embedding):
+            loss = (model(torch.randint(30, (20,), device=model.weight.device)) - 1).square().sum()
+        else:
+            loss = loss_of(model)
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        if isinstance(optimizer, optim.LBFGS):
+            optimizer.step(closure)
+        else:
+            closure()
+            optimizer.step()
 
 
 def network(dtype=torch.float32):
@@ -16,7 +63,8 @@ def network(dtype=torch.float32):
 
 
 def loss_of(model):
-    x = torch.randn(16, 8).to(next(model.parameters()).dtype)
+    weight = next(model.parameters())
+    x = torch.randn(16, 8, device=weight.device).to(weight.dtype)
     return (model(x) - x[:, :3]).square().mean()
 
 

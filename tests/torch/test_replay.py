@@ -1,7 +1,5 @@
 """Every optimizer, and every way of driving one, restores bit for bit."""
 
-import inspect
-
 import numpy as np
 import pytest
 import torch
@@ -10,53 +8,30 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import gradstore
 from gradstore.torch import audit, record, restore
-from tests.torch.loops import assert_equal_bits, assert_restores, loss_of, network, plain_step, state_of, watch
+from tests.torch.loops import (
+    assert_equal_bits,
+    assert_restores,
+    build,
+    loss_of,
+    network,
+    optimizer_cases,
+    plain_step,
+    state_of,
+    train_built,
+    watch,
+)
 
-CLASSES = [each for each in vars(optim).values() if isinstance(each, type) and each.__name__ != "Optimizer"]
-OPTIONS = {
-    "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01},
-    "Adam": {"amsgrad": True},
-    "RMSprop": {"momentum": 0.5, "centered": True},
-    "Adagrad": {"initial_accumulator_value": 0.1},
-    "LBFGS": {"max_iter": 3, "history_size": 4, "lr": 0.05},
-}
-CASES = [
-    pytest.param(kind, dtype, flags, id=f"{kind.__name__}-{str(dtype)[6:]}-{''.join(flags)}")
-    for kind in CLASSES
-    for dtype, flags in [
-        (torch.float32, {}),
-        (torch.bfloat16, {}),
-        (torch.float32, {"foreach": True}),
-        (torch.float32, {"fused": True}),
-    ]
-    if set(flags) <= set(inspect.signature(kind).parameters)
-]
-
-
-def build(kind, dtype, flags):
-    model = nn.Embedding(30, 6, sparse=True, dtype=dtype) if kind is optim.SparseAdam else network(dtype)
-    parameters = [each for each in model.parameters() if each.ndim == 2 or kind is not optim.Muon]
-    return model, kind(parameters, **{"lr": 0.01} | OPTIONS.get(kind.__name__, {}) | flags)
+CASES = optimizer_cases(
+    (torch.float32, {}), (torch.bfloat16, {}), (torch.float32, {"foreach": True}), (torch.float32, {"fused": True})
+)
 
 
 @pytest.mark.parametrize(("kind", "dtype", "flags"), CASES)
 def test_every_optimizer_of_torch_optim(store, kind, dtype, flags):
     model, optimizer = build(kind, dtype, flags)
     states = watch(model, optimizer)
-
-    def closure():
-        model.zero_grad()
-        loss = (model(torch.randint(30, (20,))) - 1).square().sum() if kind is optim.SparseAdam else loss_of(model)
-        loss.backward()
-        return loss
-
     with record(store, "run", model, optimizer, snapshot_every=110):
-        for _ in range(112):
-            if kind is optim.LBFGS:
-                optimizer.step(closure)
-            else:
-                closure()
-                optimizer.step()
+        train_built(model, optimizer, 112)
     assert all(each.isfinite().all() for each in model.parameters())
     assert_restores(store, lambda: build(kind, dtype, flags), states, [0, 100, 112])
 

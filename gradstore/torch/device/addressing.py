@@ -20,8 +20,8 @@ def find_tensor(item: tl.tensor, starts: tl.tensor, count: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def gather_bytes(addresses: tl.tensor, offsets: tl.tensor, out: tl.tensor, width: tl.constexpr) -> None:
+def gather_bytes(addresses: tl.tensor, offsets: tl.tensor, samples: tl.tensor, width: tl.constexpr) -> None:
     """Copy `width` single bytes of each tensor, at its row of `offsets`."""
     row = tl.program_id(0) * width + tl.arange(0, width)
     data = tl.load(addresses + tl.program_id(0)).to(tl.pointer_type(tl.uint8))
-    tl.store(out + row, tl.load(data + tl.load(offsets + row)))
+    tl.store(samples + row, tl.load(data + tl.load(offsets + row)))
