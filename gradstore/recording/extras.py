@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,20 @@ def named_extras(extra: Extra) -> dict[str, Any]:
     if extra is not None and not isinstance(extra, Mapping | list | tuple):
         raise InvalidInputError(f"extra must be a dict or a list of objects, not a {type(extra).__name__}")
     items = extra.items() if isinstance(extra, Mapping) else enumerate(extra or ())
-    named = {str(name): each for name, each in items}
+    named = {str(name): _with_state_dict(each) for name, each in items}
     for name, each in named.items():
         if not hasattr(each, "state_dict") or not hasattr(each, "load_state_dict"):
             raise InvalidInputError(
                 f"the extra {name!r}, a {type(each).__name__}, needs state_dict and load_state_dict"
             )
     return named
+
+
+def _with_state_dict(extra: Any) -> Any:
+    """A `torch.Generator` has other names for the two methods."""
+    if hasattr(extra, "state_dict") or not (hasattr(extra, "get_state") and hasattr(extra, "set_state")):
+        return extra
+    return SimpleNamespace(state_dict=extra.get_state, load_state_dict=extra.set_state)
 
 
 def follows_update(extra: object) -> bool:

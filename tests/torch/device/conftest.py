@@ -1,4 +1,4 @@
-"""These tests run on a GPU with `--device=cuda`. Without it they run on the CPU, the kernels in Triton's interpreter."""
+"""These tests run on a GPU with `--device=cuda`, and otherwise on the CPU with Triton's interpreter."""
 
 import warnings
 
@@ -23,6 +23,9 @@ def kernels(device, monkeypatch):
     """The kernels take the tensors on `device`, even if that is the CPU."""
     pytest.importorskip("triton")
     monkeypatch.setattr(measuring, "DEVICE_TYPES", {device.type})
+    if device.type == "cpu":
+        monkeypatch.setattr("gradstore.torch.device.launching.LANES", 1024)  # the interpreter's time goes by blocks
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # NumPy's, of random bits
 
 
 @pytest.fixture

@@ -152,7 +152,7 @@ def test_the_host_takes_over_with_one_warning(store, device, monkeypatch, fault,
     fault(monkeypatch)
     with pytest.warns(UserWarning, match=f"cannot hash on {device}.*{cause}") as caught:
         digest = record_two_steps(store, "fallback", device)
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(UserWarning) == 1
     monkeypatch.setattr(measuring, "DEVICE_TYPES", set())
     assert record_two_steps(store, "host", device) == digest
 

@@ -191,7 +191,8 @@ def test_a_model_on_the_cpu_is_restored_by_a_replay_on_the_gpu(store, device):
     model, optimizer = adamw(device, fused=True)
     with record(store, "run", model, optimizer):
         train_built(model, optimizer, 20)
-    assert restore(store, "run", on_cpu := network()).exact
+    on_cpu = network()
+    assert restore(store, "run", on_cpu).exact
     assert_equal_bits(on_cpu.state_dict(), model.state_dict())
 
 
