@@ -17,22 +17,23 @@ from torch.optim import Optimizer
 
 from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured, PendingNumber, capture
-from gradstore.recording.marks import take_marks
 from gradstore.recording.options import Options, keywords
 from gradstore.recording.recorder import Recorder
+from gradstore.recording.run import State
 from gradstore.recording.writer import Step
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
 from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, SKIPPED, Rank, pack_backward
 from gradstore.torch import openmp, shards
 from gradstore.torch.backward import BackwardNorms
-from gradstore.torch.device import generators, graphs, limits, placement, switches
+from gradstore.torch.device import generators, graphs, limits
+from gradstore.torch.environment import EnvironmentReader
 from gradstore.torch.hooks import around_update
 from gradstore.torch.intercepting import intercepting
-from gradstore.torch.live import Live, inner_optimizer, plain_defaults
+from gradstore.torch.live import Live, inner_optimizer
 from gradstore.torch.local import LocalGradients
 from gradstore.torch.ranks import Ranks, check_ranks, team_of, warn_if_one_of_several
-from gradstore.torch.rules import TorchRules, class_name
+from gradstore.torch.rules import TorchRules
 from gradstore.torch.watch import StateWatch
 from gradstore.values.pytorch import dense_spec
 
@@ -88,7 +89,7 @@ class TorchRecorder(Recorder):
         self._calls: list[dict[str, Any]] = []
         self._has_begun = self._saw_backward = False
         self._found_inf: PendingNumber | None = None
-        self._defaults: tuple[list[Any], dict[str, Any]] = [], {}
+        self._environment_reader = EnvironmentReader(optimizer)
         self._warned: set[str] = set()
         self._scaler, self._backward = scaler, BackwardNorms() if options.backward else None
         self._local = LocalGradients(self._is_measured) if options.rank_fingerprints else None
@@ -107,7 +108,7 @@ class TorchRecorder(Recorder):
             hooks.enter_context(intercepting(scaler, "step", self._scaler_step))
         if torch.cuda.is_available():
             # While a graph is captured, CUDA forbids all threads to wait for the device, as the writer does.
-            hooks.enter_context(graphs.watching(self._queue.flush, self._trained_digests, self._after_graph_step))
+            hooks.enter_context(graphs.watching(self._queue.flush, self._state_between_steps, self._after_graph_step))
 
     def log(self, step: int | None = None, **values: Any) -> None:
         """Add to a step's meta: the coming step's once its backward pass has run, and otherwise the last one's.
@@ -128,17 +129,9 @@ class TorchRecorder(Recorder):
             self._warned.add(message)
             warnings.warn(message, stacklevel=1)
 
-    def _trained_digests(self) -> list[bytes] | None:
-        """Of the weights and the optimizer's state. None inside a step, whose graph is `torch.compile`'s."""
-        if self._outermost:
-            return None
-        state = self._live.state()
-        tensors = [
-            *state["weights"].values(),
-            *(each for own in state["optimizer"].values() if isinstance(own, dict) for each in own.values()),
-        ]
-        on_gpu = {str(at): each for at, each in enumerate(tensors) if getattr(each, "is_cuda", False)}
-        return [mark.digest for mark in take_marks(on_gpu, self._rules.measure).values()]
+    def _state_between_steps(self) -> State | None:
+        """None inside a step, where a graph is `torch.compile`'s and the hooks see its update."""
+        return None if self._outermost else self._live.state()
 
     def _after_graph_step(self) -> None:
         self._is_break = True
@@ -301,27 +294,7 @@ class TorchRecorder(Recorder):
         )
 
     def _environment(self) -> dict[str, Any]:
-        layouts = {name: placement.layout_of(shards.local(weight)) for name, weight in self._live.weights.items()}
-        environment = {
-            "optimizer": class_name(self._optimizer),
-            "defaults": self._plain_defaults(),
-            "threads": torch.get_num_threads(),
-            "layouts": {name: layout for name, layout in layouts.items() if layout != placement.PLAIN},
-            "aliases": self._live.aliases(),
-        }
-        if self._rules.devices - {placement.CPU}:
-            environment |= {
-                "placements": placement.GroupPlacement.of_groups(self._optimizer),
-                "switches": switches.read(),
-            }
-        return environment | ({"shards": True} if self._live.sharded else {})
-
-    def _plain_defaults(self) -> dict[str, Any]:
-        """Read again only when one has been replaced, since reading a rate that lies on a GPU waits for it."""
-        values = list(self._optimizer.defaults.values())
-        if list(map(id, values)) != list(map(id, self._defaults[0])):
-            self._defaults = values, plain_defaults(self._optimizer)
-        return self._defaults[1]
+        return self._environment_reader.read(self._live)
 
     def _random_state(self) -> dict[str, Any]:
         return super()._random_state() | generators.read(set(self._live.devices().values()))

@@ -7,6 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from gradstore.recording.marks import take_marks
+from gradstore.recording.run import State
+from gradstore.torch.device.measuring import measure
 from gradstore.torch.intercepting import intercepting
 
 STEP_IN_GRAPH = (
@@ -22,11 +25,12 @@ def is_capturing() -> bool:
 
 @contextmanager
 def watching(
-    before_capture: Callable[[], None], read_state: Callable[[], object], on_update: Callable[[], None]
+    before_capture: Callable[[], None], read_state: Callable[[], State | None], on_update: Callable[[], None]
 ) -> Iterator[None]:
     """Call `before_capture` as any capture begins, and `on_update` after each replay of a graph that trains.
 
-    A graph trains if its first replay changes what `read_state` returns. That finds graphs from before this call too.
+    A graph trains if its first replay changes the weights or the optimizer's state, so it may have been captured before
+    this call. While `read_state` returns None, no graph is examined.
     """
     trains: WeakKeyDictionary[torch.cuda.CUDAGraph, bool] = WeakKeyDictionary()
 
@@ -36,10 +40,11 @@ def watching(
         begin(graph, *arguments, **options)
 
     def replay(run: Callable[..., None], graph: torch.cuda.CUDAGraph) -> None:
-        before = None if graph in trains or is_capturing() else read_state()
+        state = None if graph in trains or is_capturing() else read_state()
+        before = state and _digests(state)
         run(graph)
-        if before is not None:
-            trains[graph] = read_state() != before
+        if state:
+            trains[graph] = _digests(state) != before
         if trains.get(graph):
             on_update()
 
@@ -48,3 +53,9 @@ def watching(
         intercepting(torch.cuda.CUDAGraph, "replay", replay),
     ):
         yield
+
+
+def _digests(state: State) -> list[bytes]:
+    moments = (each for own in state["optimizer"].values() if isinstance(own, dict) for each in own.values())
+    tensors = (each for each in (*state["weights"].values(), *moments) if getattr(each, "is_cuda", False))
+    return [mark.digest for mark in take_marks({str(at): each for at, each in enumerate(tensors)}, measure).values()]
