@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
 
 CORE := tests/released/test_format_1.py tests/ipld tests/test_store.py tests/test_concurrency.py tests/values/test_trees.py \
 	tests/history/test_refs.py tests/history/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
+OLDEST := tests/released/test_old_ml_dtypes.py tests/codecs/lossy tests/torch/test_record.py tests/torch/test_trainers.py \
+	tests/torch/device/test_runs.py
 
-.PHONY: demo test test-core test-gpu lint bench stress
+.PHONY: demo test test-core test-oldest test-gpu lint bench stress
 
 demo: $(VENV)/has-base
 	$(BIN)/gradstore demo
@@ -15,6 +18,12 @@ test: $(VENV)/has-test
 
 test-core: $(VENV)/has-test-core
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(CORE) $(ARGS)
+
+# The format-1 files hold dtypes that need a newer ml_dtypes; test_old_ml_dtypes.py reads all the rest of them.
+test-oldest: | $(OLDEST_VENV)/bin/python
+	$(PYTHON) .ci/floors.py > $(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/pip install --quiet --constraint $(OLDEST_VENV)/floors.txt --editable '.[test-core,torch,transformers,lightning]'
+	$(OLDEST_VENV)/bin/pytest -q -n auto --maxprocesses 4 $(filter-out tests/released/%,$(CORE)) $(OLDEST) $(ARGS)
 
 test-gpu: $(VENV)/has-test
 	$(BIN)/pytest -q -n 4 tests/torch/device --device=cuda $(ARGS)
@@ -31,8 +40,8 @@ bench: $(VENV)/has-bench
 stress: $(VENV)/has-test
 	$(BIN)/python -m stress $(ARGS)
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+%/bin/python:
+	$(PYTHON) -m venv $*
 
 $(VENV)/has-base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .

@@ -21,6 +21,7 @@ HUGE_PAGE_BYTES = 2 << 20
 ARENA_BYTES = 32 << 20
 MIN_SHARED_BYTES = 32 << 10
 SPARE_BYTES = 256 << 20
+MADV_FREE = 8  # conda's Python has no name for it
 
 _LINUX = sys.platform == "linux"
 _freed: deque[tuple["weakref.ref[_Arena]", int, int]] = deque(maxlen=1 << 16)
@@ -98,7 +99,7 @@ def _keep(mapping: mmap.mmap) -> None:
     """The collector may call this at any moment, so the spares are guarded by no lock."""
     if len(mapping) <= SPARE_BYTES:
         with suppress(OSError):
-            mapping.madvise(mmap.MADV_FREE)
+            mapping.madvise(MADV_FREE)
             _spare.append(mapping)
             _trim_spares(SPARE_BYTES)
 

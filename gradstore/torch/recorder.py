@@ -182,7 +182,7 @@ class TorchRecorder(Recorder):
         if "_init_optim_state" in callers:  # torch.distributed.checkpoint makes a step at rate 0, to get a state
             return None
         self._outermost = next(each for each in frames if not each.f_globals.get("__name__", "").startswith("torch._"))
-        self._rules.is_compiled = "compile_wrapper" in callers
+        self._rules.is_compiled = any(map(_is_compiled_call, frames))
         if callable(closure := options.get("closure")):
             return arguments, options | {"closure": self._watching(closure)}
         if len(arguments) > 1 and callable(arguments[1]):
@@ -310,6 +310,10 @@ class TorchRecorder(Recorder):
 
     def _detach(self) -> None:
         self._hooks.close()
+
+
+def _is_compiled_call(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "callback" in frame.f_code.co_freevars
 
 
 def _without_waiting(value: Any) -> Any:

@@ -14,6 +14,7 @@ Array = npt.NDArray[Any]
 
 # NumPy's longdouble is x87's 80-bit float in 16 bytes, IEEE's 128-bit float, or just a double.
 _LONG_DOUBLES = {63: ("float80", "complex160"), 112: ("float128", "complex256")}
+_IN_NEWER_ML_DTYPES = ("bcomplex32", "complex32", "float8_e5m3fnu", "int1", "uint1")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -115,4 +116,6 @@ def _numpy_dtype(dtype: DType) -> np.dtype[Any]:
         return np.dtype(dtype.name)
     import ml_dtypes  # slow to import, and most stores never need it
 
+    if dtype.name in _IN_NEWER_ML_DTYPES and not hasattr(ml_dtypes, dtype.name):
+        raise InvalidInputError(f"the dtype {dtype.name} needs ml_dtypes 0.7 or later, not {ml_dtypes.__version__}")
     return np.dtype(getattr(ml_dtypes, dtype.name, dtype.word))
