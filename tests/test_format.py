@@ -100,7 +100,7 @@ def test_the_reference_reader_follows_trees_pages_attachments_and_digests(rich):
 
 def test_every_block_is_small_and_every_node_is_strict_dag_cbor_without_floats(rich):
     blocks = {key[:0:-1]: data for key, data in rich[0].items.items() if key.startswith(b"b")}
-    assert {cid[:4] for cid in blocks} == {b"\x01\x55\x12\x20", b"\x01\x71\x12\x20"}
+    assert {cid[:4] for cid in blocks} == {b"\x01\x55\x1e\x20", b"\x01\x71\x12\x20"}
     assert max(map(len, blocks.values())) <= 2**20
     pending = []
     for data in (data for cid, data in blocks.items() if cid[1] == 0x71):

@@ -11,7 +11,7 @@ from gradstore.runtime.cache import Cache
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 DAMAGED = "damaged: its bytes do not match its CID"
 
 _PARSED_BYTES = 16 << 20

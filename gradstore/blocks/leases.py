@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from gradstore.blocks.locks import try_lock
+from gradstore.blocks.locks import take_lock
 from gradstore.ipld.link import LINK_BYTES, Link
 
 _PREFIX = ".put-"
@@ -24,9 +24,12 @@ class Lease:
     def add(self, links: Iterable[Link]) -> None:
         """Call it before the blocks are written."""
         with suppress(OSError):
-            if not self._file:
+            while not self._file:
                 self._file = open(self._folder / (_PREFIX + os.urandom(8).hex()), "xb", buffering=0)  # noqa: SIM115
-                try_lock(self._file.fileno())
+                take_lock(self._file.fileno(), wait=True)  # a gc may hold it for a moment, to see whether it is held
+                if not os.path.exists(self._file.name):  # a gc found it not yet locked, and took it for abandoned
+                    self._file.close()
+                    self._file = None
             self._file.write(b"".join(link.binary for link in links))
 
     def end(self) -> None:
@@ -52,4 +55,4 @@ def _leases(folder: Path) -> Iterator[tuple[BinaryIO, bool]]:
     for name in os.listdir(folder):
         if name.startswith(_PREFIX):
             with suppress(OSError), open(folder / name, "rb") as file:  # its put may just have ended
-                yield file, not try_lock(file.fileno())
+                yield file, not take_lock(file.fileno(), wait=False)

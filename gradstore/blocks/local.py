@@ -1,6 +1,5 @@
 """A handle on the blocks and records of a store in a local folder."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ T = TypeVar("T")
 
 FORMAT_KEY = b"format"
 
+_FORMAT_RECORD = b"gradstore %d" % FORMAT
 _BLOCK_PREFIX = b"b"
 _UNMAP_BYTES = 1 << 16
 _RESIDENT_BYTES = 32 << 20
@@ -41,14 +41,6 @@ def _find(txn: lmdb.Transaction, link: Link) -> memoryview:
     return block
 
 
-def _pair_matches(links: Sequence[Link], blocks: list[memoryview]) -> bool:
-    if len(links) != 2 or "numba" not in sys.modules:  # not worth loading it for
-        return False
-    from gradstore.blocks import sha256_pair
-
-    return sha256_pair.AVAILABLE and sha256_pair.sha256_pair(*blocks) == (links[0].digest, links[1].digest)
-
-
 class LocalDatabase(Database):
     """Write through a `Batch`."""
 
@@ -57,7 +49,7 @@ class LocalDatabase(Database):
         self.folder = folder
         self.writable = writable
         self._bytes_read = 0
-        initial = first_records(FORMAT_KEY, b"gradstore %d" % FORMAT)
+        initial = first_records(FORMAT_KEY, _FORMAT_RECORD)
         self._environment = environment.attach(folder, initial if writable else None)
         self._attached = weakref.finalize(self, environment.abandoned.append, self._environment)
         self._attached.atexit = False
@@ -115,16 +107,13 @@ class LocalDatabase(Database):
         return self.transact(lambda txn: work(Records(txn)))
 
     def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
-        """Two blocks at a time are checked fastest."""
-
         def work(txn: lmdb.Transaction) -> T:
             blocks = mapped = [_find(txn, link) for link in links]
             if not self._environment.holds_pages:  # a gc and a put could change a block once it has been checked
                 blocks = [memoryview(bytes(block)) for block in mapped]
-            if not _pair_matches(links, blocks):
-                for link, block in zip(links, blocks, strict=True):
-                    if not link.matches(block):
-                        raise BadBlockError(link, DAMAGED)
+            for link, block in zip(links, blocks, strict=True):
+                if not link.matches(block):
+                    raise BadBlockError(link, DAMAGED)
             result = use(blocks)
             for block in mapped:
                 self._bytes_read += len(block)
@@ -158,9 +147,12 @@ class LocalDatabase(Database):
 
     def sizes(self, use: Callable[[Iterator[tuple[Link, int]]], T]) -> T:
         """Call `use` with the link and length of every block, none of which is read. Call `check_pages` first."""
-        found = pages.sizes(str(self.folder / DATA_FILE))
-        blocks = ((Link(key[:0:-1]), size) for key, size in found if _is_block(key))
-        return self.transact(lambda _: use(blocks))
+
+        def work(txn: lmdb.Transaction) -> T:
+            found = pages.sizes(str(self.folder / DATA_FILE), txn.id())
+            return use((Link(key[:0:-1]), size) for key, size in found if _is_block(key))
+
+        return self.transact(work)
 
     def clear_leftovers(self) -> None:
         """Remove what killed processes have left, apart from blocks."""
@@ -211,6 +203,12 @@ class View(LocalDatabase):
         """Fail the change unless the block is here. It asks by writing, since py-lmdb's `get` reads a block whole."""
         if self._txn.put(_key(link.binary), b"", overwrite=False):
             raise BadBlockError(link, "missing")
+
+    def upgrade_format(self) -> None:
+        """Call it when a version is added, so that a release that cannot read the version refuses the store."""
+        if self.held.get(FORMAT_KEY) != _FORMAT_RECORD:
+            self._check_format()  # a later release may have written since this handle was opened
+            self.held.put(FORMAT_KEY, _FORMAT_RECORD)
 
     def delete(self, link: Link) -> bool:
         """Whether the block was here."""

@@ -30,11 +30,11 @@ def exclusive(path: Path) -> Iterator[bool]:
                 os.close(descriptor)
 
 
-def try_lock(descriptor: int) -> bool:
-    """Take an open file's lock, unless another has it. Closing the file lets go of it."""
+def take_lock(descriptor: int, wait: bool) -> bool:
+    """Lock an open file until it is closed, and return whether that worked."""
     if POSIX:
         with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             return True
     return False
 

@@ -96,13 +96,17 @@ def _faults(path: str) -> list[str]:
     return faults
 
 
-def sizes(path: str) -> Iterator[tuple[bytes, int]]:
+def sizes(path: str, transaction: int | None = None) -> Iterator[tuple[bytes, int]]:
     """Each key of a file that has passed `check_pages`, and its value's length.
 
     A cursor would do, but that py-lmdb reads every value it passes from the disk, which is the whole store.
+
+    A commit writes the file's header a moment before readers can see it. So the newest state is read only if it is
+    that of the caller's `transaction`, and otherwise the one before, whose keys a reader is sure to find.
     """
     with open(path, "rb", buffering=0) as file:
-        meta = _metas(file)[1]
+        older, newer = _metas(file)
+        meta = newer if transaction is None or newer.transaction <= transaction else older
         for key, length, _, _ in _leaves(file, meta, meta.root):
             yield key, length
 

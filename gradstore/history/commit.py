@@ -96,6 +96,7 @@ def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachment
         if records.state.sweeps != place.sweeps:
             _check_whole(view, link)
         journal.note(records, link)
+        view.upgrade_format()
 
     batch.commit(update, (link, data))
     return link

@@ -4,14 +4,13 @@ Version 1 is a series of pieces, each after its length as a varint: a DAG-CBOR h
 block after its binary CID. Version 2 wraps that in a header that says where it lies, and may add an index.
 """
 
-import hashlib
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from gradstore.errors import CorruptError, FormatVersionError, InvalidInputError
 from gradstore.ipld import dagcbor
-from gradstore.ipld.link import Block, Link
+from gradstore.ipld.link import HASHES, Block, Link
 
 MAX_PIECE_BYTES = 8 << 20  # as in go-car
 
@@ -66,7 +65,7 @@ class Section(NamedTuple):
     offset: int
     """Of the data in the file."""
     is_damaged: bool
-    """Whether the data do not match the link. Hashes other than SHA-256 and the identity are not checked."""
+    """Whether the data do not match the link. Hashes other than SHA-256, BLAKE3 and the identity are not checked."""
 
 
 class Reader:
@@ -112,9 +111,9 @@ class Reader:
         except ValueError as error:
             raise self._damaged(f"the CID at byte {offset} is malformed: {error}") from None
         data, digest = memoryview(piece)[end:], piece[at:end]
-        found = (
-            hashlib.sha256(data).digest()[:size] if function == _SHA256 else data if function == _IDENTITY else digest
-        )
+        found = data if function == _IDENTITY else digest
+        if function in HASHES and size <= 32:  # BLAKE3 can give more
+            found = HASHES[function](data).digest()[:size]
         return Section(link, data, offset + end, found != digest)
 
     def _header(self) -> dict[str, object]:

@@ -10,17 +10,23 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from blake3 import blake3
 from multiformats import CID
 
 MAX_BLOCK_BYTES = 1 << 20
 LINK_BYTES = 36
 MAX_FOREIGN_LINK_BYTES = 256
+_TEXT_LENGTHS = range(24, 2 + 8 * MAX_FOREIGN_LINK_BYTES)  # of a CID, down to base 2; decoding takes quadratic time
 
-# CIDv1, the block's codec, sha2-256, 32 bytes
-_RAW = b"\x01\x55\x12\x20"
-_NODE = b"\x01\x71\x12\x20"
+# CID version 1, the block's codec, the hash function, and the digest's 32 bytes.
+_NODE = b"\x01\x71\x12\x20"  # dag-cbor, SHA-256
+_RAW = b"\x01\x55\x1e\x20"  # raw, BLAKE3
+_FORMAT_1_RAW = b"\x01\x55\x12\x20"  # raw, SHA-256
+
+HASHES: dict[int, Callable[[Any], Any]] = {0x12: hashlib.sha256, 0x1E: blake3}
+"""By multihash code."""
 
 # A CID holds its hash function, which does not pickle; yet workers must be able to return what `put` gave them.
 copyreg.pickle(CID, lambda cid: (CID.decode, (str(cid),)))
@@ -33,7 +39,7 @@ class Link(NamedTuple):
 
     @staticmethod
     def to_raw(data: bytes) -> "Link":
-        return Link(_RAW + hashlib.sha256(data).digest())
+        return Link(_RAW + blake3(data).digest())
 
     @staticmethod
     def to_node(data: bytes) -> "Link":
@@ -53,12 +59,12 @@ class Link(NamedTuple):
             except ValueError:
                 return None
             return link if str(link) == text else None
-        return _parsed(text) if len(text) >= 24 else None  # a shorter text spells no SHA-256 in any base
+        return _parsed(text) if len(text) in _TEXT_LENGTHS else None
 
     @staticmethod
     def checked(binary: bytes) -> "Link":
         """A link that was read from a block. It raises ValueError unless that is a CID."""
-        if len(binary) != LINK_BYTES or binary[:4] not in (_NODE, _RAW):
+        if not Link(binary).is_native:
             try:
                 is_cid = len(binary) <= MAX_FOREIGN_LINK_BYTES and bytes(CID.decode(binary)) == binary
             except Exception:  # as in `_parsed`
@@ -66,6 +72,11 @@ class Link(NamedTuple):
             if not is_cid:
                 raise ValueError("a link is no CID")
         return Link(binary)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is one of the kinds of CID that a history holds."""
+        return len(self.binary) == LINK_BYTES and self.binary[:4] in (_NODE, _RAW, _FORMAT_1_RAW)
 
     @property
     def is_node(self) -> bool:
@@ -77,11 +88,11 @@ class Link(NamedTuple):
 
     def as_raw(self) -> "Link":
         """The link to the same bytes as a raw block."""
-        return Link(_RAW + self.digest)
+        return Link(_RAW[:2] + self.binary[2:])
 
     def matches(self, data: bytes | memoryview) -> bool:
         """Whether `data` is the block that this link names."""
-        return hashlib.sha256(data).digest() == self.digest
+        return self.is_native and HASHES[self.binary[2]](data).digest() == self.digest
 
     def cid(self) -> CID:
         """The link as the API gives it."""

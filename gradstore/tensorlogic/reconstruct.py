@@ -24,7 +24,6 @@ from gradstore.values.dtypes import Array
 from gradstore.values.words import digest
 
 PACK_CACHE_BYTES = 48 << 20
-PAIRING_BYTES = 1 << 17
 MAX_REACH = 2
 
 
@@ -86,29 +85,11 @@ class Decoder:
         return results
 
     def _jobs(self, tasks: Iterator[Task | WholeTask], where: str) -> Iterator[Job]:
-        """Tiles that need just a block of their own go in pairs of like length, which are hashed together."""
-        single: dict[int, Task] = {}
         for task in tasks:
-            if isinstance(task, WholeTask):
-                yield Job(task.operation.spec.nbytes, partial(self._fill_or_explain, task, where))
-                continue
-            if not task.tile and task.operation.shared_chunks:
+            if isinstance(task, Task) and not task.tile and task.operation.shared_chunks:
                 yield Job(task.operation.spec.nbytes, partial(self._prepare, task.operation), aside=True, ahead=True)
-            if (length := task.chunk.length) < OWN_BLOCK_BYTES or self._needs_chain(task):
-                yield Job(task.place.nbytes, partial(self._fill_or_explain, task, where))
-            elif other := single.pop(length // PAIRING_BYTES, None):
-                yield Job(2 * task.place.nbytes, partial(self._fill_pair, (other, task), where))
-            else:
-                single[length // PAIRING_BYTES] = task
-        for _, task in sorted(single.items(), reverse=True):
-            yield Job(task.place.nbytes, partial(self._fill_or_explain, task, where))
-
-    def _fill_pair(self, tasks: tuple[Task, Task], where: str) -> None:
-        try:
-            self._fill_in_place(tasks)
-        except CorruptError:  # once more, apart, to learn whose fault it is
-            for task in tasks:
-                self._fill_or_explain(task, where)
+            size = task.place.nbytes if isinstance(task, Task) else task.operation.spec.nbytes
+            yield Job(size, partial(self._fill_or_explain, task, where))
 
     def _fill_or_explain(self, task: Task | WholeTask, where: str) -> None:
         try:
@@ -127,16 +108,10 @@ class Decoder:
         elif task.chunk.length < OWN_BLOCK_BYTES:
             self._decode_alone(task, self._chunk(task.chunk))
         else:
-            self._fill_in_place([task])
-
-    def _fill_in_place(self, tasks: Sequence[Task]) -> None:
-        def use(blocks: list[memoryview]) -> None:
-            for task, block in zip(tasks, blocks, strict=True):
-                self._decode_alone(task, task.chunk.cut(block))
-
-        for task in tasks:  # now, since no thread may wait for another inside a transaction
-            self._shared(task.operation)
-        self._context.database.borrow([task.chunk.block for task in tasks], use)
+            self._shared(task.operation)  # now, since no thread may wait for another inside a transaction
+            self._context.database.borrow(
+                [task.chunk.block], lambda blocks: self._decode_alone(task, task.chunk.cut(blocks[0]))
+            )
 
     def _decode_alone(self, task: Task, chunk: memoryview) -> None:
         self._decode_tile(task.operation, task.tile, chunk, (), out := task.contiguous())

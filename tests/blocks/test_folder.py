@@ -59,8 +59,8 @@ def test_a_cut_or_lost_data_file_is_corrupt_and_not_a_new_store(store, rng, leng
 
 
 def test_a_newer_format_asks_for_an_upgrade(store):
-    overwrite(store, b"format", seal(b"format", b"gradstore 2"))
-    with pytest.raises(FormatVersionError, match=r"format 2.*upgrade"):
+    overwrite(store, b"format", seal(b"format", b"gradstore 3"))
+    with pytest.raises(FormatVersionError, match=r"format 3.*upgrade"):
         gradstore.open(store.path)
 
 

@@ -52,7 +52,7 @@ class Reader:
         with lmdb.open(str(folder), readonly=True, lock=False) as environment, environment.begin() as txn:
             self.items = dict(txn.cursor())
         self.headers = set()
-        assert self.record(b"format") == b"gradstore 1"
+        assert self.record(b"format") in (b"gradstore 1", b"gradstore 2")
 
     def record(self, key):
         content, checksum = self.items[key][:-16], self.items[key][-16:]
@@ -62,7 +62,7 @@ class Reader:
     def block(self, link):
         cid = link if isinstance(link, bytes) else link.value[1:]
         data = self.items[b"b" + cid[::-1]]
-        assert cid[2:] == b"\x12\x20" + hashlib.sha256(data).digest()
+        assert cid[4:] == {b"\x12\x20": hashlib.sha256, b"\x1e\x20": blake3}[cid[2:4]](data).digest()
         return data
 
     def node(self, link):
@@ -81,7 +81,7 @@ class Reader:
         for height, node in enumerate(nodes):
             chained = {name: each["digest"] for name, each in node.get("attachments", {}).items() if "chained" in each}
             before = nodes[height - 1]["history"] if height else None
-            assert (node["gradstore"], node["height"]) == (1, height)
+            assert (node["gradstore"], node["height"]) in ((1, height), (2, height))
             assert node["history"] == hash_of([before, node["step"], node["value"]["digest"], chained])
             if height:
                 assert ("skip" in node) == (skip_height(height) != height - 1)

@@ -19,7 +19,7 @@ from gradstore.history.transfer.report import Tally
 from gradstore.history.transfer.selection import check_renaming, select
 from gradstore.history.walk import Progress
 from gradstore.ipld import car
-from gradstore.ipld.link import LINK_BYTES, Link
+from gradstore.ipld.link import Link
 
 
 def import_car(store: LocalDatabase, file: File, to: str | None, force: bool, tally: Tally, progress: Progress) -> None:
@@ -58,7 +58,7 @@ def _take_blocks(reader: car.Reader, arrival: Arrival, source: "_Streamed", tell
             if "manifest" in node:
                 source.manifests[link] = bytes(data)
         try:
-            if len(link.binary) != LINK_BYTES or not (link.is_node or link == link.as_raw()):
+            if not link.is_native:
                 raise BadBlockError(link, "of a kind that no history holds")
             if link not in source.manifests:
                 arrival.take(link, data)

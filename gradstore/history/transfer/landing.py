@@ -75,6 +75,8 @@ def _add_versions(view: View, plan: Plan, nodes: Mapping[Link, bytes], expired: 
     records, is_partial = view.held, absent.are_any(view.held)
     new = dict.fromkeys(link for link in plan.versions if not view.has(link))
     view.write(list(nodes.items()))
+    if new:
+        view.upgrade_format()
     for link in plan.versions:
         if link in expired and link in new:
             expiry.mark(records, link)

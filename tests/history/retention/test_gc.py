@@ -1,6 +1,8 @@
 """gc beside writers, with each race played out step by step; and gc on damage."""
 
+import mmap
 import os
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,9 +10,10 @@ import pytest
 
 import gradstore
 from gradstore import Attachment, ConflictError, CorruptError, FormatVersionError, NotFoundError
-from gradstore.blocks import batch
+from gradstore.blocks import batch, leases
 from gradstore.history import lists, payload
 from gradstore.history.retention import sweeping
+from gradstore.ipld.link import Link
 from gradstore.tensorlogic import write
 from tests.helpers import (
     assert_same,
@@ -125,6 +128,49 @@ def test_a_long_put_keeps_its_blocks_from_a_gc_and_a_failed_one_does_not(store, 
         store.put(value)
     assert store.gc().blocks
     assert (blocks(store), sorted(os.listdir(store.path))) == (set(), ["data.mdb", "lock.mdb"])
+
+
+def test_a_gc_that_lists_blocks_in_the_middle_of_their_commit_heeds_their_lease(store, rng, monkeypatch):
+    """LMDB writes its file's header, and only then tells readers of the transaction, through its lock file."""
+    monkeypatch.setattr(batch, "UNLEASED_BYTES", 0)
+    monkeypatch.setattr(lists, "PAGE_BYTES", 300)
+    value, freed = {str(number): gradient(rng, (20, 20)) for number in range(30)}, []
+    commit, start = write.commit_version, sweeping._Collector.__init__
+
+    def commit_after_a_gc(writer, *arguments):
+        def start_during_the_commit(collector, database):
+            writer.flush()
+            number = database.transact(lambda txn: txn.id())
+            at = lock_table.find(struct.pack("Q", number), 8)
+            struct.pack_into("Q", lock_table, at, number - 1)
+            start(collector, database)
+            struct.pack_into("Q", lock_table, at, number)
+
+        monkeypatch.setattr(write, "commit_version", commit)
+        monkeypatch.setattr(sweeping._Collector, "__init__", start_during_the_commit)
+        freed.append(store.gc().blocks)
+        return commit(writer, *arguments)
+
+    monkeypatch.setattr(write, "commit_version", commit_after_a_gc)
+    with open(store.path / "lock.mdb", "r+b") as file, mmap.mmap(file.fileno(), 0) as lock_table:
+        cid = store.put(value)
+    assert_same(cold(store).get(cid), value)
+    assert store.verify(deep=True).ok
+    assert freed == [0]
+
+
+def test_a_lease_that_a_gc_finds_before_it_is_locked_still_holds(store, monkeypatch):
+    take_lock, lease, link = leases.take_lock, leases.Lease(store.path), Link.to_raw(b"block")
+
+    def after_a_gc(descriptor, wait):
+        monkeypatch.setattr(leases, "take_lock", take_lock)
+        store.gc()
+        return take_lock(descriptor, wait)
+
+    monkeypatch.setattr(leases, "take_lock", after_a_gc)
+    lease.add([link])
+    assert leases.leased(store.path) == {link}
+    lease.end()
 
 
 def test_a_put_onto_a_history_that_is_swept_meanwhile(store, before_commit):

@@ -155,7 +155,7 @@ def test_a_car_of_something_else_is_refused(other, root):
         ({"history": bytes(32)}, CorruptError, "history digest cannot follow"),
         ({"height": 1}, CorruptError, "height"),
         ({"parents": [Link.to_node(b"")]}, CorruptError, "missing"),
-        ({"gradstore": 2}, FormatVersionError, "upgrade"),
+        ({"gradstore": 3}, FormatVersionError, "upgrade"),
     ],
 )
 def test_a_forged_version_is_refused_though_its_hash_is_right(store, other, rng, change, error, words):
@@ -173,7 +173,7 @@ def test_a_forged_manifest_is_refused(store, other, rng):
     tip, schema = blocks[-1][0], next(link for link, data in blocks[1:] if link.is_node and b"gradstore" not in data)
     sloppy = b"\xa2\x68manifest\x01\x64refs\xa0"
     for data, error in [
-        (dagcbor.encode({"manifest": 2, "refs": {}}), FormatVersionError),
+        (dagcbor.encode({"manifest": 3, "refs": {}}), FormatVersionError),
         (dagcbor.encode({"manifest": 1, "refs": {"../up": tip}}), CorruptError),
         (dagcbor.encode({"manifest": 1, "refs": {"run": 5}}), CorruptError),
         (dagcbor.encode({"manifest": 1, "refs": {"run": schema}}), CorruptError),

@@ -294,7 +294,7 @@ def test_a_repair_keeps_gc_out(store, rng, folder):
     store.push(folder)
     with open(store.path / "data.mdb", "rb") as file:
         was_free = []
-        store.pull(folder, repair=True, progress=lambda *_: was_free.append(locks.try_lock(file.fileno())))
+        store.pull(folder, repair=True, progress=lambda *_: was_free.append(locks.take_lock(file.fileno(), wait=False)))
     assert set(was_free) == {False}
 
 
