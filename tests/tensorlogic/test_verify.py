@@ -134,7 +134,7 @@ def test_a_well_hashed_but_wrong_node_is_found(store, steps, finding):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda node: node.update(gradstore=2), "format 2"),
+        (lambda node: node.update(gradstore=3), "format 3"),
         (lambda node: node["value"]["payload"][0].update(codec="future"), "codec 'future'"),
         (lambda node: node["value"]["schema"][1].__setitem__(2, "float3"), "dtype 'float3'"),
     ],
