@@ -4,7 +4,7 @@ OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
 
 CORE := tests/released/test_format_1.py tests/ipld tests/test_store.py tests/test_concurrency.py tests/values/test_trees.py \
-	tests/history/test_refs.py tests/history/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
+	tests/history/test_refs.py tests/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
 OLDEST := tests/released/test_old_ml_dtypes.py tests/codecs/lossy tests/torch/test_record.py tests/torch/test_trainers.py \
 	tests/torch/device/test_runs.py
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import gradstore
 from benchmarks.harness import Bar, print_table, timed
-from gradstore.recording.marks import take_marks
 from gradstore.recording.measures import measure_nothing
+from gradstore.recording.weight_digests import digest_weights
 from gradstore.torch import audit, record, restore
 from gradstore.torch.device.measuring import measure
 
@@ -97,7 +97,7 @@ def hashing(training: Training) -> Bar:
     ways = {
         "Digests, on the device": lambda: dict(measure(weights, False)),
         "Digests and statistics, on the device": lambda: dict(measure(weights, True)),
-        "Digests, copied to the host": lambda: dict(take_marks(weights, measure_nothing)),
+        "Digests, copied to the host": lambda: dict(digest_weights(weights, measure_nothing)),
     }
     digests = [{name: each.digest for name, each in way().items()} for way in ways.values()]
     if not digests[0] == digests[1] == digests[2]:

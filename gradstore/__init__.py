@@ -10,7 +10,7 @@ be coded against a *base*, an earlier tensor. All of it lies in *blocks* of at m
 """
 
 from gradstore import codecs, tensorlogic
-from gradstore.blocks.compaction import CompactReport
+from gradstore.blocks.lmdb.compaction import CompactReport
 from gradstore.codecs.compressed import Compressed
 from gradstore.codecs.compressor import Compressor
 from gradstore.errors import (
@@ -25,17 +25,17 @@ from gradstore.errors import (
     StorageError,
 )
 from gradstore.history.content import TensorInfo
-from gradstore.history.retention.dropping import DropReport
-from gradstore.history.retention.expiring import ExpireReport
-from gradstore.history.retention.rescuing import RescueReport
-from gradstore.history.retention.sweeping import GcReport
-from gradstore.history.transfer.report import TransferReport
 from gradstore.history.usage import Stats, Usage
 from gradstore.history.version import AttachmentInfo, Version
+from gradstore.retention.drop import DropReport
+from gradstore.retention.expire import ExpireReport
+from gradstore.retention.gc import GcReport
+from gradstore.retention.rescue import RescueReport
 from gradstore.store import Store, open
 from gradstore.tensorlogic.checks import Problem
+from gradstore.tensorlogic.put import Attachment
 from gradstore.tensorlogic.verify import VerifyReport
-from gradstore.tensorlogic.write import Attachment
+from gradstore.transfer.report import TransferReport
 
 __version__ = "0.1.0"
 

@@ -6,31 +6,32 @@ from typing import Any, Literal
 
 from multiformats import CID
 
-from gradstore.blocks.compaction import CompactReport, compact
 from gradstore.blocks.database import Database
-from gradstore.blocks.local import local
+from gradstore.blocks.lmdb.compaction import CompactReport, compact
+from gradstore.blocks.lmdb.local import LocalDatabase, local
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history import commit, refs
 from gradstore.history.ancestry import line
-from gradstore.history.retention.dropping import DropReport, drop
-from gradstore.history.retention.expiring import ExpireReport, expire
-from gradstore.history.retention.rescuing import RescueReport, rescue
-from gradstore.history.retention.sweeping import GcReport, gc
 from gradstore.history.revisions import Revision, Revisions, label, locate, resolve
-from gradstore.history.transfer.addresses import Address, File, absolute, open_database
-from gradstore.history.transfer.report import TransferReport
 from gradstore.history.usage import Stats, count_usage
 from gradstore.history.version import Version, loaded_version
 from gradstore.history.walk import Progress
+from gradstore.retention.drop import DropReport, drop
+from gradstore.retention.expire import ExpireReport, expire
+from gradstore.retention.gc import GcReport, gc
+from gradstore.retention.rescue import RescueReport, rescue
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.pool import default_threads
-from gradstore.tensorlogic import read, write
 from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.get import Request, get, replay
+from gradstore.tensorlogic.put import put
 from gradstore.tensorlogic.recompress import recompress
 from gradstore.tensorlogic.verify import VerifyReport, verify
+from gradstore.transfer.addresses import Address, File, absolute, store_folder
+from gradstore.transfer.report import TransferReport
 from gradstore.values.frameworks import Framework
 
 DEFAULT_CACHE_BYTES = 1 << 30
@@ -49,7 +50,7 @@ class Store:
     ) -> None:
         _check_options(mode, cache_bytes, threads)
         self.path, self.mode = absolute(path), mode
-        self._database: Database = open_database(self.path, writable=mode == "a")
+        self._database: Database = _open_database(self.path, writable=mode == "a")
         self._context = Context(self._database, Cache(cache_bytes), threads or default_threads(self._database.waits))
 
     def put(
@@ -70,7 +71,7 @@ class Store:
         With `feedback="ef21"`, a lossy codec codes the difference from what the first parent decodes to.
         """
         with no_fork():
-            return write.put(self._context, value, parent, ref, step, codec, feedback, meta, attachments).cid()
+            return put(self._context, value, parent, ref, step, codec, feedback, meta, attachments).cid()
 
     def get(
         self,
@@ -86,8 +87,8 @@ class Store:
         `names` picks tensors by name or `fnmatch` pattern. `like` lends its container types, such as NamedTuples.
         """
         with no_fork():
-            request = read.Request(names, attachment, framework, like)
-            return read.get(self._context, resolve(self._database, revision), label(revision), request)
+            request = Request(names, attachment, framework, like)
+            return get(self._context, resolve(self._database, revision), label(revision), request)
 
     def info(self, revision: Revision) -> Version:
         """Describe a version and its tensors, without decoding any."""
@@ -113,8 +114,8 @@ class Store:
         With `attachment`, it yields just the versions that have one of that name.
         """
         with no_fork():
-            request = read.Request(names, attachment, framework, like)
-            return read.replay(self._context, resolve(self._database, revision), label(revision), request, start, stop)
+            request = Request(names, attachment, framework, like)
+            return replay(self._context, resolve(self._database, revision), label(revision), request, start, stop)
 
     def verify(
         self, revision: Revision | None = None, *, deep: bool = False, progress: Progress | None = None
@@ -197,7 +198,7 @@ class Store:
         `since` leaves out what a store with that history has. `depth` takes only the newest so many versions, with
         the bases that they need.
         """
-        from gradstore.history.transfer.operations import export_car
+        from gradstore.transfer.verbs import export_car
 
         return export_car(self._database, revisions, file, since, depth, progress)
 
@@ -208,7 +209,7 @@ class Store:
 
         A ref that exists moves only forward, unless forced. `to` gives the file's one history another name.
         """
-        from gradstore.history.transfer.operations import import_car
+        from gradstore.transfer.verbs import import_car
 
         return import_car(self._database, file, to, force, progress)
 
@@ -226,7 +227,7 @@ class Store:
         `revisions` may hold patterns, such as "run/*"; None means all refs. The remote's ref moves only forward,
         unless forced.
         """
-        from gradstore.history.transfer.operations import push
+        from gradstore.transfer.verbs import push
 
         return push(self._database, remote, revisions, to, force, progress)
 
@@ -245,7 +246,7 @@ class Store:
 
         With `repair`, it only replaces the damaged and missing blocks of these local histories, or of all.
         """
-        from gradstore.history.transfer.operations import pull
+        from gradstore.transfer.verbs import pull
 
         return pull(self._database, remote, revisions, to, depth, force, repair, progress)
 
@@ -285,6 +286,21 @@ def open(
     `cache_bytes` bounds the decoded bases that are kept between calls. `threads` defaults to one a core, up to 16.
     """
     return Store(path, mode, cache_bytes=cache_bytes, threads=threads)
+
+
+def context_of(store: Store) -> Context:
+    """The database, cache and thread count of a store, for the layers above it."""
+    if not isinstance(store, Store):
+        raise InvalidInputError(f"expected a store, as `gradstore.open` gives it, not {store!r:.80}")
+    return store._context
+
+
+def _open_database(address: Address, writable: bool) -> Database:
+    if folder := store_folder(address, writable):
+        return LocalDatabase(folder, writable)
+    from gradstore.transfer.connect import open_in_place
+
+    return open_in_place(address)
 
 
 def _check_options(mode: object, cache_bytes: object, threads: object) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import gradstore
-from gradstore.blocks import pages
+from gradstore.blocks.lmdb import pages
 from gradstore.codecs import registry
 
 ROOT = Path(__file__).parent.parent

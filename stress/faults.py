@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import gradstore
-from gradstore.history.retention import expiring, sweeping
+from gradstore.retention import expire, gc
 from stress.common import ROOT, check_sound, check_value, put
 
 FOR_EVER = 1 << 40
@@ -113,7 +113,7 @@ def attempt(work: Callable[[], object], number: int, further: int, code: int) ->
 
 
 def main(scratch: Path, quick: bool) -> None:
-    sweeping.BLOCKS_AT_ONCE, expiring.MARKS_AT_ONCE = (16, 2) if quick else (4, 1)
+    gc.BLOCKS_AT_ONCE, expire.MARKS_AT_ONCE = (16, 2) if quick else (4, 1)
     build(scratch / "model")
     figures: dict[str, Counter[str]] = {name: Counter() for name in ("create", *OPERATIONS)}
     for further, code in list(MANNERS.values())[-1 if quick else 0 :]:

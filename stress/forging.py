@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import gradstore
-from gradstore.blocks.local import View
+from gradstore.blocks.lmdb.local import View
 from gradstore.codecs import parse_codec
 from gradstore.codecs.lossy.message import is_lossy
 from gradstore.history import refs

@@ -17,9 +17,9 @@ import numpy as np
 
 import gradstore
 from gradstore.history import lists, payload
-from gradstore.history.marking import Marker
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
+from gradstore.retention.marking import Marker
 from gradstore.values.dtypes import DTYPES
 from gradstore.values.forms import Form, Source
 from stress.common import CODECS, ROOT

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import gradstore
-from gradstore.history.retention import sweeping
+from gradstore.retention import gc
 from stress.common import Child, check_sound, check_value, put, warm_up
 
 OPERATIONS = ("put", "gc", "compact")
@@ -31,7 +31,7 @@ def victim(folder: Path, operation: str, seed: int, pipe: int) -> None:
         raise KeyboardInterrupt
 
     chance, store, interrupted = random.Random(seed), gradstore.open(folder), list[bool]()
-    sweeping.BLOCKS_AT_ONCE = 4  # so that a small store is swept in many transactions
+    gc.BLOCKS_AT_ONCE = 4  # so that a small store is swept in many transactions
     step = store.info("run").step + 1
     rows = chance.choice([100, 2000, 2000, 25_000]) if operation == "put" else 100  # the largest takes a lease
     if operation != "put":

@@ -46,11 +46,11 @@ def rng():
 @pytest.fixture
 def reads(monkeypatch):
     """The links of the blocks that have been read since the list was last cleared."""
-    links, borrow = [], gradstore.blocks.local.LocalDatabase.borrow
+    links, borrow = [], gradstore.blocks.lmdb.local.LocalDatabase.borrow
 
     def recording(self, wanted, use):
         links.extend(wanted)
         return borrow(self, wanted, use)
 
-    monkeypatch.setattr(gradstore.blocks.local.LocalDatabase, "borrow", recording)
+    monkeypatch.setattr(gradstore.blocks.lmdb.local.LocalDatabase, "borrow", recording)
     return links

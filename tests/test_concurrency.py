@@ -140,12 +140,11 @@ def test_closing_under_readers_gives_them_an_error_and_no_crash(store):
             handle.close()
             for reader in readers:
                 reader.result()
-    assert not any(each.folder == store.path for each in gradstore.blocks.environment._environments)
+    assert not any(each.folder == store.path for each in gradstore.blocks.lmdb.data_file._open_files)
 
 
 WRITER = """
 import itertools, sys, gradstore
-from tests.test_concurrency import weights
 store = gradstore.open(sys.argv[1])
 for n in itertools.count():
     print(store.put([weights(n, k) for k in range(12)], ref="run"), flush=True)
@@ -177,9 +176,9 @@ def test_a_worker_can_return_the_cid_that_it_was_given(store):
 
 
 def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypatch):
-    from gradstore.tensorlogic import write
+    from gradstore.tensorlogic import put
 
-    encode, encodings = write._write_value, []
+    encode, encodings = put._write_value, []
 
     def overtaken(context, batch, draft, *rest):
         if draft.flat.tensors:
@@ -187,7 +186,7 @@ def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypat
             assert len(encodings) < 9
         return encode(context, batch, draft, *rest)
 
-    monkeypatch.setattr(write, "_write_value", overtaken)
+    monkeypatch.setattr(put, "_write_value", overtaken)
     cid = store.put(weights(0, 0), ref="run")
     assert store.info("run").parents == (encodings[-1],)
     assert_same(store.get(cid), weights(0, 0))

@@ -5,7 +5,7 @@ import pytest
 
 import gradstore
 from gradstore.jax import audit, record, restore
-from gradstore.recording.marks import differences
+from gradstore.recording.weight_digests import differences
 
 OPTIMIZERS = {
     "adamw": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(0.02, 100))),

@@ -3,10 +3,10 @@ from typing import Any
 import click
 
 from gradstore import tensorlogic
+from gradstore.analysis.reductions import DEFAULT_BETA, DEFAULT_TRIM, METHODS
 from gradstore.cli.common import progress_bar
 from gradstore.cli.output import say
 from gradstore.cli.retention import store_to_change
-from gradstore.tensorlogic.analysis.reductions import DEFAULT_BETA, DEFAULT_TRIM, METHODS
 
 
 @click.command("aggregate")

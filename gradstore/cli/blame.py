@@ -3,9 +3,9 @@ from dataclasses import asdict
 import click
 
 from gradstore import tensorlogic
+from gradstore.analysis.scan import SPIKE_FACTOR
 from gradstore.cli.common import PROBLEM_FOUND, json_option, open_store, progress_bar
 from gradstore.cli.output import print_json, say
-from gradstore.tensorlogic.analysis.findings import SPIKE_FACTOR
 
 
 @click.command("blame")

@@ -3,9 +3,9 @@ from typing import get_args
 import click
 
 from gradstore import files, tensorlogic
+from gradstore.analysis.gather import Part
 from gradstore.cli.common import names_option, open_store, progress_bar
 from gradstore.cli.get import save_and_tell
-from gradstore.tensorlogic.analysis.gathering import Part
 
 
 @click.command("gather")

@@ -1,8 +1,8 @@
 """What `restore` and `audit` share. The other verbs start faster without the recording layer."""
 
 import gradstore
+from gradstore.analysis.ranks import any_rank
 from gradstore.recording import run
-from gradstore.tensorlogic.analysis.ranks import any_rank
 from gradstore.values import frameworks
 
 

@@ -3,6 +3,7 @@ from dataclasses import asdict
 import click
 
 from gradstore import tensorlogic
+from gradstore.analysis.scan import SPIKE_FACTOR, grouped
 from gradstore.cli.common import (
     PROBLEM_FOUND,
     given_or_only,
@@ -14,7 +15,6 @@ from gradstore.cli.common import (
 )
 from gradstore.cli.output import print_json, say, table
 from gradstore.report.tables import FINDING_HEADER, finding_row
-from gradstore.tensorlogic.analysis.findings import SPIKE_FACTOR, grouped
 
 
 @click.command("scan")

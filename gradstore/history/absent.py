@@ -27,11 +27,11 @@ def are_any(records: RecordReader) -> bool:
     return records.may_hold(PREFIX)
 
 
-def mark(records: Records, version: Link, node: bytes) -> None:
+def add(records: Records, version: Link, node: bytes) -> None:
     records.put(key(version), node)
 
 
-def unmark(records: Records, version: Link) -> bool:
+def remove(records: Records, version: Link) -> bool:
     """Whether it was marked."""
     return records.delete(key(version))
 

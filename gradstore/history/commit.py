@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
-from gradstore.blocks.batch import Batch, node_block
 from gradstore.blocks.database import BadBlockError
-from gradstore.blocks.local import LocalDatabase, View
+from gradstore.blocks.lmdb.batch import Batch, node_block
+from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.blocks.records import Records
 from gradstore.errors import ConflictError, InvalidInputError, LimitError, NotFoundError
 from gradstore.history import absent, expiry, journal, refs
@@ -21,7 +21,7 @@ Parents = Revisions
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class Destination:
     """Where in the DAG a version is about to go."""
 
     parents: list[Node]
@@ -38,7 +38,7 @@ class SweptError(Exception):
     """A gc has deleted a block that a put was counting on, so the put must start over."""
 
 
-def find_place(database: LocalDatabase, parent: Parents, ref: str | None, step: int | None) -> Place:
+def find_destination(database: LocalDatabase, parent: Parents, ref: str | None, step: int | None) -> Destination:
     def read(records: Records) -> tuple[int, Link | None, bool]:
         tip = None if ref is None else refs.read_ref(records, ref)
         return records.state.sweeps, tip, tip is not None and expiry.has_payload(records, tip)
@@ -52,7 +52,7 @@ def find_place(database: LocalDatabase, parent: Parents, ref: str | None, step: 
         except BadBlockError:
             if database.records(read)[1] == ref_was:
                 raise
-            return find_place(database, parent, ref, step)  # it has just been dropped and swept
+            return find_destination(database, parent, ref, step)  # it has just been dropped and swept
     else:
         revisions = parent if isinstance(parent, list | tuple) else [parent]
         if len(revisions) > MAX_PARENTS:
@@ -62,7 +62,7 @@ def find_place(database: LocalDatabase, parent: Parents, ref: str | None, step: 
             raise refs.conflict(ref, ref_was, parents[0].link if parents else None)
     first = parents[0] if parents else None
     base = first if first and (has_payload if first.link == ref_was else first.has_payload()) else None
-    return Place(parents, _step(step, first.step + 1 if first else 0), ref, ref_was, sweeps, base)
+    return Destination(parents, _step(step, first.step + 1 if first else 0), ref, ref_was, sweeps, base)
 
 
 def _step(step: Any, least: int) -> int:
@@ -77,23 +77,23 @@ def _step(step: Any, least: int) -> int:
     return int(number)
 
 
-def commit_version(batch: Batch, place: Place, meta: Any, value: Any, attachments: dict[str, Any]) -> Link:
+def commit_version(batch: Batch, destination: Destination, meta: Any, value: Any, attachments: dict[str, Any]) -> Link:
     """Write the version node and lead a ref or head to it, in one transaction."""
     try:
-        link, data = node_block(build_node(place.parents, place.step, meta, value, attachments))
+        link, data = node_block(build_node(destination.parents, destination.step, meta, value, attachments))
     except NotFoundError as error:  # the parent's history, which the skip link leads into
         raise SweptError(error) from None
 
     def update(view: View) -> None:
         records = view.held
-        if place.ref is None:
+        if destination.ref is None:
             refs.keep_as_head(records, link)
         else:
-            refs.move_ref(records, place.ref, place.ref_was, link)
-        refs.forget_heads(records, [parent.link for parent in place.parents])
-        expiry.unmark(records, link)  # the same version may have been put before
-        absent.unmark(records, link)
-        if records.state.sweeps != place.sweeps:
+            refs.move_ref(records, destination.ref, destination.ref_was, link)
+        refs.forget_heads(records, [parent.link for parent in destination.parents])
+        expiry.remove(records, link)  # the same version may have been put before
+        absent.remove(records, link)
+        if records.state.sweeps != destination.sweeps:
             _check_whole(view, link)
         journal.note(records, link)
         view.upgrade_format()

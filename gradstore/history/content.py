@@ -7,8 +7,8 @@ from typing import Any
 
 from blake3 import blake3
 
-from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import Database
+from gradstore.blocks.lmdb.batch import Batch
 from gradstore.errors import CorruptError, parsing, typed
 from gradstore.history.lists import StoredList, write_bytes, write_list
 from gradstore.history.payload import Entry, Loss

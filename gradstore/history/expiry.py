@@ -13,18 +13,18 @@ def is_expired(records: RecordReader, version: Link) -> bool:
 
 
 def has_payload(records: RecordReader, version: Link) -> bool:
-    """For a writer, to whom a damaged mark only costs the delta."""
+    """For a writer, to whom a damaged expiry record only costs the delta."""
     try:
         return not is_expired(records, version)
     except CorruptError:
         return False
 
 
-def mark(records: Records, version: Link) -> None:
+def add(records: Records, version: Link) -> None:
     records.put(key(version), version.binary)
 
 
-def unmark(records: Records, version: Link) -> bool:
+def remove(records: Records, version: Link) -> bool:
     """Whether it was marked."""
     return records.delete(key(version))
 

@@ -3,8 +3,8 @@
 import struct
 from typing import Any, NamedTuple
 
-from gradstore.blocks.batch import Batch
 from gradstore.blocks.database import Database
+from gradstore.blocks.lmdb.batch import Batch
 from gradstore.codecs.base import MAX_CHAIN_COST
 from gradstore.errors import CorruptError
 from gradstore.history.lists import StoredList, write_list

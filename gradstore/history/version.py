@@ -39,7 +39,7 @@ class AttachmentInfo:
 
 
 class Version:
-    """One step of a history. Its tensors, attachments and marks are read from the store when first used."""
+    """One step of a history. Its tensors, attachments and expiry state are read from the store when first used."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -105,6 +105,10 @@ class Version:
 
     def __repr__(self) -> str:
         return f"<Version {self} at step {self.step}>"
+
+
+def node_of(version: Version) -> Node:
+    return version._node
 
 
 def loaded_version(node: Node) -> Version:

@@ -11,9 +11,9 @@ from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.recording import run
 from gradstore.recording.following import Follower
-from gradstore.recording.marks import differences
 from gradstore.recording.options import Checks
 from gradstore.recording.run import Rules, State
+from gradstore.recording.weight_digests import differences
 from gradstore.store import Store
 
 ROUNDING = 1e-4  # of float32; it only chooses the words of a failure

@@ -18,7 +18,7 @@ from gradstore.runtime.pool import default_threads
 from gradstore.runtime.workers import LARGE_BYTES, Job, run
 from gradstore.tensorlogic.ahead import HeadStart
 from gradstore.tensorlogic.arrays import dense_array
-from gradstore.tensorlogic.kept import Kept, KeptArray
+from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor
 from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Form, Source
@@ -86,7 +86,7 @@ def fingerprints(leaves: Mapping[str, Any], what: str, measure: Measure, spread:
     return Captured(PendingMapping(leaves, lambda: rest | device_fingerprints(on_device)), nbytes)
 
 
-def device_fingerprints(measured: Mapping[str, Measured]) -> dict[str, Kept]:
+def device_fingerprints(measured: Mapping[str, Measured]) -> dict[str, PreparedTensor]:
     return {
         name: _fingerprint(Form("dense", *each.spec), Summary(each.digest, *each.statistics))
         for name, each in measured.items()
@@ -94,7 +94,7 @@ def device_fingerprints(measured: Mapping[str, Measured]) -> dict[str, Kept]:
     }
 
 
-def fingerprint_of(tensor: Any, what: str, measure: Measure) -> Callable[[], Kept]:
+def fingerprint_of(tensor: Any, what: str, measure: Measure) -> Callable[[], PreparedTensor]:
     """Gives a leaf for `put` that holds no values, wherever the tensor lies. A sparse one counts as dense."""
     if on_device := measure({"": tensor}, True):
         return lambda: device_fingerprints(on_device)[""]
@@ -102,7 +102,7 @@ def fingerprint_of(tensor: Any, what: str, measure: Measure) -> Callable[[], Kep
         [source] = flatten(tensor, what).tensors
         if source.form.layout != "dense":
             [source] = flatten(dense_array(source)).tensors
-        leaves: dict[str, Kept] = {}
+        leaves: dict[str, PreparedTensor] = {}
         _describe(source, "", leaves)
         return lambda: leaves[""]
 
@@ -125,8 +125,8 @@ def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:
     leaves[name] = _fingerprint(source.form, Summary(digest(matrix, spec), *measure_all(matrix, spec)[:5]))
 
 
-def _fingerprint(form: Form, summary: Summary) -> Kept:
-    return Kept(form, list, arrays=(KeptArray(summary, Entry(Fingerprint.id)),))
+def _fingerprint(form: Form, summary: Summary) -> PreparedTensor:
+    return PreparedTensor(form, list, arrays=(PreparedArray(summary, Entry(Fingerprint.id)),))
 
 
 def _copy(source: Source, matrices: list[Array]) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from gradstore.recording.capture import Spread, capture, device_fingerprints
-from gradstore.recording.marks import Mark, changed_on_host, pack_marks, take_marks
 from gradstore.recording.measures import Measure, Measured
 from gradstore.recording.run import State
+from gradstore.recording.weight_digests import WeightDigest, changed_on_host, digest_weights, pack_weight_digests
 from gradstore.runtime.lazy import PendingMapping
 
 
@@ -15,7 +15,7 @@ class Changes:
 
     def __init__(self, chosen: Container[str] | None, measure: Measure) -> None:
         self._chosen, self._measure = chosen, measure
-        self._marks: dict[str, Mapping[str, Mark]] = {}
+        self._marks: dict[str, Mapping[str, WeightDigest]] = {}
 
     def is_chosen(self, name: str) -> bool:
         return self._chosen is None or name in self._chosen
@@ -23,10 +23,10 @@ class Changes:
     def only_chosen(self, named: Mapping[str, Any]) -> dict[str, Any]:
         return {name: each for name, each in named.items() if self._chosen is None or name in self._chosen}
 
-    def resume(self, state: State, recorded: Mapping[str, Mapping[str, Mark]]) -> None:
+    def resume(self, state: State, recorded: Mapping[str, Mapping[str, WeightDigest]]) -> None:
         """What has changed since the `recorded` update is left out, so that the next step keeps it."""
         for part, stored in recorded.items():
-            marks = take_marks({name: each for name, each in state[part].items() if name in stored}, self._measure)
+            marks = digest_weights({name: each for name, each in state[part].items() if name in stored}, self._measure)
             self._marks[part] = {name: mark for name, mark in marks.items() if mark.digest == stored[name].digest}
 
     def forget(self) -> None:
@@ -42,10 +42,17 @@ class Changes:
         """
         before = self._marks.get("buffers", {})
         marked = state["weights"] if is_snapshot else self.only_chosen(state["weights"])
-        weights, buffers = take_marks(marked, self._measure, spread), take_marks(state["buffers"], self._measure)
+        weights, buffers = (
+            digest_weights(marked, self._measure, spread),
+            digest_weights(state["buffers"], self._measure),
+        )
         self._marks = {"weights": weights, "buffers": buffers}
         packed = PendingMapping(
-            self._marks, lambda: {"weights": pack_marks(self.only_chosen(weights)), "buffers": pack_marks(buffers)}
+            self._marks,
+            lambda: {
+                "weights": pack_weight_digests(self.only_chosen(weights)),
+                "buffers": pack_weight_digests(buffers),
+            },
         )
         return packed, lambda: _changed(before, buffers)
 
@@ -71,14 +78,14 @@ class Changes:
 
         return found
 
-    def _watched(self, state: State) -> tuple[Mapping[str, Mark], dict[str, Any]]:
+    def _watched(self, state: State) -> tuple[Mapping[str, WeightDigest], dict[str, Any]]:
         """The marks of the last update, and the weights to compare with them."""
         if (known := self._marks.get("weights")) is None:
             return {}, {}
         return known, {name: each for name, each in state["weights"].items() if name in known or self.is_chosen(name)}
 
 
-def _changed(before: Mapping[str, Mark], now: Mapping[str, Mark | Measured]) -> list[str]:
+def _changed(before: Mapping[str, WeightDigest], now: Mapping[str, WeightDigest | Measured]) -> list[str]:
     return [name for name, each in now.items() if name not in before or before[name].digest != each.digest]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from gradstore.errors import NoPayloadError, parsing
 from gradstore.history.version import Version
 from gradstore.recording import run
-from gradstore.recording.marks import Mark, take_marks, unpack_marks
 from gradstore.recording.run import Rules
+from gradstore.recording.weight_digests import WeightDigest, digest_weights, read_weight_digests
 from gradstore.store import Store
 
 
@@ -69,21 +69,15 @@ class Follower:
         environment, rules = self.environment, self._rules
         return run.machine_changes(environment, rules) or rules.nondeterminism(environment, in_backward)
 
-    def _marks(self) -> dict[str, dict[str, Mark]]:
-        return read_marks(self._store, self.version)
+    def _marks(self) -> dict[str, dict[str, WeightDigest]]:
+        return read_weight_digests(self.version)
 
 
-def read_marks(store: Store, version: Version) -> dict[str, dict[str, Mark]]:
-    stored = store.get(version, attachment=run.MARKS)
-    with parsing("the marks of step", version.step):
-        return {part: unpack_marks(stored[part]) for part in ("weights", "buffers")}
-
-
-def deviations(state: run.State, recorded: dict[str, dict[str, Mark]], rules: Rules) -> dict[str, float]:
+def deviations(state: run.State, recorded: dict[str, dict[str, WeightDigest]], rules: Rules) -> dict[str, float]:
     found = {}
     for part, marks in recorded.items():
         marked = {name: each for name, each in state[part].items() if name in marks}
-        for name, mark in take_marks(marked, rules.measure).items():
+        for name, mark in digest_weights(marked, rules.measure).items():
             if mark.digest != marks[name].digest:
                 found[name] = mark.distance(marks[name])
         found |= {name: float("inf") for name in marks if name not in state[part]}

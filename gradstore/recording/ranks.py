@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from gradstore.analysis.ranks import OTHER_LAUNCH, any_rank, shard_members, split
 from gradstore.errors import CorruptError, InvalidInputError, NoPayloadError, NotFoundError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress
 from gradstore.recording import run
 from gradstore.recording.auditing import AuditReport, Recompute, audit_run
-from gradstore.recording.following import deviations, read_marks
+from gradstore.recording.following import deviations
 from gradstore.recording.options import Checks
 from gradstore.recording.restoring import Restored, rebuild
 from gradstore.recording.run import Rules
+from gradstore.recording.weight_digests import read_weight_digests
+from gradstore.runs.ranks import Rank, rank_of, rank_ref
 from gradstore.runtime.text import counted, listed
 from gradstore.store import Store
-from gradstore.tensorlogic.analysis.ranks import OTHER_LAUNCH, any_rank, rank_of, shard_members, split
-from gradstore.tensorlogic.recorded import Rank, rank_ref
 
 _AS_RANK_0 = "ranks='single' gives every rank the state of rank 0, with its buffers, generators and extras"
 _WHOLE = "`weights_at` gives its whole weights, for any number of ranks"
@@ -27,7 +28,7 @@ def own_shards(store: Store, revision: Revision, number: int, world: int) -> Rev
     """Where one rank of a sharded model finds its part of `revision`."""
     name, place = split(revision)
     own = rank_ref(name, number) + place if rank_ref(name, number) in store.refs else any_rank(store, revision)
-    rank = rank_of(store, run.recorded(store, own))
+    rank = rank_of(run.recorded(store, own))
     if not rank or not rank.sharded:
         raise InvalidInputError(
             f"{label(revision)} holds whole tensors, and this model is sharded; load `weights_at` before you shard it"
@@ -57,7 +58,7 @@ def own_replica(store: Store, revision: Revision, number: int, world: int) -> Re
     """Where one rank of a model that is not sharded finds its own state. A process alone takes rank 0's."""
     found = any_rank(store, revision)
     version = run.recorded(store, found)
-    rank, name = rank_of(store, version), split(revision)[0]
+    rank, name = rank_of(version), split(revision)[0]
     if rank and found != revision:
         if not rank.sharded:
             raise _lacks_first(name)
@@ -89,7 +90,7 @@ def rebuild_own(
     if not (first := _first_ref(store, revision, version)):
         return rebuild(store, revision, rules, approximate, progress)
     restored = rebuild(store, f"{first}@{version.step}", rules, approximate, progress)
-    marks = read_marks(store, version)
+    marks = read_weight_digests(version)
     buffers = _buffers(store, version, rules)
     state = restored.state | {"buffers": {name: each for name, each in buffers.items() if name in marks["buffers"]}}
     if (wrong := list(deviations(state, marks, rules))) and not approximate:
@@ -121,7 +122,7 @@ def audit_ranks(
 def _audit_replica(
     store: Store, version: Version, first: str, rules: Rules, recompute: Recompute | None, checks: Checks
 ) -> AuditReport:
-    rank = rank_of(store, version)
+    rank = rank_of(version)
     assert rank
     if problems := store.verify(version, deep=True).problems:
         return AuditReport(str(problems[0]), problems[0].step, problems[0].tensor, "damage", rank=rank.number)
@@ -131,7 +132,7 @@ def _audit_replica(
     if not report.ok:
         return replace(report, message=f"rank 0: {report.message}", rank=0)
     for own in reversed([each for each in store.log(version) if each.step in theirs]):
-        ours, recorded = (read_marks(store, each)["weights"] for each in (own, theirs[own.step]))
+        ours, recorded = (read_weight_digests(each)["weights"] for each in (own, theirs[own.step]))
         if wrong := [name for name in recorded | ours if ours.get(name) != recorded.get(name)]:
             message = f"step {own.step} does not follow: rank {rank.number} has another {wrong[0]!r} than rank 0"
             return replace(report, message=message, step=own.step, tensor=wrong[0], kind="drift", rank=rank.number)
@@ -150,7 +151,7 @@ def _joined(reports: list[AuditReport]) -> AuditReport:
 
 def _first_ref(store: Store, revision: Revision, version: Version) -> str | None:
     """The ref of rank 0, if `version` is a replica's."""
-    rank, name = rank_of(store, version), split(revision)[0]
+    rank, name = rank_of(version), split(revision)[0]
     if not rank or not rank.is_replica:
         return None
     if (first := name.removesuffix(rank_ref("", rank.number))) == name:

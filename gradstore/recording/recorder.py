@@ -14,16 +14,17 @@ from gradstore.history.version import Version
 from gradstore.recording import extras, run
 from gradstore.recording.capture import Captured, How, capture, fingerprints, on_spare_cores
 from gradstore.recording.changes import Changes
-from gradstore.recording.following import read_marks
 from gradstore.recording.logs import Logs
 from gradstore.recording.options import Options
 from gradstore.recording.resuming import starting_point
 from gradstore.recording.run import Rules, State
+from gradstore.recording.weight_digests import read_weight_digests
 from gradstore.recording.writer import Queue, Step, Writer
+from gradstore.runs.attachments import RANK
+from gradstore.runs.ranks import Rank
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
 from gradstore.tensorlogic.ahead import HeadStart
-from gradstore.tensorlogic.recorded import RANK, Rank
 from gradstore.values.names import patterns_of, select
 
 
@@ -69,7 +70,7 @@ class Recorder:
             snapshot = run.latest_with(store, head, run.SNAPSHOT)
             self._writer.head, self._writer.snapshot = head.cid, snapshot.cid if snapshot else None
         if head and head.step == self.step:
-            self._changes.resume(state, read_marks(store, head))
+            self._changes.resume(state, read_weight_digests(head))
         else:
             self._latest = Step(self.step)
             self._describe(self._latest, state, snapshot=True)
@@ -184,7 +185,7 @@ class Recorder:
     def _describe(self, step: Step, state: State, snapshot: bool) -> None:
         """Attach what there is to say of the state after the step."""
         marks, changed_buffers = self._changes.note(state, snapshot, self._spread)
-        step.attach(run.MARKS, Captured(marks, 0), chained=True)
+        step.attach(run.WEIGHT_DIGESTS, Captured(marks, 0), chained=True)
         if not self._options.is_partial and state["buffers"] and (changed := changed_buffers()):
             step.attach(run.BUFFERS, capture({name: state["buffers"][name] for name in changed}, "the buffers"))
         environment = {"framework": self._rules.framework, "machine": self._rules.machine(), **self._environment()}

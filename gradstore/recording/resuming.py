@@ -3,17 +3,17 @@
 import operator
 import warnings
 
+from gradstore.analysis.ranks import has_shards
 from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError
 from gradstore.history.version import Version
 from gradstore.recording import run
-from gradstore.recording.following import deviations, read_marks
-from gradstore.recording.marks import differences, take_marks
+from gradstore.recording.following import deviations
 from gradstore.recording.options import Options
 from gradstore.recording.restoring import rebuild
 from gradstore.recording.run import Rules, State
+from gradstore.recording.weight_digests import differences, digest_weights, read_weight_digests
+from gradstore.runs.ranks import Rank
 from gradstore.store import Store
-from gradstore.tensorlogic.analysis.ranks import has_shards
-from gradstore.tensorlogic.recorded import Rank
 
 
 def starting_point(
@@ -90,9 +90,9 @@ def _first_difference(store: Store, version: Version, state: State, rules: Rules
 
 
 def _wrong_tensors(store: Store, version: Version, state: State, rules: Rules, parts: list[str]) -> list[str]:
-    marks = {part: each for part, each in read_marks(store, version).items() if part in parts}
+    marks = {part: each for part, each in read_weight_digests(version).items() if part in parts}
     wrong = deviations(state, marks, rules)
     if wrong and run.RESUME in version.attachments:  # the loop may have changed them after that update
-        marks["weights"] |= take_marks(store.get(version, attachment=run.RESUME)["edits"], rules.measure)
+        marks["weights"] |= digest_weights(store.get(version, attachment=run.RESUME)["edits"], rules.measure)
         wrong = deviations(state, marks, rules)
     return list(wrong)

@@ -10,14 +10,13 @@ import numpy as np
 
 from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.history.revisions import Revision, label
-from gradstore.history.version import Version
+from gradstore.history.version import Version, node_of
 from gradstore.recording.measures import Measure, measure_nothing
-from gradstore.store import Store
-from gradstore.tensorlogic import recorded as layout
-from gradstore.tensorlogic.context import context_of
+from gradstore.runs import attachments as layout
+from gradstore.store import Store, context_of
 from gradstore.values.frameworks import Framework
 
-SETTINGS, MARKS, EDITS, BUFFERS = layout.SETTINGS, layout.MARKS, layout.EDITS, layout.BUFFERS
+SETTINGS, WEIGHT_DIGESTS, EDITS, BUFFERS = layout.SETTINGS, layout.WEIGHT_DIGESTS, layout.EDITS, layout.BUFFERS
 SNAPSHOT, RESUME, ENVIRONMENT = layout.SNAPSHOT, layout.RESUME, layout.ENVIRONMENT
 
 State = dict[str, Any]
@@ -77,7 +76,7 @@ def check_store(store: Store) -> None:
 def recorded(store: Store, revision: Revision) -> Version:
     check_store(store)
     version = next(store.log(revision))
-    if MARKS not in version.attachments:
+    if not layout.is_recorded(node_of(version)):
         raise InvalidInputError(f"{label(revision)} was not written by `record`, so it holds no training state")
     return version
 

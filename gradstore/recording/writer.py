@@ -15,7 +15,7 @@ from gradstore.recording.capture import Captured
 from gradstore.recording.run import SNAPSHOT
 from gradstore.runtime.mutex import Monitor
 from gradstore.store import Store
-from gradstore.tensorlogic.write import Attachment
+from gradstore.tensorlogic.put import Attachment
 
 
 @dataclass

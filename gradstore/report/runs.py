@@ -5,12 +5,12 @@ from itertools import islice
 
 import numpy as np
 
+from gradstore.analysis.scan import FIELDS, findings_of
+from gradstore.analysis.series import Series, read_series
+from gradstore.analysis.span import Span
 from gradstore.history.walk import Progress
 from gradstore.report.sizes import Owner, Size, Sizes
 from gradstore.tensorlogic import Finding
-from gradstore.tensorlogic.analysis.findings import FIELDS, findings_of
-from gradstore.tensorlogic.analysis.series import Series, read_series
-from gradstore.tensorlogic.analysis.span import Span
 from gradstore.values.dtypes import Array
 
 MAX_LOSSES = 3

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from gradstore.analysis.scan import grouped
+from gradstore.analysis.series import total_norm
 from gradstore.report import figures
 from gradstore.report.downsampling import edges_of
 from gradstore.report.figures import RUN_COLOURS, Line, StepAxis
@@ -13,8 +15,6 @@ from gradstore.report.runs import Run, norm_gaps
 from gradstore.report.tables import DIFFERENCE_HEADER, FINDING_HEADER, difference_row, finding_row
 from gradstore.runtime.text import counted, share, size
 from gradstore.tensorlogic import Difference, Divergence
-from gradstore.tensorlogic.analysis.findings import grouped
-from gradstore.tensorlogic.analysis.series import total_norm
 
 MAX_ROWS = 500
 MAX_ALARMS = 400

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from gradstore import tensorlogic
+from gradstore.analysis.span import span_of
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress, check_progress
@@ -14,7 +15,6 @@ from gradstore.report.runs import Run, read_run
 from gradstore.runtime.disk import replacing
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store
-from gradstore.tensorlogic.analysis.span import span_of
 
 
 def write(

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradstore.tensorlogic.analysis.aggregation import aggregate
-    from gradstore.tensorlogic.analysis.blaming import Blame, blame
-    from gradstore.tensorlogic.analysis.causes import Divergence
-    from gradstore.tensorlogic.analysis.columns import table
-    from gradstore.tensorlogic.analysis.contraction import einsum
-    from gradstore.tensorlogic.analysis.differences import Difference, diff
-    from gradstore.tensorlogic.analysis.divergence import diverge
-    from gradstore.tensorlogic.analysis.explanation import Explanation, Operation, TensorPlan, explain
-    from gradstore.tensorlogic.analysis.findings import Finding, scan
-    from gradstore.tensorlogic.analysis.gathering import gather
-    from gradstore.tensorlogic.analysis.histories import History, history
+    from gradstore.analysis.aggregate import aggregate
+    from gradstore.analysis.blame import Blame, blame
+    from gradstore.analysis.causes import Divergence
+    from gradstore.analysis.diff import Difference, diff
+    from gradstore.analysis.diverge import diverge
+    from gradstore.analysis.einsum import einsum
+    from gradstore.analysis.explain import Explanation, Operation, TensorPlan, explain
+    from gradstore.analysis.gather import gather
+    from gradstore.analysis.history import History, history
+    from gradstore.analysis.scan import Finding, scan
+    from gradstore.analysis.table import table
 
 __all__ = [
     "Blame",
@@ -37,27 +37,23 @@ __all__ = [
     "table",
 ]
 
-_HOMES = {
-    "aggregation": ("aggregate",),
-    "blaming": ("Blame", "blame"),
-    "causes": ("Divergence",),
-    "columns": ("table",),
-    "contraction": ("einsum",),
-    "differences": ("Difference", "diff"),
-    "divergence": ("diverge",),
-    "explanation": ("Operation", "Explanation", "TensorPlan", "explain"),
-    "findings": ("Finding", "scan"),
-    "gathering": ("gather",),
-    "histories": ("History", "history"),
+_CLASS_MODULES = {
+    "Blame": "blame",
+    "Difference": "diff",
+    "Divergence": "causes",
+    "Explanation": "explain",
+    "Finding": "scan",
+    "History": "history",
+    "Operation": "explain",
+    "TensorPlan": "explain",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Each analysis is imported when it is first used, so that `import gradstore` stays light."""
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.analysis.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """The analyses belong to `gradstore.analysis`, a layer above this one, so each is imported on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"gradstore.analysis.{_CLASS_MODULES.get(name, name)}"), name)
 
 
 def __dir__() -> list[str]:

@@ -16,11 +16,11 @@ from gradstore.history.node import Node, check_lineage, skip_link
 from gradstore.history.payload import Entry
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
+from gradstore.runtime.memory_limits import check_memory
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation
 from gradstore.tensorlogic.reconstruct import Decoder
-from gradstore.tensorlogic.room import room_for
 from gradstore.values import words
 
 Faults = dict[str, Link | None]
@@ -181,7 +181,7 @@ class Checker:
                 raise CorruptError("a fingerprint has chunks")
             _ = operation.chunks, operation.base and operation.base.chunks
         if self._deep:
-            with room_for(spec.nbytes, "it"):
+            with check_memory(spec.nbytes, "it"):
                 decoded = decoder.decode_whole(operation, keep=entry.base is not None)
             if words.digest(decoded, spec) != (entry.loss.digest if entry.loss else content.summaries[array].digest):
                 raise CorruptError("it decodes to other content than its digest names")

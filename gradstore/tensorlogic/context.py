@@ -1,16 +1,8 @@
-"""What every operation on tensors works with."""
+"""What `put`, `get` and `verify` need of a store."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-from multiformats import CID
 
 from gradstore.blocks.database import Database
-from gradstore.codecs.compressor import Compressor
-from gradstore.codecs.registry import CodecLike
-from gradstore.errors import InvalidInputError
-from gradstore.history.commit import Parents
 from gradstore.runtime.cache import Cache
 from gradstore.values.dtypes import Array
 
@@ -21,26 +13,3 @@ class Context:
     cache: Cache[Array]
     """Decoded tiles that are likely to be needed as bases."""
     threads: int
-
-
-class StoreLike(Protocol):
-    """What the analyses need of a `Store`, which lies a layer above them."""
-
-    _context: Context
-
-    def put(
-        self,
-        value: Any,
-        parent: Parents = ...,
-        *,
-        ref: str | None = ...,
-        step: int | None = ...,
-        codec: CodecLike | Compressor = ...,
-        meta: Mapping[Any, Any] | None = ...,
-    ) -> CID: ...
-
-
-def context_of(store: StoreLike) -> Context:
-    if not isinstance(context := getattr(store, "_context", None), Context):
-        raise InvalidInputError(f"expected a store, as `gradstore.open` gives it, not {store!r:.80}")
-    return context

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from gradstore.blocks.batch import Batch
+from gradstore.blocks.lmdb.batch import Batch
 from gradstore.codecs import tiles
 from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Encoded, Shared, TileCodec
 from gradstore.codecs.streams import block_sized

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from gradstore.blocks.batch import Batch
+from gradstore.blocks.lmdb.batch import Batch
 from gradstore.codecs import tiles
 from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Codec
 from gradstore.codecs.coding import Coding

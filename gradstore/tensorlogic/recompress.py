@@ -20,12 +20,12 @@ from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
-from gradstore.tensorlogic import write
+from gradstore.runtime.memory_limits import check_memory
 from gradstore.tensorlogic.context import Context
-from gradstore.tensorlogic.kept import Kept, KeptArray
 from gradstore.tensorlogic.plan import Plan
+from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor
+from gradstore.tensorlogic.put import Attachment, put
 from gradstore.tensorlogic.reconstruct import Decoder
-from gradstore.tensorlogic.room import room_for
 from gradstore.values.forms import Source
 from gradstore.values.words import from_words
 
@@ -52,7 +52,7 @@ def recompress(
             node = Node(context.database, link)
             load = partial(_leaves, context, node, f"{where}@{node.step}")
             attachments = {
-                name: write.Attachment(
+                name: Attachment(
                     load(content, lambda name: side_codec),
                     side_codec,
                     against=latest[name].cid() if name in latest else None,
@@ -62,7 +62,7 @@ def recompress(
             }
             parents = [each.cid() for each in ([last.link] if last else []) + node.parents[1:]]
             value, meta = load(node.value, codec_for), Version(node).meta
-            new = write.put(context, value, parents, to, node.step, codec, feedback, meta, attachments)
+            new = put(context, value, parents, to, node.step, codec, feedback, meta, attachments)
             last = Node(context.database, new)
             latest |= dict.fromkeys(attachments, new)
         if progress:
@@ -93,14 +93,16 @@ def _leaves(context: Context, node: Node, where: str, content: Content, codec_fo
     schema, is_expired = content.schema, node.is_expired()
     leaves: dict[str, Any] = dict(zip(schema.scalars, content.scalars, strict=True))
     for name, (form, arrays) in schema.tensors.items():
-        stored = [KeptArray(content.summaries[array], content.entry(array)) for array in arrays]
+        stored = [PreparedArray(content.summaries[array], content.entry(array)) for array in arrays]
         summary, entry, _ = stored[0]
         if is_expired or entry.chunks is None or not codec_for(name).has_payload:
-            leaves[name] = Kept(form, list, arrays=tuple(KeptArray(each[0], Entry(Fingerprint.id)) for each in stored))
+            leaves[name] = PreparedTensor(
+                form, list, arrays=tuple(PreparedArray(each[0], Entry(Fingerprint.id)) for each in stored)
+            )
         elif entry.loss and entry.loss.digest != summary.digest:
-            leaves[name] = Kept(form, list, arrays=tuple(stored))
+            leaves[name] = PreparedTensor(form, list, arrays=tuple(stored))
     plan = Plan(context.database, content, {name for name in schema.tensors if name not in leaves})
-    with room_for(sum(schema.array_bytes[array] for _, array in plan.arrays()), where):
+    with check_memory(sum(schema.array_bytes[array] for _, array in plan.arrays()), where):
         decoded = Decoder(context).run(plan, lambda name, entry: entry.base is not None, where)
     for name, matrices in decoded.items():
         form = schema.tensors[name].form

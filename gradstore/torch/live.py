@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.recording.run import State
-from gradstore.tensorlogic.recorded import Shard
+from gradstore.runs.ranks import Shard
 from gradstore.torch import shards
 from gradstore.torch.device.placement import GroupPlacement
 from gradstore.values.tree import flatten

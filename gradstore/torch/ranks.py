@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradstore.errors import GradStoreError, InvalidInputError
-from gradstore.tensorlogic.recorded import Rank
+from gradstore.runs.ranks import Rank
 from gradstore.torch import shards
 
 T = TypeVar("T")

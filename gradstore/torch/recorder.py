@@ -21,9 +21,10 @@ from gradstore.recording.options import Options, keywords
 from gradstore.recording.recorder import Recorder
 from gradstore.recording.run import State
 from gradstore.recording.writer import Step
+from gradstore.runs.attachments import BACKWARD, LOCAL, LOSS_SCALE, SKIPPED, pack_backward
+from gradstore.runs.ranks import Rank
 from gradstore.runtime.workers import Job
 from gradstore.store import Store
-from gradstore.tensorlogic.recorded import BACKWARD, LOCAL, LOSS_SCALE, SKIPPED, Rank, pack_backward
 from gradstore.torch import openmp, shards
 from gradstore.torch.backward import BackwardNorms
 from gradstore.torch.device import generators, graphs, limits

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from gradstore.analysis.gather import Part, assemble
+from gradstore.analysis.ranks import shard_members
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.walk import Progress
@@ -16,10 +18,8 @@ from gradstore.recording import ranks as by_rank
 from gradstore.recording.auditing import AuditReport
 from gradstore.recording.options import Checks, keywords
 from gradstore.recording.restoring import Restored, random_state_at, resume_data
+from gradstore.runs.ranks import Rank, rank_of
 from gradstore.store import Store
-from gradstore.tensorlogic.analysis.gathering import Part, assemble
-from gradstore.tensorlogic.analysis.ranks import rank_of, shard_members
-from gradstore.tensorlogic.recorded import Rank
 from gradstore.torch import shards
 from gradstore.torch.device import generators, placement
 from gradstore.torch.live import LOOSE, Live, members
@@ -113,7 +113,7 @@ def _plan(
         if resume
         else store.get(version, attachment=run.SETTINGS, names="given/*", framework="torch")["given"]
     )
-    rank = rank_of(store, version)
+    rank = rank_of(version)
     live.check_fits(restored.state, where)
     live.check_shards(rank.shards if rank else {}, where)
     kept = resume["extra"] if resume else {}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradstore.errors import InvalidInputError
-from gradstore.tensorlogic.recorded import Shard
+from gradstore.runs.ranks import Shard
 
 
 def loaded(module: str, name: str) -> Any:

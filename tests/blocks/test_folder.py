@@ -10,8 +10,8 @@ import pytest
 
 import gradstore
 from gradstore import CorruptError, FormatVersionError, InvalidInputError, NotFoundError, StorageError
-from gradstore.blocks import environment, mounts
-from gradstore.blocks.local import LocalDatabase
+from gradstore.blocks.lmdb import data_file, mounts
+from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.blocks.records import seal
 from tests.helpers import assert_same, first_block, gradient, overwrite, python
 
@@ -118,7 +118,7 @@ def test_a_read_only_folder_can_be_read_and_says_why_it_cannot_be_written():
 
 
 def test_the_map_grows_for_this_process_and_for_others(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(environment, "MAP_BYTES", 1 << 17)
+    monkeypatch.setattr(data_file, "MAP_BYTES", 1 << 17)
     value = gradient(rng, (1500, 1500))
     with gradstore.open(tmp_path) as store:
         assert_same(store.get(store.put(value)), value)
@@ -229,7 +229,7 @@ def test_a_network_file_system_gets_a_warning_that_says_what_to_do(tmp_path, mon
 def test_a_reader_without_the_lock_file_checks_and_uses_a_copy_of_a_block(store, monkeypatch):
     link = first_block(store, store.put(np.arange(50_000), codec="raw"))
     store.close()
-    monkeypatch.setattr(environment.Environment, "_lockable", lambda self: False)
+    monkeypatch.setattr(data_file.DataFile, "_lockable", lambda self: False)
     data = store.path / "data.mdb"
 
     def use(blocks):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gradstore.blocks.batch import Batch
+from gradstore.blocks.lmdb.batch import Batch
 from gradstore.history import lists
 from tests.helpers import assert_same, cold, snapshot
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gradstore import tensorlogic as tl
+from gradstore.analysis.span import span_of
 from gradstore.report import figures, graph
 from gradstore.report.runs import read_run
-from gradstore.tensorlogic.analysis.span import span_of
 from tests.helpers import gradient, trajectory
 
 AXIS = figures.StepAxis(0, 300_000, None)

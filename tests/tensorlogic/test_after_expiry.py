@@ -5,8 +5,8 @@ import pytest
 import gradstore
 from gradstore import report
 from gradstore import tensorlogic as tl
+from gradstore.analysis.span import span_of
 from gradstore.report.runs import read_run
-from gradstore.tensorlogic.analysis.span import span_of
 from tests.helpers import gradient
 
 

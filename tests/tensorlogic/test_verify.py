@@ -5,9 +5,10 @@ import pytest
 
 import gradstore
 from gradstore import CorruptError, FormatVersionError, LimitError
-from gradstore.blocks.batch import Batch
+from gradstore.blocks.lmdb.batch import Batch
 from gradstore.history import lists, refs
-from gradstore.tensorlogic import read, room
+from gradstore.runtime import memory_limits
+from gradstore.tensorlogic import get
 from gradstore.values import schema
 from tests.helpers import (
     assert_same,
@@ -168,7 +169,7 @@ def test_each_bad_block_of_a_tensor_is_named_even_behind_a_bad_list(store, rng):
 def test_a_tiny_payload_that_declares_a_huge_array_is_refused_before_decoding(store, rng, monkeypatch, token, message):
     store.put(gradient(rng), ref="run", codec="topk:k=1")
     forge(store, "run", lambda node: node["value"].update(schema=[[None, *token]]))
-    monkeypatch.setattr(read.Decoder, "run", pytest.fail)
+    monkeypatch.setattr(get.Decoder, "run", pytest.fail)
     with pytest.raises(LimitError, match=message):
         store.get("forged")
     assert not store.verify("forged", deep=True).ok
@@ -186,7 +187,7 @@ def test_a_sparse_tensor_that_is_too_large_to_make_dense_still_comes_back_sparse
 def test_what_exceeds_a_containers_memory_is_refused_and_a_part_of_it_is_not(store, tmp_path, monkeypatch):
     cid = store.put({"a": np.zeros(40 << 20, "u1"), "b": np.zeros(40 << 20, "u1")})
     (tmp_path / "memory.max").write_text(f"{70 << 20}\n")
-    monkeypatch.setattr(room, "_CGROUP_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(memory_limits, "_CGROUP_LIMITS", [tmp_path / "memory.max"])
     with pytest.raises(LimitError, match=f"decodes to {80 << 20} bytes, and this process can have {70 << 20}"):
         store.get(cid)
     assert store.get(cid, names="a")["a"].size == 40 << 20

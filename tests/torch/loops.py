@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import gradstore
-from gradstore.recording.marks import differences
+from gradstore.recording.weight_digests import differences
 from gradstore.torch import audit, restore
 
 OPTIMIZERS = [each for each in vars(optim).values() if isinstance(each, type) and each.__name__ != "Optimizer"]

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from gradstore.blocks.remote import environment
+from gradstore.blocks.remote import credentials
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
 from gradstore.runtime.lazy import lazy
 from gradstore.runtime.overlap import interruptibly
@@ -50,7 +50,7 @@ class Bucket:
         if not isinstance(self._address, str):
             return self._address
         options: dict[str, Any] = {
-            "client_options": timeouts | environment.client_options(urlsplit(self._address).scheme),
+            "client_options": timeouts | credentials.client_options(urlsplit(self._address).scheme),
             "retry_config": RETRIES,
         }
         try:
@@ -130,4 +130,4 @@ def _cause(error: BaseException) -> str:
     """In one line, with the gist of the server's XML."""
     text = str(error).partition("\n\nDebug source")[0]
     answer = [found[1] for tag in ("Code", "Message") if (found := re.search(f"<{tag}>([^<]*)<", text))]
-    return environment.without_secrets(" ".join([*text.partition("<")[0].split(), *answer]))
+    return credentials.without_secrets(" ".join([*text.partition("<")[0].split(), *answer]))

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from gradstore.recording.marks import take_marks
 from gradstore.recording.run import State
+from gradstore.recording.weight_digests import digest_weights
 from gradstore.torch.device.measuring import measure
 from gradstore.torch.intercepting import intercepting
 
@@ -58,4 +58,6 @@ def watching(
 def _digests(state: State) -> list[bytes]:
     moments = (each for own in state["optimizer"].values() if isinstance(own, dict) for each in own.values())
     tensors = (each for each in (*state["weights"].values(), *moments) if getattr(each, "is_cuda", False))
-    return [mark.digest for mark in take_marks({str(at): each for at, each in enumerate(tensors)}, measure).values()]
+    return [
+        mark.digest for mark in digest_weights({str(at): each for at, each in enumerate(tensors)}, measure).values()
+    ]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from gradstore.codecs import tiles
-from gradstore.recording.marks import sampled
 from gradstore.recording.measures import Measured
+from gradstore.recording.weight_digests import sampled
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.mutex import Mutex
 from gradstore.tensorlogic.statistics import measure_all

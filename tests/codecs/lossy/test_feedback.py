@@ -148,7 +148,7 @@ def test_a_put_that_fails_leaves_the_residual_as_it_was(store, rng, monkeypatch)
     def fail(*_):
         raise gradstore.StorageError("the disk is full")
 
-    monkeypatch.setattr("gradstore.blocks.local.LocalDatabase.write", fail)
+    monkeypatch.setattr("gradstore.blocks.lmdb.local.LocalDatabase.write", fail)
     with pytest.raises(gradstore.StorageError):
         store.put(gradient(rng), ref="run", codec=compressor)
     assert_same(compressor.state_dict(), before)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from gradstore.recording.marks import take_marks
 from gradstore.recording.measures import measure_nothing
+from gradstore.recording.weight_digests import digest_weights
 from gradstore.torch import record
 from gradstore.torch.device import measuring
 from gradstore.values.dtypes import DTYPES
@@ -46,7 +46,7 @@ def assert_as_on_host(store, monkeypatch):
             assert (zeros, nonfinite) == (host.zeros, host.nonfinite)
             assert (norm, largest) == pytest.approx((host.norm, host.max_abs), rel=1e-6, abs=0)
             assert mean == pytest.approx(host.mean, abs=1e-6 * host.max_abs)
-        on_device, on_host = (take_marks(named, each) for each in (lambda *_: measured, measure_nothing))
+        on_device, on_host = (digest_weights(named, each) for each in (lambda *_: measured, measure_nothing))
         assert [each[:2] for each in on_device.values()] == [each[:2] for each in on_host.values()]
 
     return check

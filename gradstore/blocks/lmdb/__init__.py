@@ -1,0 +1,1 @@
+"""The blocks and records of a local store, in an LMDB file."""

@@ -1,0 +1,84 @@
+"""Give free pages back to the file system: copy the used ones to a new file, and rename that over the old."""
+
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lmdb
+
+from gradstore.blocks.lmdb import locks, pages
+from gradstore.blocks.lmdb.data_file import DataFile
+from gradstore.blocks.lmdb.folder import ASIDE_PREFIX, DATA_FILE, LOCK_FILE, remove_asides
+from gradstore.blocks.lmdb.local import LocalDatabase
+from gradstore.errors import ConflictError, StorageError
+from gradstore.runtime.disk import sync
+
+
+@dataclass(frozen=True, slots=True)
+class CompactReport:
+    """The size of the data file."""
+
+    before_bytes: int
+    after_bytes: int
+
+    @property
+    def freed_bytes(self) -> int:
+        return self.before_bytes - self.after_bytes
+
+
+def compact(database: LocalDatabase, dry_run: bool) -> CompactReport:
+    database.check_writable(dry_run)
+    if dry_run:
+        return database.transact(lambda txn: _sizes(database.folder / DATA_FILE, txn.stat()))
+    return database.alone(_replace)
+
+
+def _sizes(data: Path, tree: Mapping[str, Any]) -> CompactReport:
+    used = 2 + tree["branch_pages"] + tree["leaf_pages"] + tree["overflow_pages"]  # the header takes two
+    return CompactReport(size := data.stat().st_size, min(size, used * tree["psize"]))
+
+
+def _replace(environment: DataFile) -> CompactReport:
+    folder = environment.folder
+    data = (folder / DATA_FILE).resolve()
+    _refuse_others(folder)
+    remove_asides(folder)
+    pages.check_pages(str(data))  # LMDB's copy would follow a damaged page anywhere
+    with lmdb.open(str(folder), readonly=True, lock=False, create=False) as source:
+        report = _sizes(data, source.stat())
+        if not report.freed_bytes:
+            return report
+        if (free := shutil.disk_usage(data).free) < report.after_bytes:
+            raise StorageError(
+                f"the disk is too full to compact {folder}: the copy takes {report.after_bytes} bytes, and {free} are "
+                "free. New versions use the room that gc has made inside the store all the same"
+            )
+        with tempfile.TemporaryDirectory(prefix=ASIDE_PREFIX, dir=data.parent) as aside:
+            source.copy(aside, compact=True)
+            copy = Path(aside, DATA_FILE)
+            pages.check_pages(str(copy))
+            _copy_permissions(data, copy)
+            sync(copy)
+            _refuse_others(folder)  # another program does not wait at our gate
+            os.replace(copy, data)
+            sync(data.parent)
+    return report
+
+
+def _refuse_others(folder: Path) -> None:
+    if other := locks.other_user(folder / LOCK_FILE):
+        raise ConflictError(f"cannot compact {folder}: {other} has the store open; try again when it has closed it")
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    status = source.stat()
+    for owner in (-1, status.st_uid):  # anyone in the group may set that; only root the owner
+        with suppress(PermissionError):
+            os.chown(target, owner, status.st_gid)
+    target.chmod(stat.S_IMODE(status.st_mode))

@@ -1,0 +1,268 @@
+"""One LMDB environment for each store in a process, shared by all its handles and closed around a fork."""
+
+import errno
+import os
+import shutil
+import traceback
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import lmdb
+
+from gradstore.blocks.lmdb import locks, pages
+from gradstore.blocks.lmdb.folder import DATA_FILE, LOCK_FILE, identify, reserve_lock_file
+from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, StorageError
+from gradstore.runtime.forks import SharedLock, before_fork, no_fork
+from gradstore.runtime.mutex import Mutex
+
+T = TypeVar("T")
+
+MAP_BYTES = 1 << 36  # address space only; it doubles when it is full
+CAPPED_MAP_BYTES = 1 << 26
+MAX_READERS = 2048
+READER_BYTES = 64
+NEARLY_FULL_BYTES = 1 << 20
+
+_DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.InvalidError,
+    lmdb.PageNotFoundError,
+    lmdb.VersionMismatchError,
+    lmdb.IncompatibleError,
+    lmdb.BadTxnError,
+    lmdb.CursorFullError,
+)
+
+
+class DataFile:
+    """Runs transactions. Get one from `attach`, and give it back with `detach`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.handles = 0
+        self.holds_pages = True
+        """Whether a transaction keeps writers off its pages. That takes the right to write to the lock file."""
+        self._folder_identity = _identity(folder)
+        self._data_identity = (0, 0)
+        self._lmdb: lmdb.Environment | None = None
+        self._opening = Mutex()
+        self._in_use = SharedLock()
+        self._map_bytes = CAPPED_MAP_BYTES if _address_space_is_capped() else MAP_BYTES
+
+    @property
+    def writable(self) -> bool:
+        return os.access(os.path.join(self.folder, DATA_FILE), os.W_OK) and self._lockable()
+
+    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
+        """Run `work` in one transaction, and again if the map had to grow. No buffer may outlive it.
+
+        Until a `durable` write has followed it, a power cut may undo a write, though only whole.
+        """
+        with no_fork():
+            while True:
+                map_bytes = self._map_bytes
+                try:
+                    with self._in_use():
+                        with self._open().begin(write=write, buffers=True) as txn:
+                            result = work(txn)
+                        if durable:
+                            self._sync()
+                        return result
+                except (lmdb.MapFullError, lmdb.MapResizedError):
+                    self._map_bytes = 2 * map_bytes
+                    self.close()
+                except (lmdb.Error, OSError) as error:
+                    _forget_locals(error)
+                    if write:  # LMDB refuses all work once it has failed to write its header
+                        self.close()
+                    raise _translate(error, self.folder) from error
+                except BaseException as error:
+                    _forget_locals(error)
+                    raise
+
+    def alone(self, work: Callable[["DataFile"], T]) -> T:
+        """Run `work` with the files closed, while other threads, and processes that want to open them, wait."""
+
+        def closed_work() -> T:
+            self.close()
+            try:
+                with locks.exclusive(self.folder) as is_locked:
+                    if not is_locked:
+                        raise StorageError(f"the file system of {self.folder} has no locks to keep others out with")
+                    self._check_folder()
+                    return work(self)
+            except (lmdb.Error, OSError) as error:
+                raise _translate(error, self.folder) from error
+
+        with no_fork():
+            return self._in_use.alone(closed_work)
+
+    def free_dead_readers(self) -> None:
+        """A reader that was killed keeps its pages from being used again."""
+        self.transact(lambda _: self._open().reader_check())
+
+    def serves(self, folder: Path) -> bool:
+        """Whether this is the environment of the store in `folder`. While it is closed, its file may be compacted."""
+        with suppress(OSError):
+            if _identity(folder) == self._folder_identity:
+                with self._opening:
+                    if self._lmdb is None:
+                        return self.folder.samefile(folder)
+                    return _identity(folder / DATA_FILE) == self._data_identity
+        return False
+
+    def close(self) -> None:
+        """Let go of the files until the next transaction."""
+        self._in_use.alone(self._disconnect)
+
+    def _disconnect(self) -> None:
+        environment, self._lmdb = self._lmdb, None
+        if environment is not None:
+            environment.close()
+
+    def _open(self) -> lmdb.Environment:
+        if self._lmdb is None:
+            with self._opening:
+                if self._lmdb is None:
+                    self._lmdb = self._connect()
+        return self._lmdb
+
+    def _sync(self) -> None:
+        try:
+            self._open().sync(True)
+        except lmdb.Error as error:
+            raise StorageError(
+                f"{_translate(error, self.folder)}. The change has been made, but a power cut may undo it"
+            ) from error
+
+    def _check_folder(self) -> None:
+        if not self.handles:
+            raise closed(self.folder)
+        if _identity(self.folder) != self._folder_identity:
+            raise StorageError(f"the store at {self.folder} was replaced by another; open it again")
+
+    def _lockable(self) -> bool:
+        lock = os.path.join(self.folder, LOCK_FILE)
+        return os.access(lock if os.path.exists(lock) else self.folder, os.W_OK)
+
+    def _connect(self) -> lmdb.Environment:
+        data, writable = self.folder / DATA_FILE, self.writable
+        with locks.exclusive(self.folder):  # the gate: nobody opens the files while they are being compacted
+            self._check_folder()
+            self._data_identity = identify(self.folder, None)
+            while self._map_bytes < data.stat().st_size:
+                self._map_bytes *= 2
+            self.holds_pages = writable or self._lockable()
+            if self.holds_pages:
+                reserve_lock_file(self.folder, MAX_READERS * READER_BYTES)
+            environment = lmdb.open(
+                str(self.folder),
+                map_size=self._map_bytes,
+                readonly=not writable,
+                lock=self.holds_pages,
+                create=False,
+                mode=0o666,
+                metasync=False,
+                max_readers=MAX_READERS,
+            )
+        try:
+            pages.check_header(str(data))
+            environment.reader_check()
+        except BaseException:
+            environment.close()
+            raise
+        return environment
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def closed(folder: Path) -> InvalidInputError:
+    return InvalidInputError(f"the store at {folder} is closed")
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """A traceback keeps its frames' views of the map, and a debugger that showed one after `close` would crash."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
+
+
+def _address_space_is_capped() -> bool:
+    if os.name != "posix":
+        return True  # Windows gives the file the whole size of the map
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
+def _translate(error: Exception, folder: Path) -> GradStoreError:
+    if isinstance(error, _DAMAGE):
+        with suppress(OSError):
+            try:
+                pages.check_header(str(folder / DATA_FILE))
+            except CorruptError as plainer:
+                return plainer
+        return CorruptError(f"{folder / DATA_FILE} is damaged, or is no LMDB file: {error}")
+    cause = error.strerror if isinstance(error, OSError) else str(error)
+    if os.strerror(errno.ENOSPC) in str(error) or (os.strerror(errno.EIO) in str(error) and _is_full(folder)):
+        cause = "the disk is full; make room on it, or inside the store with drop or expire, and gc"
+    elif os.strerror(errno.EIO) in str(error):  # also what LMDB makes of a short write
+        cause = f"{cause}; is the disk failing, or a quota used up?"
+    return StorageError(f"cannot use the store at {folder}: {cause}")
+
+
+def _is_full(folder: Path) -> bool:
+    with suppress(OSError):
+        return shutil.disk_usage(folder).free < NEARLY_FULL_BYTES
+    return False
+
+
+_open_files: list[DataFile] = []
+_registry_lock = Mutex()
+abandoned: deque[DataFile] = deque()
+"""Environments whose handle was never closed. The collector, which may take no lock, leaves them here."""
+
+
+def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> DataFile:
+    """The environment of the store in `folder`. With `initial`, a missing store is created to hold that."""
+    if abandoned:
+        detach()
+    with no_fork(), _registry_lock:
+        try:
+            identify(folder, initial)
+            if environment := next((each for each in _open_files if each.serves(folder)), None):
+                pages.check_header(str(folder / DATA_FILE))  # it may have been cut since it was opened
+            else:
+                _open_files.append(environment := DataFile(folder))
+        except (lmdb.Error, OSError) as error:
+            raise _translate(error, folder) from error
+        environment.folder = folder
+        environment.handles += 1
+        return environment
+
+
+def detach(*environments: DataFile) -> None:
+    """Give environments back, along with any that were abandoned. The last handle closes one."""
+    abandoned.extend(environments)
+    with no_fork(), _registry_lock:
+        while abandoned:
+            environment = abandoned.popleft()
+            environment.handles -= 1
+            if not environment.handles:
+                environment.close()
+                _open_files.remove(environment)
+
+
+def _close_all() -> None:
+    # A child that closes an inherited environment frees its parent's reader slots.
+    for environment in _open_files:
+        environment.close()
+
+
+before_fork.append(_close_all)

@@ -1,0 +1,38 @@
+"""Rebuild the records after damage. No block is touched, and every version in the store is kept."""
+
+from dataclasses import dataclass
+
+from multiformats import CID
+
+from gradstore.blocks.lmdb import locks
+from gradstore.blocks.lmdb.folder import DATA_FILE
+from gradstore.blocks.lmdb.local import LocalDatabase, View
+from gradstore.history import refs
+from gradstore.retention.marking import versions_among
+
+
+@dataclass(frozen=True, slots=True)
+class RescueReport:
+    removed: tuple[str, ...]
+    """The keys of the records that failed their checksums, such as `ref:main`."""
+    heads: tuple[CID, ...]
+    """The new unnamed heads: the versions to which nothing led."""
+
+
+def rescue(database: LocalDatabase) -> RescueReport:
+    database.check_writable()
+    with locks.exclusive(database.folder / DATA_FILE):  # keeps gc out
+        database.check_pages()
+        versions = versions_among(database, database.sizes(lambda blocks: [link for link, _ in blocks if link.is_node]))
+        tips = {link for link, parents in versions.items() if parents is not None}
+        tips.difference_update(parent for parents in versions.values() for parent in parents or ())
+
+        def rebuild(view: View) -> RescueReport:
+            removed = view.held.rebuild()
+            heads = sorted(tips.difference(refs.read_roots(view.held).values()))
+            for link in heads:
+                refs.keep_as_head(view.held, link)
+            names = tuple(key.decode(errors="backslashreplace") for key in removed)
+            return RescueReport(names, tuple(link.cid() for link in heads))
+
+        return database.change(rebuild)

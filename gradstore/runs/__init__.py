@@ -1,0 +1,1 @@
+"""What a recorded run looks like in a store. docs/format.md specifies it."""

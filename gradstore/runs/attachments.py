@@ -1,0 +1,59 @@
+"""The attachments that `record` adds to a version, and readers for those that never expire."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradstore.errors import parsing, typed
+from gradstore.history.node import Node
+from gradstore.ipld import dagcbor
+from gradstore.values import scalars
+
+SETTINGS, WEIGHT_DIGESTS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
+SNAPSHOT, RESUME, ENVIRONMENT, BACKWARD = "snapshot", "resume", "environment", "backward"
+RANK, LOCAL = "rank", "local"
+
+STATE_PARTS = ("weights", "buffers")
+"""The parts of a state whose tensors have weight digests."""
+
+SKIPPED, LOSS_SCALE = "skipped", "loss_scale"
+"""Keys of a step's meta."""
+
+
+def is_recorded(node: Node) -> bool:
+    """Whether `record` wrote this version. On any other version, every attachment is the user's."""
+    content = node.attachments.get(WEIGHT_DIGESTS)
+    if not content or not node.fields["attachments"][WEIGHT_DIGESTS].get("chained"):
+        return False
+    return set(content.schema.names) == set(content.schema.scalars) == set(STATE_PARTS)
+
+
+def stored_weight_digests(node: Node) -> dict[str, dict[str, tuple[bytes, bytes]]]:
+    """For "weights" and "buffers", each tensor's digest and sampled values after the step's update."""
+    content = node.attachments[WEIGHT_DIGESTS]
+    with parsing("the weight digests of step", node.step):
+        return {
+            part: {name: (data[:32], data[32:]) for name, data in dagcbor.decode(typed(packed, bytes)).items()}
+            for part, packed in zip(content.schema.scalars, content.scalars, strict=True)
+        }
+
+
+def pack_backward(norms: Mapping[str, float]) -> dict[str, Any]:
+    """`norms` is in the order of the backward pass; a norm is infinite where a value was not finite."""
+    return {"names": "\0".join(norms), "norms": np.array(list(norms.values()), "<f8").tobytes()}
+
+
+def backward_list(node: Node) -> Any:
+    """The stored bytes of a recorded step's backward statistics, if it has any."""
+    attachments = node.fields.get("attachments", {})
+    return attachments[BACKWARD]["scalars"] if BACKWARD in attachments and is_recorded(node) else None
+
+
+def unpack_backward(data: bytes) -> tuple[list[str], bytes]:
+    """The tensor names and their packed norms. Call this inside `parsing`. It skips the schema, for speed."""
+    joined, norms = dagcbor.decode_own(data)
+    names = typed(scalars.decode(joined), str).split("\0")
+    if len(typed(norms, bytes)) != 8 * len(names):
+        raise ValueError("a backward pass has another number of norms than of names")
+    return names, norms

@@ -1,0 +1,186 @@
+"""Get values back: revision -> plan -> tensors -> tree."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, takewhile
+from typing import Any
+
+from gradstore.codecs.tiles import grid
+from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError
+from gradstore.history.ancestry import line, newest_before
+from gradstore.history.node import Node, check_present
+from gradstore.history.payload import Entry
+from gradstore.history.version import Version
+from gradstore.ipld.link import Link
+from gradstore.runtime.cache import ENTRY_OVERHEAD_BYTES, Cache
+from gradstore.runtime.forks import no_fork
+from gradstore.runtime.memory_limits import check_memory
+from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.plan import Plan
+from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
+from gradstore.values import frameworks
+from gradstore.values.names import matching, patterns_of, select
+from gradstore.values.tree import shaped_like
+
+PAYLOAD_SEARCH_VERSIONS = 100
+
+_NO_PAYLOAD = "info() gives its digest and statistics, and names= can leave it out"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Which part of a version is wanted, and in what shape."""
+
+    names: str | Iterable[str] | None
+    attachment: str | None
+    framework: str
+    like: Any
+
+
+def get(context: Context, node: Node, where: str, request: Request) -> Any:
+    with _beside_gc(context, node.link):
+        content = node.content(request.attachment, where)
+        names = None if request.names is None else select(patterns_of(request.names), content.schema.names, where)
+        return _build(context, node, Plan(context.database, content, names), _is_delta, where, request)
+
+
+@contextmanager
+def _beside_gc(context: Context, version: Link) -> Iterator[None]:
+    """A block that goes missing is no damage if its version has been dropped meanwhile."""
+    try:
+        yield
+    except CorruptError:
+        check_present(context.database, version)
+        raise
+
+
+def _is_delta(name: str, entry: Entry) -> bool:
+    """A chain is slow to decode, and the version after it is likely to be asked for next."""
+    return entry.base is not None
+
+
+def replay(
+    context: Context, head: Node, where: str, request: Request, start: int | None, stop: int | None
+) -> Iterator[tuple[Version, Any]]:
+    """Check the request now; then yield the versions with `start <= step < stop`, oldest first."""
+    for bound in (start, stop):
+        if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):
+            raise InvalidInputError(f"start and stop are steps, which are integers from 0 up; {bound!r} is not")
+    frameworks.builder(request.framework)
+    nodes = takewhile(lambda node: node.step >= (start or 0), line(head if stop is None else newest_before(head, stop)))
+    links = [node.link for node in nodes if request.attachment is None or request.attachment in node.attachments]
+    if (
+        not links
+        and request.attachment is not None
+        and not any(request.attachment in n.attachments for n in line(head))
+    ):
+        head.content(request.attachment, where)
+    patterns = None if request.names is None else patterns_of(request.names)
+    if links and patterns is not None:
+        select(patterns, Node(context.database, links[0]).content(request.attachment, where).schema.names, where)
+    return _replay(replace(context, cache=Cache(0)), links[::-1], where, request, patterns)
+
+
+def _replay(
+    context: Context, links: list[Link], where: str, request: Request, patterns: list[str] | None
+) -> Iterator[tuple[Version, Any]]:
+    """Looks one version ahead, to keep just the tiles that will be needed again."""
+
+    def prepare(link: Link) -> tuple[Node, Plan]:
+        node = Node(context.database, link)
+        content = node.content(request.attachment, where)
+        names = (
+            None if patterns is None else {name for each in patterns for name in matching(each, content.schema.names)}
+        )
+        return node, Plan(context.database, content, names)
+
+    upcoming = None
+    for link, following in zip(links, [*links[1:], None], strict=False):
+        with no_fork(), _beside_gc(context, link):
+            node, plan = upcoming or prepare(link)
+            upcoming, needed = None, set()
+            with suppress(GradStoreError):  # raised again in its turn, once this version has been given
+                if following:
+                    upcoming = prepare(following)
+                    needed = _needed_next(plan, upcoming[1])
+            specs = [plan.content.schema.arrays[array] for name, array in plan.arrays() if name in needed]
+            room = sum(spec.nbytes + grid(spec).count * ENTRY_OVERHEAD_BYTES for spec in specs)
+            context.cache.limit = max(context.cache.limit, (MAX_REACH + 2) * room)
+            value = _build(context, node, plan, partial(_is_among, needed), f"{where}@{node.step}", request)
+        yield Version(node), value
+
+
+def _is_among(names: set[str], name: str, entry: Entry) -> bool:
+    return name in names
+
+
+def _needed_next(plan: Plan, following: Plan) -> set[str]:
+    """The tensors that the following version is coded against, or repeats."""
+    return {
+        name
+        for name, array in following.arrays()
+        if name in plan.tensors
+        and (
+            (entry := following.content.entry(array)).base or entry == plan.content.entry(plan.tensors[name].arrays[0])
+        )
+    }
+
+
+def _build(
+    context: Context, node: Node, plan: Plan, keep: Callable[[str, Entry], bool], where: str, request: Request
+) -> Any:
+    make = frameworks.builder(request.framework)
+    leaves: dict[str, Any] = dict(plan.scalars)
+    if plan.tensors or request.attachment is None:  # an attachment's scalars, such as a run's marks, never expire
+        _refuse_expired(node, plan, where, request.attachment)
+    with check_memory(_decoded_bytes(plan, request.framework), where):
+        try:
+            arrays = Decoder(context).run(plan, keep, where)
+        except NoPayloadError as error:
+            name = next((name for name, array in plan.arrays() if plan.content.entry(array).chunks is None), None)
+            raise NoPayloadError(f"{error}; {_way_to_payload(node, name, request.attachment, _NO_PAYLOAD)}") from None
+        except CorruptError:
+            _refuse_expired(node, plan, where, request.attachment)  # it may have, and been swept, just now
+            raise
+        for name, tensor in plan.tensors.items():
+            try:
+                leaves[name] = make(tensor.form, arrays.pop(name))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"cannot return {name!r}: {error}") from None
+            except (RuntimeError, TypeError, ValueError) as error:
+                if tensor.form.layout == "dense":
+                    raise
+                raise CorruptError(f"the arrays of {name!r} of {where} make no tensor: {error}") from error
+    tree = plan.content.schema.build(leaves)
+    return tree if request.like is None else shaped_like(tree, request.like)
+
+
+def _decoded_bytes(plan: Plan, framework: str) -> int:
+    size = sum(plan.content.schema.array_bytes[array] for tensor in plan.tensors.values() for array in tensor.arrays)
+    if framework != "torch":  # the others get sparse and quantized tensors as dense ones
+        forms = (tensor.form for tensor in plan.tensors.values() if tensor.form.layout != "dense")
+        size += sum(math.prod(filter(None, form.shape)) * max(form.dtype.itemsize, 4) for form in forms)
+    return size
+
+
+def _refuse_expired(node: Node, plan: Plan, where: str, attachment: str | None) -> None:
+    if node.is_expired():
+        way_out = _way_to_payload(node, next(iter(plan.tensors), None), attachment, "`log` shows which have not")
+        raise NoPayloadError(f"{where} has expired, and keeps only digests and statistics; {way_out}") from None
+
+
+def _way_to_payload(node: Node, name: str | None, attachment: str | None, otherwise: str) -> str:
+    with suppress(CorruptError):
+        for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS) if name is not None else ():
+            content = earlier.value if attachment is None else earlier.attachments.get(attachment)
+            if (
+                content
+                and not earlier.is_expired()
+                and name in content.schema.tensors
+                and content.entry(content.schema.tensors[name].arrays[0]).chunks
+            ):
+                return f"the nearest earlier version with a payload is at step {earlier.step}"
+    return otherwise
