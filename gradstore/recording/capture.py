@@ -15,8 +15,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.memory import Allocator
 from gradstore.runtime.pool import default_threads
-from gradstore.runtime.workers import LARGE_BYTES, Job, run
-from gradstore.tensorlogic.ahead import HeadStart
+from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor
 from gradstore.tensorlogic.statistics import measure_all
@@ -33,9 +32,7 @@ class Captured(NamedTuple):
     nbytes: int
 
 
-How = Literal["copy", "fingerprint"] | HeadStart
-Spread = Callable[[list[Job]], None]
-"""Does jobs on several threads, while the training thread waits."""
+How = Literal["copy", "fingerprint"]
 
 
 def on_spare_cores(jobs: list[Job]) -> None:
@@ -43,11 +40,10 @@ def on_spare_cores(jobs: list[Job]) -> None:
     run(jobs, max(default_threads() // 2, 1))
 
 
-def capture(value: Any, what: str, how: How = "copy", spread: Spread = on_spare_cores) -> Captured:
+def capture(value: Any, what: str, how: How = "copy") -> Captured:
     """Whatever cannot be stored is refused now, in the training thread.
 
-    With "fingerprint", a dense tensor in this machine's memory is described where it lies, and never copied. With a
-    `HeadStart`, a large one is also coded now.
+    With "fingerprint", a dense tensor in this machine's memory is described where it lies, and never copied.
     """
     fingerprint = how == "fingerprint"
     with no_fork():
@@ -70,19 +66,15 @@ def capture(value: Any, what: str, how: How = "copy", spread: Spread = on_spare_
                 partial(_copy, source, matrices),
                 Source(source.form, partial(_arrays, matrices, specs)),
             )
-            if isinstance(how, HeadStart) and len(specs) == 1 and specs[0].nbytes >= LARGE_BYTES:
-                work, nbytes = partial(_code, work, how, name, leaves), nbytes + specs[0].nbytes
             jobs.append(Job(specs[0].nbytes, work))
-        spread(jobs)
+        on_spare_cores(jobs)
         return Captured(schema.build(leaves), nbytes)
 
 
-def fingerprints(leaves: Mapping[str, Any], what: str, measure: Measure, spread: Spread = on_spare_cores) -> Captured:
+def fingerprints(leaves: Mapping[str, Any], what: str, measure: Measure) -> Captured:
     """Like `capture` with "fingerprint", but a device measures its own tensors. Reading the value waits for it."""
     on_device = measure(leaves, True)
-    rest, nbytes = capture(
-        {name: each for name, each in leaves.items() if name not in on_device}, what, "fingerprint", spread
-    )
+    rest, nbytes = capture({name: each for name, each in leaves.items() if name not in on_device}, what, "fingerprint")
     return Captured(PendingMapping(leaves, lambda: rest | device_fingerprints(on_device)), nbytes)
 
 
@@ -132,11 +124,6 @@ def _fingerprint(form: Form, summary: Summary) -> PreparedTensor:
 def _copy(source: Source, matrices: list[Array]) -> None:
     for array, spec, matrix in zip(source.load(), source.form.arrays, matrices, strict=True):
         np.copyto(matrix, tiles.as_matrix(array, spec))
-
-
-def _code(copy: Callable[[], None], head_start: HeadStart, name: str, leaves: dict[str, Any]) -> None:
-    copy()
-    leaves[name] = head_start.coded(name, leaves[name])
 
 
 def _arrays(matrices: list[Array], specs: tuple[Spec, ...]) -> list[Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from gradstore.recording.capture import Spread, capture, device_fingerprints
+from gradstore.recording.capture import capture, device_fingerprints
 from gradstore.recording.measures import Measure, Measured
 from gradstore.recording.run import State
 from gradstore.recording.weight_digests import WeightDigest, changed_on_host, digest_weights, pack_weight_digests
@@ -33,9 +33,7 @@ class Changes:
         """After an update that is not recorded."""
         self._marks = {}
 
-    def note(
-        self, state: State, is_snapshot: bool, spread: Spread
-    ) -> tuple[Mapping[str, bytes], Callable[[], list[str]]]:
+    def note(self, state: State, is_snapshot: bool) -> tuple[Mapping[str, bytes], Callable[[], list[str]]]:
         """After an update: the marks to store, and a function that names the buffers that have changed.
 
         Both wait for a device only when they are read.
@@ -43,7 +41,7 @@ class Changes:
         before = self._marks.get("buffers", {})
         marked = state["weights"] if is_snapshot else self.only_chosen(state["weights"])
         weights, buffers = (
-            digest_weights(marked, self._measure, spread),
+            digest_weights(marked, self._measure),
             digest_weights(state["buffers"], self._measure),
         )
         self._marks = {"weights": weights, "buffers": buffers}
@@ -56,21 +54,19 @@ class Changes:
         )
         return packed, lambda: _changed(before, buffers)
 
-    def edits(self, state: State, spread: Spread) -> dict[str, Any]:
+    def edits(self, state: State) -> dict[str, Any]:
         """The weights that are not as the last update left them; none if that was not recorded. Waits for a device."""
         known, weights = self._watched(state)
         on_device = self._measure(weights, False)
-        changed = {*changed_on_host(known, _without(weights, on_device), spread), *_changed(known, on_device)}
+        changed = {*changed_on_host(known, _without(weights, on_device)), *_changed(known, on_device)}
         return {name: each for name, each in weights.items() if name in changed}
 
-    def fingerprint_edits(self, state: State, spread: Spread) -> Callable[[], dict[str, Any]]:
+    def fingerprint_edits(self, state: State) -> Callable[[], dict[str, Any]]:
         """A function that gives fingerprints of the chosen `edits`. Only that function waits for a device."""
         known, weights = self._watched(state)
         weights = self.only_chosen(weights)
         names, on_device = list(weights), self._measure(weights, True)
-        on_host = capture(
-            changed_on_host(known, _without(weights, on_device), spread), "the weights", "fingerprint"
-        ).value
+        on_host = capture(changed_on_host(known, _without(weights, on_device)), "the weights", "fingerprint").value
 
         def found() -> dict[str, Any]:
             changed = on_host | device_fingerprints({name: on_device[name] for name in _changed(known, on_device)})

@@ -12,7 +12,7 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.refs import check_name
 from gradstore.history.version import Version
 from gradstore.recording import extras, run
-from gradstore.recording.capture import Captured, How, capture, fingerprints, on_spare_cores
+from gradstore.recording.capture import Captured, capture, fingerprints
 from gradstore.recording.changes import Changes
 from gradstore.recording.logs import Logs
 from gradstore.recording.options import Options
@@ -22,9 +22,7 @@ from gradstore.recording.weight_digests import read_weight_digests
 from gradstore.recording.writer import Queue, Step, Writer
 from gradstore.runs.attachments import RANK
 from gradstore.runs.ranks import Rank
-from gradstore.runtime.workers import Job
 from gradstore.store import Store
-from gradstore.tensorlogic.ahead import HeadStart
 from gradstore.values.names import patterns_of, select
 
 
@@ -54,7 +52,7 @@ class Recorder:
         self._sealed: Step | None = None  # complete, but not yet sent
         self._has_gap = False
         self._early: dict[str, Captured] = {}
-        self._logs, self._head_start = Logs(), HeadStart()
+        self._logs = Logs()
         self._last_environment: dict[str, Any] | None = None
         self._process: int | None = os.getpid()
         head, start = starting_point(store, ref, state, rules, options, rank)
@@ -148,7 +146,7 @@ class Recorder:
         is_recorded = self._is_recorded(number)
         # To keep an edited weight's values, training must wait until its device has said which were edited.
         keeps_edits = is_recorded and not self._options.is_partial and not self._is_replica
-        edits = self._changes.edits(state, self._spread) if keeps_edits or self._is_snapshot() else {}
+        edits = self._changes.edits(state) if keeps_edits or self._is_snapshot() else {}
         self._seal(with_resume=self._is_snapshot(), edits=edits)
         self._current = None
         if is_recorded:
@@ -156,9 +154,7 @@ class Recorder:
             self._current = Step(number, copied.value, nbytes=copied.nbytes)
             self._settings = capture(settings, "the settings").value
             if not keeps_edits:
-                self._current.finishers.append(
-                    partial(_attach_edits, self._changes.fingerprint_edits(state, self._spread))
-                )
+                self._current.finishers.append(partial(_attach_edits, self._changes.fingerprint_edits(state)))
             elif edits:
                 self._current.attach(run.EDITS, capture(edits, "the weights"), chained=True)
 
@@ -184,7 +180,7 @@ class Recorder:
 
     def _describe(self, step: Step, state: State, snapshot: bool) -> None:
         """Attach what there is to say of the state after the step."""
-        marks, changed_buffers = self._changes.note(state, snapshot, self._spread)
+        marks, changed_buffers = self._changes.note(state, snapshot)
         step.attach(run.WEIGHT_DIGESTS, Captured(marks, 0), chained=True)
         if not self._options.is_partial and state["buffers"] and (changed := changed_buffers()):
             step.attach(run.BUFFERS, capture({name: state["buffers"][name] for name in changed}, "the buffers"))
@@ -226,10 +222,8 @@ class Recorder:
 
     def _capture_gradients(self, gradients: Mapping[str, Any]) -> Captured:
         if self._options.codec == "fingerprint":
-            return fingerprints(gradients, "the gradients", self._rules.measure, self._spread)
-        is_plain = self._options.codec == "lossless" and not self._options.window
-        how: How = self._head_start if is_plain and self._has_no_spare_core() else "copy"
-        return capture(gradients, "the gradients", how, self._spread)
+            return fingerprints(gradients, "the gradients", self._rules.measure)
+        return capture(gradients, "the gradients")
 
     def _kept(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
         return {} if self._is_replica else self._changes.only_chosen(gradients)
@@ -248,12 +242,6 @@ class Recorder:
 
     def _environment(self) -> dict[str, Any]:
         return {}
-
-    def _spread(self, jobs: list[Job]) -> None:
-        on_spare_cores(jobs)
-
-    def _has_no_spare_core(self) -> bool:
-        return False
 
     def _rank_now(self) -> Rank | None:
         return self._rank

@@ -13,7 +13,7 @@ from xxhash import xxh3_128_intdigest as _checksum_of
 from gradstore.codecs.lossless.probes import positions
 from gradstore.history.version import Version, node_of
 from gradstore.ipld import dagcbor
-from gradstore.recording.capture import Spread, on_spare_cores
+from gradstore.recording.capture import on_spare_cores
 from gradstore.recording.measures import SAMPLES, Measure, Measured, measure_nothing
 from gradstore.runs.attachments import stored_weight_digests
 from gradstore.runtime import workers
@@ -55,21 +55,17 @@ def read_weight_digests(version: Version) -> dict[str, dict[str, WeightDigest]]:
     return {part: {name: WeightDigest(*each) for name, each in digests.items()} for part, digests in stored.items()}
 
 
-def digest_weights(
-    leaves: Mapping[str, Any], measure: Measure, spread: Spread = on_spare_cores
-) -> Mapping[str, WeightDigest]:
+def digest_weights(leaves: Mapping[str, Any], measure: Measure) -> Mapping[str, WeightDigest]:
     """Where a device takes some of the marks, the first look at a value waits for it."""
     on_device = measure(leaves, False)
     rest = {name: leaf for name, leaf in leaves.items() if name not in on_device}
-    on_host = _for_each(
-        rest, _mark, lambda leaf: WeightDigest(digest := value_digest(leaf), b"", _checksum_of(digest)), spread
-    )
+    on_host = _for_each(rest, _mark, lambda leaf: WeightDigest(digest := value_digest(leaf), b"", _checksum_of(digest)))
     return PendingMapping(leaves, lambda: on_host | {name: _device_mark(each) for name, each in on_device.items()})
 
 
-def changed_on_host(marks: Mapping[str, WeightDigest], leaves: Mapping[str, Any], spread: Spread) -> dict[str, Any]:
+def changed_on_host(marks: Mapping[str, WeightDigest], leaves: Mapping[str, Any]) -> dict[str, Any]:
     """The leaves that `marks`, which `digest_weights` gave, lack or no longer fit."""
-    checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)), spread)
+    checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)))
 
     def has_changed(name: str, mark: WeightDigest) -> bool:
         if mark.checksum is None:  # the leaf has been moved off its device since
@@ -79,9 +75,7 @@ def changed_on_host(marks: Mapping[str, WeightDigest], leaves: Mapping[str, Any]
     return {name: leaf for name, leaf in leaves.items() if name not in marks or has_changed(name, marks[name])}
 
 
-def _for_each(
-    leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], other: Callable[[Any], T], spread: Spread
-) -> dict[str, T]:
+def _for_each(leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], other: Callable[[Any], T]) -> dict[str, T]:
     results: dict[str, T] = {}
 
     def work(name: str, source: Source) -> None:
@@ -95,7 +89,7 @@ def _for_each(
                 jobs.append(workers.Job(source.form.arrays[0].nbytes, partial(work, name, source)))
             else:
                 results[name] = other(leaf)
-        spread(jobs)
+        on_spare_cores(jobs)
     return {name: results[name] for name in leaves}
 
 

@@ -23,9 +23,8 @@ from gradstore.recording.run import State
 from gradstore.recording.writer import Step
 from gradstore.runs.attachments import BACKWARD, LOCAL, LOSS_SCALE, SKIPPED, pack_backward
 from gradstore.runs.ranks import Rank
-from gradstore.runtime.workers import Job
 from gradstore.store import Store
-from gradstore.torch import openmp, shards
+from gradstore.torch import shards
 from gradstore.torch.backward import BackwardNorms
 from gradstore.torch.device import generators, graphs, limits
 from gradstore.torch.environment import EnvironmentReader
@@ -278,12 +277,6 @@ class TorchRecorder(Recorder):
     def _look(self) -> Live:
         return Live(self._model, self._optimizer, self._live)
 
-    def _spread(self, jobs: list[Job]) -> None:
-        (openmp.run if self._has_no_spare_core() else super()._spread)(jobs)
-
-    def _has_no_spare_core(self) -> bool:
-        return openmp.fills_machine() and all(each.is_cpu for each in self._live.weights.values())
-
     def _rank_now(self) -> Rank | None:
         if not self._rank or not self._live.sharded:
             return self._rank
@@ -304,7 +297,7 @@ class TorchRecorder(Recorder):
         return {"groups": self._look().groups()}
 
     def _edits_now(self) -> dict[str, Any]:
-        return self._changes.edits(self._look().state(), self._spread)
+        return self._changes.edits(self._look().state())
 
     def _is_update_near(self) -> bool:
         return self._saw_backward

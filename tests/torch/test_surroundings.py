@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import threading
 
 import pytest
 import torch
@@ -11,9 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from gradstore import ConflictError, InvalidInputError, NoPayloadError
-from gradstore.codecs.lossless import Lossless
-from gradstore.runtime.workers import Job
-from gradstore.torch import audit, openmp, record, restore, weights_at
+from gradstore.torch import audit, record, restore, weights_at
 from tests.torch.loops import assert_equal_bits, assert_restores, forge, loss_of, network, plain_step, state_of, watch
 from tests.torch.test_record import Loader, make, train
 
@@ -203,52 +200,30 @@ def test_a_path_for_a_store_and_a_wrong_scaler_are_refused(store):
     assert not store.refs
 
 
-@pytest.fixture
-def two_threads(monkeypatch):
-    monkeypatch.setattr(openmp, "default_threads", lambda: 2)
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 def wide():
     model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600), nn.Linear(600, 3))
     return model, optim.SGD(model.parameters(), lr=1e-3)
 
 
-@pytest.mark.usefixtures("two_threads")
-def test_working_on_pytorchs_threads_stores_the_same_bytes(store, monkeypatch):
+def test_large_tensors_are_recorded_alike_on_one_thread_and_on_several(store, monkeypatch):
     """The second layer's gradients are noise, and the third's are coded against the step before, or repeat it."""
-    encoders, encode = [], Lossless.encode
 
-    def noting(self, tile, *others):
-        encoders.append((tile.shape, threading.current_thread().name.startswith("gradstore")))
-        return encode(self, tile, *others)
-
-    def session(ref, most_threads, **options):
-        monkeypatch.setattr(openmp, "MAX_THREADS", most_threads)
+    def session(ref, cores, **options):
+        monkeypatch.setattr("gradstore.recording.capture.default_threads", lambda: cores)
         torch.manual_seed(0)
         model, optimizer = wide()
         states, slow = watch(model, optimizer), torch.randn(600, 600)
         with record(store, ref, model, optimizer, **options):
-            encoders.clear()
             for step in range(4):
                 model[1].weight.grad, model[2].weight.grad = torch.randn(600, 600), slow * (1 + min(step, 2) / 100)
                 optimizer.step()
                 model[2].weight.data[5, 5] += step == 1
-        return states, encoders.count(((300, 600), False))
+        return states
 
-    monkeypatch.setattr(Lossless, "encode", noting)
-    states, coded_in_hook = session("run", 8)
-    assert (coded_in_hook, session("background", 0)[1], session("bare", 8, codec="fingerprint")[1]) == (10, 0, 0)
-    assert store.refs["run"] == store.refs["background"]
+    states = session("run", 8)
+    session("serial", 1)
+    session("bare", 8, codec="fingerprint")
+    assert store.refs["run"] == store.refs["serial"]
     assert store.info("run@3").tensors["2.weight"].delta
     assert store.info("bare").history_digest == store.info("run").history_digest
     assert_restores(store, wide, states, [4], allow_edits=True)
-
-
-@pytest.mark.usefixtures("two_threads")
-def test_an_error_on_pytorchs_threads_reaches_the_caller():
-    with pytest.raises(ZeroDivisionError):
-        openmp.run([Job(openmp.MIN_BYTES, int), Job(openmp.MIN_BYTES, lambda: 1 / 0)])
