@@ -11,8 +11,8 @@ be coded against a *base*, an earlier tensor. All of it lies in *blocks* of at m
 
 from gradstore import codecs, tensorlogic
 from gradstore.blocks.lmdb.compaction import CompactReport
-from gradstore.codecs.compressed import Compressed
 from gradstore.codecs.compressor import Compressor
+from gradstore.codecs.standalone import Compressed
 from gradstore.errors import (
     ConflictError,
     CorruptError,

@@ -11,8 +11,8 @@ from typing import Any
 
 from gradstore.codecs.base import Codec
 from gradstore.codecs.compressor import Compressor
+from gradstore.codecs.lossy.encoder import Feedback
 from gradstore.codecs.lossy.floats import LARGEST, relative
-from gradstore.codecs.lossy.message import Feedback
 from gradstore.codecs.registry import parse_codec
 from gradstore.errors import InvalidInputError
 from gradstore.history.content import TensorInfo

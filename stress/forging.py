@@ -12,7 +12,7 @@ import numpy as np
 import gradstore
 from gradstore.blocks.lmdb.local import View
 from gradstore.codecs import parse_codec
-from gradstore.codecs.lossy.message import is_lossy
+from gradstore.codecs.lossy.encoder import is_lossy
 from gradstore.history import refs
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link

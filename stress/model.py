@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 
 import gradstore
 from gradstore.codecs import parse_codec
-from gradstore.codecs.lossy.message import is_lossy
+from gradstore.codecs.lossy.encoder import is_lossy
 from stress.common import CODECS, check_sound, is_same
 
 NAMES = st.sampled_from(["a", "b", "c"])

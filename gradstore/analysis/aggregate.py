@@ -12,7 +12,7 @@ from gradstore.analysis.distances import norm
 from gradstore.analysis.reductions import Reduction, is_float
 from gradstore.analysis.sides import BATCH_BYTES, Side
 from gradstore.blocks.lmdb.local import local
-from gradstore.codecs.compressor import Compressor, start_coding
+from gradstore.codecs.compressor import Compressor, start_encoding
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
 from gradstore.history.commit import find_destination
@@ -55,7 +55,7 @@ def aggregate(
             "meta must be a dict without the key 'aggregate', under which the operation is recorded"
         )
     reduction = Reduction(method, len(revisions), weights, beta, trim, clip)
-    start_coding(codec, None)  # refuses a wrong one before any work
+    start_encoding(codec, None)  # refuses a wrong one before any work
     with no_fork():
         parents = find_destination(
             local(context.database), revisions, ref, step

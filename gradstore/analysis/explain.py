@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TypeVar
 
 from gradstore.blocks.database import Database, RecordReader
-from gradstore.codecs.lossless import Lossless, modes
+from gradstore.codecs.lossless import Lossless, tile_modes
 from gradstore.history.ancestry import line
 from gradstore.history.node import Node
 from gradstore.history.payload import Chunk, Entry
@@ -172,8 +172,8 @@ def _note_tile(database: _Watched, level: _Level, tile: int) -> int:
     level.chunks.append(operation.chunks[tile])
     data, tile_bytes = database.chunk(level.chunks[-1]), rows * columns * operation.spec.dtype.word_size
     if isinstance(operation.codec, Lossless):
-        level.modes["raw" if len(data) == tile_bytes else modes.NAMES[modes.header(data).mode]] += 1
-    return operation.tile_codec.reach(data, tile_bytes)
+        level.modes["raw" if len(data) == tile_bytes else tile_modes.NAMES[tile_modes.header(data).mode]] += 1
+    return operation.tile_codec.base_count(data, tile_bytes)
 
 
 def _find_steps(node: Node, attachment: str | None, chains: dict[tuple[str, int], list[_Level]]) -> None:

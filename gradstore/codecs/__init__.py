@@ -1,7 +1,6 @@
 """Arrays to bytes and back; knows no CID and no database."""
 
 from gradstore.codecs.base import Codec
-from gradstore.codecs.compressed import CompressedTensor
 from gradstore.codecs.compressor import CompressorStats
 from gradstore.codecs.delta import compression_ratio, decode_delta, encode_delta
 from gradstore.codecs.fingerprint import Fingerprint
@@ -21,6 +20,7 @@ from gradstore.codecs.lossy.sketch import Sketch
 from gradstore.codecs.lossy.topk import Threshold, TopK
 from gradstore.codecs.raw import Raw
 from gradstore.codecs.registry import parse_codec, register
+from gradstore.codecs.standalone import CompressedTensor
 
 __all__ = [
     "QSGD",

@@ -59,18 +59,20 @@ class TileCodec(Codec):
         """Fill `out`, or raise CorruptError."""
         raise NoPayloadError(f"the codec {self.id} keeps no payload")
 
-    def shares(self, spec: Spec) -> bool:
+    def wants_predictor(self, spec: Spec) -> bool:
         """Whether `share` is worth calling for such an array."""
         return False
 
-    def share(self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> "Shared | None":
+    def fit_predictor(
+        self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]
+    ) -> "SharedPredictor | None":
         """Something to store once for all tiles of an array. `bases_of` gives a tile's bases."""
         return None
 
-    def read_shared(self, data: bytes, spec: Spec) -> "Shared":
+    def read_predictor(self, data: bytes, spec: Spec) -> "SharedPredictor":
         raise CorruptError(f"an array of {spec} has more chunks than tiles")
 
-    def reach(self, chunk: memoryview, tile_bytes: int) -> int:
+    def base_count(self, chunk: memoryview, tile_bytes: int) -> int:
         """How many bases `decode` needs for this chunk."""
         return 0
 
@@ -83,7 +85,7 @@ class TileCodec(Codec):
         return False
 
 
-class Shared(Protocol):
+class SharedPredictor(Protocol):
     """What the tiles of one array share. It decodes any of them, whether or not they use it."""
 
     def to_bytes(self) -> bytes: ...

@@ -1,8 +1,9 @@
 """A codec with a memory: error feedback, warm-up and statistics, with a store or without one."""
 
+import math
 import operator
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, astuple, dataclass, field
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -10,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from gradstore.codecs.base import Codec, TileCodec
-from gradstore.codecs.coding import Coding
-from gradstore.codecs.compressed import Compressed, CompressedTensor
 from gradstore.codecs.delta import compression_ratio
 from gradstore.codecs.envelope import CHECK_BYTES
 from gradstore.codecs.exact import exact_chunks
 from gradstore.codecs.lossless import Lossless
-from gradstore.codecs.lossy import message
-from gradstore.codecs.lossy.message import Feedback, Situation
+from gradstore.codecs.lossy import encoder, floats
+from gradstore.codecs.lossy.encoder import EncodedTensor, Feedback, TensorContext
 from gradstore.codecs.registry import CodecLike, codec_chooser
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.standalone import Compressed, CompressedTensor
+from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
@@ -45,6 +45,51 @@ class CompressorStats:
     @property
     def ratio(self) -> float:
         return compression_ratio(self.raw_bytes, self.compressed_bytes)
+
+
+@dataclass
+class EncodingState:
+    codec_for: Callable[[str], Codec]
+    feedback: Feedback = None
+    residuals: Mapping[str, Array] = field(default_factory=dict)
+    compressor: "Compressor | None" = None
+    steps: int = 0
+    """How many values the same Compressor has coded."""
+
+    raw_bytes: int = 0
+    coded_bytes: int = 0
+    new_residuals: dict[str, Array] = field(default_factory=dict)
+    _norms: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+    def residual(self, name: str, spec: Spec) -> Array | None:
+        """The flat residual that is carried for a tensor."""
+        if (residual := self.residuals.get(name)) is None:
+            return None
+        if residual.shape != spec.shape:
+            raise InvalidInputError(
+                f"{name!r} has the shape {spec.shape}, but its residual has {residual.shape}; reset() the Compressor"
+            )
+        return residual.astype(floats.working_type(spec.dtype), copy=False).reshape(-1)
+
+    def record_error(self, name: str, norm: float, error: float, residual: Array | None = None) -> None:
+        """Of a tensor that a lossy codec was applied to: its L2 norm and that of its error."""
+        self._norms[name] = norm, error
+        if residual is not None:
+            self.new_residuals[name] = residual
+
+    def record_tensor(self, name: str, spec: Spec, message: EncodedTensor) -> None:
+        sums, residual = message.sums, None if message.residual is None else message.residual.reshape(spec.shape)
+        self.record_error(name, math.sqrt(sums.xx) * sums.unit, math.sqrt(sums.squared_error) * sums.unit, residual)
+
+    @property
+    def error(self) -> float:
+        """The relative L2 error over all those tensors."""
+        pairs = [self._norms[name] for name in sorted(self._norms)]
+        return floats.relative(math.hypot(*(error for _, error in pairs)), math.hypot(*(norm for norm, _ in pairs)))
+
+    def commit(self) -> None:
+        if self.compressor:
+            self.compressor._advance(self)
 
 
 class Compressor:
@@ -86,12 +131,12 @@ class Compressor:
     @property
     def residuals(self) -> Mapping[str, Array]:
         """By tensor name, what `feedback="residual"` still has to send."""
-        return MappingProxyType({name: frozen(each) for name, each in self._arrays["residuals"].items()})
+        return MappingProxyType({name: read_only(each) for name, each in self._arrays["residuals"].items()})
 
     def compress(self, value: Any) -> Compressed:
         """The next step: an array, or any tree that `put` takes."""
         with no_fork():
-            flat, coding = flatten(value), start_coding(self, None)
+            flat, coding = flatten(value), start_encoding(self, None)
             schema, sent, warm = Schema(flat.tokens), dict(self._arrays["sent"]), dict(self._warm)
             arrays: list[CompressedTensor] = []
             jobs = (
@@ -102,19 +147,24 @@ class Compressor:
         compressed = Compressed(schema, flat.scalars, arrays)
         coding.raw_bytes, coding.coded_bytes = sum(spec.nbytes for spec in schema.arrays), compressed.nbytes
         self._arrays["sent"], self._warm = sent, warm
-        coding.done(coding)
+        coding.commit()
         return compressed
 
     def _compress(
-        self, coding: Coding, name: str, source: Source, sent: dict[str, Array], warm: dict[str, dict[str, Array]]
+        self,
+        coding: EncodingState,
+        name: str,
+        source: Source,
+        sent: dict[str, Array],
+        warm: dict[str, dict[str, Array]],
     ) -> list[CompressedTensor]:
         codec, specs = coding.codec_for(name), source.form.arrays
         if not codec.has_payload:
             raise InvalidInputError(f"a {codec.id} cannot be decompressed; it is for a store")
         arrays = [words.flat_words(*pair) for pair in zip(source.load(), specs, strict=True)]
         digests = list(map(words.digest, arrays, specs))
-        if not (message.is_lossy(codec) and message.can_lose(source.form)):
-            if self.feedback == "ef21" and message.can_lose(source.form):
+        if not (encoder.is_lossy(codec) and encoder.supports_lossy(source.form)):
+            if self.feedback == "ef21" and encoder.supports_lossy(source.form):
                 sent[name] = words.from_words(arrays[0].copy(), specs[0])
             exact = codec if isinstance(codec, TileCodec) else Lossless()
             return [
@@ -122,11 +172,11 @@ class Compressor:
                 for array, spec, digest in zip(arrays, specs, digests, strict=True)
             ]
         [spec], base = specs, _words_if_fit(sent.get(name), specs[0])
-        situation = Situation(
+        situation = TensorContext(
             name, self.stats.steps, digests[0], self.feedback, base, coding.residual(name, spec), warm.get(name, {})
         )
-        coded = message.encode(codec, arrays[0], spec, situation)
-        coding.note_message(name, spec, coded)
+        coded = encoder.encode(codec, arrays[0], spec, situation)
+        coding.record_tensor(name, spec, coded)
         if self.feedback == "ef21":
             sent[name] = words.from_words(coded.words, spec)
         if kept := {key: coded.parts[key] for key in getattr(codec, "warm_parts", ()) if key in coded.parts}:
@@ -144,7 +194,7 @@ class Compressor:
         def decode(name: str) -> None:
             form, places = schema.tensors[name]
             decoded[name] = [self._decode(name, compressed._arrays[place]) for place in places]
-            if self.feedback == "ef21" and message.can_lose(form):
+            if self.feedback == "ef21" and encoder.supports_lossy(form):
                 received[name] = words.from_words(decoded[name][0].copy(), *form.arrays)
 
         sizes = {name: schema.arrays[tensor.arrays[0]].nbytes for name, tensor in schema.tensors.items()}
@@ -188,7 +238,7 @@ class Compressor:
             raise InvalidInputError(f"the state is of feedback={feedback!r}, but this Compressor has {self.feedback!r}")
         self.stats, self._arrays, self._warm = stats, arrays, warm
 
-    def _advance(self, coding: Coding) -> None:
+    def _advance(self, coding: EncodingState) -> None:
         old, error = self.stats, coding.error
         self._arrays["residuals"] |= coding.new_residuals
         mean = (old.mean_error * old.steps + error) / (old.steps + 1)
@@ -204,7 +254,7 @@ class Compressor:
         return f"Compressor({self.codec!r}, feedback={self.feedback!r}, warmup={self.warmup})"
 
 
-def start_coding(codec: CodecLike | Compressor, feedback: Feedback) -> Coding:
+def start_encoding(codec: CodecLike | Compressor, feedback: Feedback) -> EncodingState:
     """What `codec=` and `feedback=` ask of the next value."""
     if not isinstance(codec, Compressor):
         if feedback == "residual":
@@ -214,16 +264,16 @@ def start_coding(codec: CodecLike | Compressor, feedback: Feedback) -> Coding:
             )
         if feedback not in (None, "ef21"):
             raise InvalidInputError(f"feedback must be 'ef21' or None, not {feedback!r:.80}")
-        return Coding(codec_chooser(codec), feedback)
+        return EncodingState(codec_chooser(codec), feedback)
     if feedback not in (None, codec.feedback):
         raise InvalidInputError(f"feedback={feedback!r:.80} contradicts {codec!r}; give it to the Compressor alone")
 
     def codec_for(name: str) -> Codec:
         chosen = codec._codec_for(name)
-        return Lossless() if is_warming and message.is_lossy(chosen) else chosen
+        return Lossless() if is_warming and encoder.is_lossy(chosen) else chosen
 
     is_warming = codec.stats.steps < codec.warmup
-    return Coding(codec_for, codec.feedback, codec._arrays["residuals"], codec._advance, codec.stats.steps)
+    return EncodingState(codec_for, codec.feedback, codec._arrays["residuals"], codec, codec.stats.steps)
 
 
 def _words_if_fit(array: Array | None, spec: Spec) -> Array | None:

@@ -57,7 +57,7 @@ def decode_delta(base: Any, data: bytes) -> Array:
             base_tile = tiles.cut(before, spec, tile)
             out = np.empty_like(base_tile)
             Lossless().decode(chunks[tile], spec.dtype, [base_tile], out)
-            tiles.grid(spec).place(after, tile)[...] = out
+            tiles.grid(spec).view(after, tile)[...] = out
 
         workers.run(_jobs(spec, decode), default_threads())
         return words.from_words(after, spec)

@@ -28,7 +28,7 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-def block_sized(data: bytes) -> list[bytes]:
+def split_into_blocks(data: bytes) -> list[bytes]:
     """`data` in pieces that each fit a block."""
     return [data[at : at + MAX_BLOCK_BYTES] for at in range(0, len(data), MAX_BLOCK_BYTES)]
 

@@ -21,7 +21,7 @@ class Grid:
         self._across = _ceil(columns, tile_columns)
         self.count = _ceil(rows, tile_rows) * self._across
 
-    def place(self, matrix: Array, tile: int) -> Array:
+    def view(self, matrix: Array, tile: int) -> Array:
         """A view of one tile."""
         if self.count == 1:
             return matrix
@@ -63,10 +63,10 @@ def as_matrix(array: Array, spec: Spec) -> Array:
 
 def cut(matrix: Array, spec: Spec, tile: int) -> Array:
     """One tile of a matrix: contiguous, little-endian and read-only."""
-    return frozen(contiguous(grid(spec).place(matrix, tile), spec))
+    return read_only(contiguous(grid(spec).view(matrix, tile), spec))
 
 
-def frozen(array: Array) -> Array:
+def read_only(array: Array) -> Array:
     """A read-only view. Kernels get all their inputs so, or numba would compile each of them twice."""
     view = array.view()
     view.setflags(write=False)

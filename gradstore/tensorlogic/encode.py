@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.codecs import tiles
-from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Encoded, Shared, TileCodec
-from gradstore.codecs.streams import block_sized
+from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Encoded, SharedPredictor, TileCodec
+from gradstore.codecs.streams import split_into_blocks
 from gradstore.errors import CorruptError
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, own_link, write_chunk_list
 from gradstore.history.summary import Summary
@@ -61,7 +61,7 @@ class ArrayEncoder:
         self._measures: list[Measures] = []
         self._chunk_numbers: list[int] = []
         self._cost = self.coded_bytes = 0
-        self._sharing: Once[Shared | None] | None = None
+        self._sharing: Once[SharedPredictor | None] | None = None
         self._shared_bytes, self._shared_numbers = b"", list[int]()
         self._undecided: list[CodedTile] = []
         self.measures: Measures | None = None
@@ -88,7 +88,7 @@ class ArrayEncoder:
             for measures, chunk, link in ahead.tiles:
                 yield Job(0, partial(CodedTile, self, measures, chunk, chunk, link))
             return
-        if self._codec.shares(spec):
+        if self._codec.wants_predictor(spec):
             self._sharing = Once()
             yield Job(spec.nbytes, partial(self._shared, matrix), aside=True, ahead=True)
         for tile in range(count):
@@ -97,9 +97,9 @@ class ArrayEncoder:
     def _hash(self, matrix: Array) -> None:
         self._digest = words.digest(matrix, self._spec)
 
-    def _shared(self, matrix: Array) -> Shared | None:
-        def share() -> Shared | None:
-            shared = self._codec.share(matrix, self._spec, self._bases)
+    def _shared(self, matrix: Array) -> SharedPredictor | None:
+        def share() -> SharedPredictor | None:
+            shared = self._codec.fit_predictor(matrix, self._spec, self._bases)
             self._shared_bytes = shared.to_bytes() if shared else b""
             return shared
 
@@ -119,7 +119,7 @@ class ArrayEncoder:
         if shared and (other := shared.encode(index, tile, bases)) and len(other.data) < len(alone.data):
             best = other
         if self._keep and tile.nbytes <= self._context.cache.limit:
-            self._context.cache.add((self._token, index), tiles.frozen(tile.copy()), tile.nbytes)
+            self._context.cache.add((self._token, index), tiles.read_only(tile.copy()), tile.nbytes)
         return CodedTile(self, measures, alone, best, own_link(best.data))
 
     def _bases(self, tile: int) -> list[Array]:
@@ -138,7 +138,7 @@ class ArrayEncoder:
                 len(each.alone.data) - len(each.best.data) for each in self._undecided if each.alone and each.best
             )
             if saved > len(shared) + SHARED_OVERHEAD_BYTES:
-                self._shared_numbers = [chunks.add(piece, own_link(piece)) for piece in block_sized(shared)]
+                self._shared_numbers = [chunks.add(piece, own_link(piece)) for piece in split_into_blocks(shared)]
                 self._shared_bytes, self.coded_bytes = b"", len(shared)
             elif not is_last:
                 return
@@ -154,7 +154,7 @@ class ArrayEncoder:
         if self._base:
             height, width = tiles.grid(self._spec).shape(len(self._chunk_numbers))
             tile_bytes = height * width * self._spec.dtype.word_size
-            self._uses_base |= self._codec.reach(memoryview(chunk.data), tile_bytes) > 0
+            self._uses_base |= self._codec.base_count(memoryview(chunk.data), tile_bytes) > 0
         self._chunk_numbers.append(chunks.add(chunk.data, link))
         self._cost += chunk.cost
         self.coded_bytes += len(chunk.data)

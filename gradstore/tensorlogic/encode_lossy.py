@@ -8,11 +8,11 @@ from typing import NamedTuple
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.codecs import tiles
 from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Codec
-from gradstore.codecs.coding import Coding
+from gradstore.codecs.compressor import EncodingState
 from gradstore.codecs.lossless import Lossless
-from gradstore.codecs.lossy import message
+from gradstore.codecs.lossy import encoder
 from gradstore.codecs.lossy.base import LossyCodec, Parts
-from gradstore.codecs.lossy.message import Message, Situation
+from gradstore.codecs.lossy.encoder import EncodedTensor, TensorContext
 from gradstore.errors import CorruptError
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, Loss, own_link, write_chunk_list
 from gradstore.history.summary import Summary
@@ -33,7 +33,7 @@ class CodedArray(NamedTuple):
     """What a worker hands back to the thread that writes."""
 
     owner: "LossyEncoder"
-    message: Message | None = None
+    message: EncodedTensor | None = None
     """None if the array is its predecessor's."""
     links: Sequence[Link | None] = ()
 
@@ -47,7 +47,7 @@ class LossyEncoder:
         decoder: Decoder,
         spec: Spec,
         before: Predecessor | None,
-        coding: Coding,
+        coding: EncodingState,
         name: str,
         step: int,
     ) -> None:
@@ -68,7 +68,7 @@ class LossyEncoder:
         if self._predicts or is_large:  # a few values are enough to tell that an array has changed
             self._probe = Lossless().probe(matrix, spec.dtype)[: None if self._predicts else SHORT_PROBE_BYTES]
         may_be_unchanged = before is not None and before.entry.probe == self._probe
-        if is_large and not may_be_unchanged and not message.needs_digest(codec):
+        if is_large and not may_be_unchanged and not encoder.needs_digest(codec):
             yield Job(spec.nbytes, partial(self._describe_input, matrix), aside=True)
             yield Job(spec.nbytes, partial(self._encode, matrix))
         else:
@@ -85,8 +85,8 @@ class LossyEncoder:
         spec, coding, before = self._spec, self._coding, self._before
         self._keep = self._wants_base(matrix.size) if self._predicts else coding.feedback == "ef21"
         base, residual = self._base() if self._keep else None, coding.residual(self._name, spec)
-        situation = Situation(self._name, self._step, digest, coding.feedback, base, residual, self._warm_parts())
-        coded = message.encode(self._codec, words.contiguous(matrix, spec).reshape(-1), spec, situation)
+        situation = TensorContext(self._name, self._step, digest, coding.feedback, base, residual, self._warm_parts())
+        coded = encoder.encode(self._codec, words.contiguous(matrix, spec).reshape(-1), spec, situation)
         if before and coded.uses_base and before.entry.cost + coded.cost > MAX_CHAIN_COST:
             coded = coded.as_keyframe(spec)
         return CodedArray(self, coded, list(map(own_link, coded.chunks)))
@@ -95,7 +95,7 @@ class LossyEncoder:
         before = self._before
         if not before or not before.entry.loss or before.summary.digest != self._digest:
             return False
-        is_repeatable = not (self._coding.feedback or before.entry.loss.feedback or message.needs_digest(self._codec))
+        is_repeatable = not (self._coding.feedback or before.entry.loss.feedback or encoder.needs_digest(self._codec))
         return is_repeatable and before.entry.label == self._label
 
     def _wants_base(self, size: int) -> bool:
@@ -129,15 +129,15 @@ class LossyEncoder:
         digest = words.digest(coded.words, self._spec)  # only now, while the chunks are on their way to the disk
         loss = Loss(digest, sums.relative_error, sums.max_error, self._coding.feedback)
         self._entry = Entry(coded.codec, cost=coded.cost, probe=self._probe, label=self._label, loss=loss)
-        self._coding.note_message(self._name, self._spec, coded)
+        self._coding.record_tensor(self._name, self._spec, coded)
         if self._keep:
-            self._context.cache.add(self._token, tiles.frozen(coded.words), self._spec.nbytes)
+            self._context.cache.add(self._token, tiles.read_only(coded.words), self._spec.nbytes)
 
     def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
         summary, entry, before = Summary(self._digest, *self._measures[:5]), self._entry, self._before
         if not entry:
             assert before and before.entry.loss  # noqa: PT018
-            self._coding.note(self._name, summary.norm, summary.norm * before.entry.loss.error)
+            self._coding.record_error(self._name, summary.norm, summary.norm * before.entry.loss.error)
             return summary, before.entry
         chunks = [places[number] for number in self._chunk_numbers]
         entry = entry._replace(chunks=write_chunk_list(batch, chunks))

@@ -3,7 +3,7 @@
 from collections.abc import Container, Hashable
 
 from gradstore.blocks.database import Database
-from gradstore.codecs.base import Shared, TileCodec
+from gradstore.codecs.base import SharedPredictor, TileCodec
 from gradstore.codecs.registry import stored_codec
 from gradstore.codecs.tiles import grid
 from gradstore.errors import CorruptError
@@ -27,7 +27,7 @@ class Operation:
         self.codec = stored_codec(entry.codec)
         self.is_tiled = isinstance(self.codec, TileCodec)
         """If not, it is lossy, and its chunks are the pieces of one payload."""
-        self.shared: Once[Shared] = Once()
+        self.shared: Once[SharedPredictor] = Once()
 
     @property
     def tile_codec(self) -> TileCodec:

@@ -9,10 +9,9 @@ from gradstore.blocks.lmdb.batch import Batch
 from gradstore.blocks.lmdb.local import local
 from gradstore.codecs import tiles
 from gradstore.codecs.base import TileCodec
-from gradstore.codecs.coding import Coding
-from gradstore.codecs.compressor import Compressor, start_coding
+from gradstore.codecs.compressor import Compressor, EncodingState, start_encoding
 from gradstore.codecs.lossless import Lossless
-from gradstore.codecs.lossy.message import Feedback, can_lose, is_lossy
+from gradstore.codecs.lossy.encoder import Feedback, is_lossy, supports_lossy
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError, LimitError
 from gradstore.history.commit import Destination, Parents, SweptError, commit_version, find_destination
@@ -58,7 +57,7 @@ class _Draft:
     """A value that has passed every check."""
 
     flat: Flat
-    coding: Coding
+    coding: EncodingState
     against: Node | None = None
     chained: bool = False
 
@@ -75,7 +74,7 @@ def put(
     attachments: Mapping[str, Any] | None,
 ) -> Link:
     database = local(context.database)
-    draft, attached = _Draft(flatten(value), start_coding(codec, feedback)), _attachment_drafts(context, attachments)
+    draft, attached = _Draft(flatten(value), start_encoding(codec, feedback)), _attachment_drafts(context, attachments)
     _refuse_shared_compressor([codec, *(getattr(each, "codec", None) for each in (attachments or {}).values())])
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
     conflicts = sweeps = 0
@@ -94,7 +93,7 @@ def put(
                             raise
                     else:
                         for each in (draft, *attached.values()):
-                            each.coding.done(each.coding)
+                            each.coding.commit()
                         return link
                     if (conflicts := conflicts + 1) <= MAX_RECODINGS:
                         break
@@ -145,7 +144,7 @@ def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) 
         given = attachments[name] if isinstance(attachments[name], Attachment) else Attachment(attachments[name])
         against = None if given.against is None else resolve(context.database, given.against)
         flat = flatten(given.value, f"the attachment {name!r}")
-        drafts[str.__str__(name)] = _Draft(flat, start_coding(given.codec, None), against, bool(given.chained))
+        drafts[str.__str__(name)] = _Draft(flat, start_encoding(given.codec, None), against, bool(given.chained))
     return drafts
 
 
@@ -164,7 +163,7 @@ def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content 
                 continue
             codec, specs = draft.coding.codec_for(name), source.form.arrays
             matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
-            if is_lossy(codec) and can_lose(source.form):
+            if is_lossy(codec) and supports_lossy(source.form):
                 earlier = _predecessor(before, name, 0, specs[0])
                 encoders.append(lossy := LossyEncoder(context, decoder, specs[0], earlier, draft.coding, name, step))
                 yield from lossy.jobs(matrices[0])

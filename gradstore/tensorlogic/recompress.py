@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from gradstore.codecs.base import Codec, TileCodec
-from gradstore.codecs.compressor import Compressor, start_coding
+from gradstore.codecs.compressor import Compressor, start_encoding
 from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.codecs.lossless import Lossless
-from gradstore.codecs.lossy.message import Feedback
+from gradstore.codecs.lossy.encoder import Feedback
 from gradstore.codecs.registry import CodecLike, parse_codec
 from gradstore.errors import ConflictError, InvalidInputError
 from gradstore.history import refs
@@ -43,7 +43,7 @@ def recompress(
     refs.check_name(to)
     if first_height(head):
         raise InvalidInputError(f"{where} is partial, and a copy could not keep its history digests; pull the rest")
-    codec_for, side_codec = start_coding(codec, feedback).codec_for, _for_attachments(codec)
+    codec_for, side_codec = start_encoding(codec, feedback).codec_for, _for_attachments(codec)
     last = _written_so_far(context, head, where, to)
     links = [node.link for node in line(head) if not last or node.height > last.height][::-1]
     latest = {name: node.link for node in reversed(list(line(last))) for name in node.attachments}

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradstore.codecs import tiles
-from gradstore.codecs.base import Shared, TileCodec
-from gradstore.codecs.lossy.payload import Payload, longest_payload
+from gradstore.codecs.base import SharedPredictor, TileCodec
+from gradstore.codecs.lossy.payload import Payload, max_payload_bytes
 from gradstore.errors import CorruptError, NoPayloadError
 from gradstore.history.payload import OWN_BLOCK_BYTES, Chunk, Entry
 from gradstore.runtime.cache import Cache
@@ -32,7 +32,7 @@ class Task:
 
     def __init__(self, name: str, operation: Operation, matrix: Array, tile: int, keep: bool) -> None:
         self.name, self.operation, self.tile, self.keep = name, operation, tile, keep
-        self.chunk, self.place = operation.chunks[tile], operation.grid.place(matrix, tile)
+        self.chunk, self.place = operation.chunks[tile], operation.grid.view(matrix, tile)
 
     def contiguous(self) -> Array:
         """What to decode into: the place itself, unless the tile is narrower than its matrix."""
@@ -125,11 +125,11 @@ class Decoder:
         else:
             operation.tile_codec.decode(chunk, operation.spec.dtype, bases, out)
 
-    def _shared(self, operation: Operation) -> Shared | None:
+    def _shared(self, operation: Operation) -> SharedPredictor | None:
         if not (chunks := operation.shared_chunks):
             return None
         codec = operation.tile_codec
-        return operation.shared(lambda: codec.read_shared(self._joined(chunks, operation), operation.spec))
+        return operation.shared(lambda: codec.read_predictor(self._joined(chunks, operation), operation.spec))
 
     def _prepare(self, operation: Operation) -> None:
         with suppress(CorruptError):  # its tiles will meet it again, and say whose it is
@@ -149,7 +149,7 @@ class Decoder:
             found = cache.get(operation.key(tile)) if cache.size else None
             source = self._chunk(operation.chunks[tile]) if found is None else found
             chain.append((operation, source))
-            reach = operation.tile_codec.reach(source, tile_bytes) if isinstance(source, memoryview) else 0
+            reach = operation.tile_codec.base_count(source, tile_bytes) if isinstance(source, memoryview) else 0
             count = max(count - 1, reach)
             operation = operation.base if count else None
 
@@ -160,8 +160,10 @@ class Decoder:
                 result = np.empty(shape, top.spec.dtype.word) if target is None else target
                 self._decode_tile(operation, tile, source, nearest, result)
                 if keep and depth < MAX_REACH:
-                    cache.add(operation.key(tile), tiles.frozen(result.copy() if result is out else result), tile_bytes)
-                source = tiles.frozen(result)
+                    cache.add(
+                        operation.key(tile), tiles.read_only(result.copy() if result is out else result), tile_bytes
+                    )
+                source = tiles.read_only(result)
             elif target is not None:
                 target[...] = source
             nearest = [source, *nearest][:MAX_REACH]
@@ -189,7 +191,7 @@ class Decoder:
             words = self.payload(operation).decode(words, in_place=words is not None and words.flags.writeable)
         assert words is not None
         if keep and chain:
-            cache.add(top.whole_key, words := tiles.frozen(words), words.nbytes)
+            cache.add(top.whole_key, words := tiles.read_only(words), words.nbytes)
         return words
 
     def payload(self, operation: Operation) -> Payload:
@@ -197,7 +199,7 @@ class Decoder:
         return Payload.from_bytes(operation.codec, operation.spec, self._joined(operation.chunks, operation))
 
     def _joined(self, chunks: Sequence[Chunk], operation: Operation) -> bytes:
-        if sum(chunk.length for chunk in chunks) > longest_payload(operation.spec):  # a list can repeat one block
+        if sum(chunk.length for chunk in chunks) > max_payload_bytes(operation.spec):  # a list can repeat one block
             raise CorruptError(f"a payload is far longer than its array of {operation.spec}")
         return b"".join(map(self._chunk, chunks))
 

@@ -25,11 +25,11 @@ from tests.reference import chunks
 
 
 def encode(array, *bases):
-    return Lossless().encode(tiles.frozen(words(array)), from_numpy(array.dtype), frozen(bases)).data
+    return Lossless().encode(tiles.read_only(words(array)), from_numpy(array.dtype), frozen(bases)).data
 
 
 def frozen(arrays):
-    return [tiles.frozen(words(array)) for array in arrays]
+    return [tiles.read_only(words(array)) for array in arrays]
 
 
 def decode(chunk, like, *bases):

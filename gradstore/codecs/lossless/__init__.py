@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradstore.codecs import options, tiles
-from gradstore.codecs.base import Encoded, Shared, TileCodec
-from gradstore.codecs.lossless import choosing, decoding, modes, probes
+from gradstore.codecs.base import Encoded, SharedPredictor, TileCodec
+from gradstore.codecs.lossless import choosing, decoding, probes, tile_modes
 from gradstore.codecs.raw import Raw
 from gradstore.values.dtypes import Array, DType, Spec
 
@@ -33,23 +33,25 @@ class Lossless(TileCodec):
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
         decoding.decode(chunk, dtype, bases, out)
 
-    def shares(self, spec: Spec) -> bool:
+    def wants_predictor(self, spec: Spec) -> bool:
         return self.level == "max" and _can_have_factors(spec)
 
-    def share(self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> Shared | None:
+    def fit_predictor(
+        self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]
+    ) -> SharedPredictor | None:
         from gradstore.codecs.lossless.factored import Factored
 
         return Factored.of(matrix, spec, bases_of)
 
-    def read_shared(self, data: bytes, spec: Spec) -> Shared:
+    def read_predictor(self, data: bytes, spec: Spec) -> SharedPredictor:
         if not _can_have_factors(spec):
-            return super().read_shared(data, spec)
+            return super().read_predictor(data, spec)
         from gradstore.codecs.lossless.factored import Factored
 
         return Factored.from_bytes(data, spec)
 
-    def reach(self, chunk: memoryview, tile_bytes: int) -> int:
-        return 0 if len(chunk) == tile_bytes else modes.header(chunk).reach
+    def base_count(self, chunk: memoryview, tile_bytes: int) -> int:
+        return 0 if len(chunk) == tile_bytes else tile_modes.header(chunk).reach
 
     def probe(self, matrix: Array, dtype: DType) -> bytes:
         return probes.take(matrix, dtype)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gradstore.codecs.base import FULL_COST, Encoded, sparse_cost
-from gradstore.codecs.lossless import modes, sparse
-from gradstore.codecs.lossless.modes import BYTES, DICTIONARY, HALVES, PLANES, PREDICTED, SAME, SCALED, SPARSE
+from gradstore.codecs.lossless import sparse, tile_modes
+from gradstore.codecs.lossless.tile_modes import BYTES, DICTIONARY, HALVES, PLANES, PREDICTED, SAME, SCALED, SPARSE
 from gradstore.codecs.raw import Raw
 from gradstore.codecs.streams import Writer
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.tiles import read_only
 from gradstore.values.dtypes import Array, DType
 
 MIN_CODED_BYTES = 128  # below this, tables cost more than they save
@@ -34,7 +34,7 @@ def encode(tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
     if coded is None or 1 + len(coded.body) >= tile.nbytes:
         return Raw().encode(tile, dtype, ())
     chunk = Writer()
-    chunk.put(modes.Header(coded.mode, coded.reach, coded.pruned).to_bytes())
+    chunk.put(tile_modes.Header(coded.mode, coded.reach, coded.pruned).to_bytes())
     chunk.extend(coded.body)
     return Encoded(chunk.finish(), coded.cost)
 
@@ -109,8 +109,8 @@ def _alone(tile: Array, dtype: DType, is_ranked: bool = False) -> Coded:
             repetitive &= len(coded) < tile.size  # else the dictionary explains the repeats better than zstd would
         generic = scaled.encode(bodies[SCALED], tile, dtype) * 16 > tile.size or repetitive
         if rounded:
-            for shift, half_type in modes.HALF_TYPES:
-                half = frozen((tile >> shift).astype(half_type.word))
+            for shift, half_type in tile_modes.HALF_TYPES:
+                half = read_only((tile >> shift).astype(half_type.word))
                 bodies[HALVES].sized(encode(half, half_type, ()).data)
     else:
         generic, repetitive = True, not dtype.is_float or dtype.word_size == 1 or _has_repeats(tile)

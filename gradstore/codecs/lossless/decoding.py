@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gradstore.codecs.lossless import modes, sparse
-from gradstore.codecs.lossless.modes import BYTES, DICTIONARY, HALVES, PLANES, PREDICTED, SAME, SCALED, SPARSE
+from gradstore.codecs.lossless import sparse, tile_modes
+from gradstore.codecs.lossless.tile_modes import BYTES, DICTIONARY, HALVES, PLANES, PREDICTED, SAME, SCALED, SPARSE
 from gradstore.codecs.raw import copy_raw
 from gradstore.codecs.streams import Reader
 from gradstore.errors import CorruptError
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 
 def decode(
-    chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array, term_at: modes.TermAt | None = None
+    chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array, term_at: tile_modes.TermAt | None = None
 ) -> None:
     if len(chunk) == out.nbytes:
         copy_raw(chunk, out)
         return
-    (mode, reach, pruned, factored), reader = modes.header(chunk), Reader(chunk[1:])
+    (mode, reach, pruned, factored), reader = tile_modes.header(chunk), Reader(chunk[1:])
     if reach > len(bases) or (factored and not term_at):
         raise CorruptError("a lossless chunk needs a base or factors that its tensor does not name")
     bases, term_at = bases[:reach], term_at if factored else None
@@ -57,7 +57,7 @@ def _decode_body(
         predicted.decode(reader, dtype, guess, out)
     elif mode == HALVES and dtype.mantissa == 23:
         out[...], half = 0, np.empty(out.shape, np.uint16)
-        for shift, half_type in modes.HALF_TYPES:
+        for shift, half_type in tile_modes.HALF_TYPES:
             decode(reader.sized(half.nbytes), half_type, (), half)
             out |= np.left_shift(half, shift, dtype=out.dtype)
     elif mode == DICTIONARY and dtype.mantissa == 23:
@@ -66,7 +66,7 @@ def _decode_body(
         words = dictionary.Dictionary.read(reader, out.size)
         if term:
             predicted.decode(reader, dtype, words.ranked_guess(term.predict(dtype)), out)
-        elif (inner := reader.varint(HALVES)) in modes.REACHES:
+        elif (inner := reader.varint(HALVES)) in tile_modes.REACHES:
             raise CorruptError("a dictionary chunk holds a mode that needs a base")
         else:
             _decode_body(reader, inner, dtype, (), out)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.tiles import read_only
 from gradstore.runtime.jit import kernel, shl, shr
 from gradstore.values.dtypes import Array
 
@@ -72,7 +72,7 @@ def rank(tile: Array) -> tuple[Dictionary, Array] | None:
     ranked, is_exception = np.empty_like(tile), np.empty(len(words), bool)
     _rank(words, mantissas, 23 - bits, ranked.reshape(-1), is_exception)
     places = np.flatnonzero(is_exception)
-    return Dictionary(mantissas, places, words[places]), frozen(ranked)
+    return Dictionary(mantissas, places, words[places]), read_only(ranked)
 
 
 @kernel

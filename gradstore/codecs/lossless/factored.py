@@ -7,7 +7,7 @@ import numpy as np
 
 from gradstore.codecs import tiles
 from gradstore.codecs.base import Encoded
-from gradstore.codecs.lossless import decoding, dictionary, lowrank, modes, predicted, prediction
+from gradstore.codecs.lossless import decoding, dictionary, lowrank, predicted, prediction, tile_modes
 from gradstore.codecs.lossless.factors import Factors
 from gradstore.codecs.lossless.matrix import Matrix
 from gradstore.codecs.lossless.pruning import Pruning
@@ -30,14 +30,14 @@ class Factored:
 
     @staticmethod
     def of(matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]) -> "Factored | None":
-        words = tiles.frozen(contiguous(matrix, spec))
+        words = tiles.read_only(contiguous(matrix, spec))
         precision = _precision(words, spec)
         scaled, weights = Matrix(words, spec.dtype, words, precision), _Weights()
         exact_rank = lowrank.exact_rank(scaled)
         if exact_rank is None or precision < lowrank.FINE_PRECISION:  # else the bases would only add their own ranks
             errors, weights = _errors_of_bases(words, spec, bases_of)
             if weights:
-                scaled, exact_rank = Matrix(tiles.frozen(errors), spec.dtype, words, precision), None
+                scaled, exact_rank = Matrix(tiles.read_only(errors), spec.dtype, words, precision), None
         factors = lowrank.factorise(scaled, exact_rank)
         return Factored(spec, factors, weights) if factors else None
 
@@ -60,7 +60,9 @@ class Factored:
             tile, bases = pruning.gather(tile), [pruning.gather(base) for base in bases]
         ranked = None if bases else _ranked(tile, self._dtype)
         body.put(
-            modes.Header(modes.DICTIONARY if ranked else modes.PREDICTED, len(bases), bool(pruning), True).to_bytes()
+            tile_modes.Header(
+                tile_modes.DICTIONARY if ranked else tile_modes.PREDICTED, len(bases), bool(pruning), True
+            ).to_bytes()
         )
         for part in (pruning, weights, ranked[0] if ranked else None):
             if part:
@@ -103,7 +105,7 @@ def _errors_of_bases(words: Array, spec: Spec, bases_of: Callable[[int], Sequenc
         tile, mantissa = tiles.cut(words, spec, number), spec.dtype.mantissa
         if found := predicted.weights_for(tile, spec.dtype, bases):
             errors, weights[number] = errors if weights else words.copy(), found
-            left = prediction.residuals(tile, tiles.frozen(found.predict(bases, mantissa)), mantissa)
+            left = prediction.residuals(tile, tiles.read_only(found.predict(bases, mantissa)), mantissa)
             moved = tile != bases[0]  # lines that did not move are pruned, so they need no factors
-            grid.place(errors, number)[...] = left * (moved.any(axis=1)[:, None] & moved.any(axis=0))
+            grid.view(errors, number)[...] = left * (moved.any(axis=1)[:, None] & moved.any(axis=0))
     return errors, weights

@@ -21,7 +21,7 @@ from gradstore.codecs.lossless.probes import MIN_GAIN_SHARE, positions
 from gradstore.codecs.lossless.raw_bits import DEEP
 from gradstore.codecs.lossless.scales import Survey, dead_bits, read_scales
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.tiles import read_only
 from gradstore.runtime.jit import helper, kernel, shl, shr
 from gradstore.values.dtypes import Array, DType
 
@@ -44,8 +44,8 @@ def weights_for(tile: Array, dtype: DType, bases: Sequence[Array]) -> prediction
 
 def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
     """Code the tile; False, with nothing written, where the prediction misses too often."""
-    predicted = frozen(predicted)
-    errors = Survey(frozen(prediction.residuals(tile, predicted, dtype.mantissa)), dtype)
+    predicted = read_only(predicted)
+    errors = Survey(read_only(prediction.residuals(tile, predicted, dtype.mantissa)), dtype)
     dead = dead_bits(int(np.bitwise_or.reduce(tile, axis=None)), dtype.mantissa)
 
     symbols, widths, raw = np.empty(tile.shape, np.uint8), np.empty(tile.shape, np.uint8), np.empty(tile.shape, u32)
@@ -63,7 +63,7 @@ def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
 
 
 def decode(reader: Reader, dtype: DType, predicted: Array, out: Array) -> None:
-    dead, predicted = reader.varint(dtype.mantissa), frozen(predicted)
+    dead, predicted = reader.varint(dtype.mantissa), read_only(predicted)
     scales, precision = read_scales(reader, out.shape), dtype.mantissa - dead
     symbols, widths = reader.stream(out.size), np.empty(out.shape, np.uint8)
     _join(symbols.reshape(out.shape), predicted, precision, dead, *scales, widths, out)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError
 from gradstore.runtime.jit import kernel
 from gradstore.values.dtypes import Array
@@ -47,10 +47,10 @@ class Pruning:
 
     def gather(self, tile: Array) -> Array:
         if self.columns.all():
-            return frozen(tile[self.rows])
+            return read_only(tile[self.rows])
         core = np.empty(self.shape, tile.dtype)
-        _gather(frozen(tile), *self._indices(), core)
-        return frozen(core)
+        _gather(read_only(tile), *self._indices(), core)
+        return read_only(core)
 
     def scatter(self, core: Array, out: Array) -> None:
         if self.columns.all():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradstore.codecs.streams import Reader, Writer
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.tiles import read_only
 from gradstore.runtime.jit import kernel, shr
 from gradstore.values.dtypes import Array, DType
 
@@ -52,7 +52,7 @@ class Survey:
         found = _survey(tile, dtype.mantissa - LEVEL_BITS, both[:height], both[height:])
         level, has_rows, has_columns, self.nonzero, self.used_bits = found
         self._head = level << 2 | has_rows << 1 | has_columns
-        self._stored = frozen(both[0 if has_rows else height : None if has_columns else height])
+        self._stored = read_only(both[0 if has_rows else height : None if has_columns else height])
         self.scales = _scales(level, self._stored, has_rows, has_columns, tile.shape)
 
     def write_scales(self, body: Writer) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.tiles import read_only
 from gradstore.runtime.deferred import deferred_kernel, deferred_summing_kernel
 from gradstore.values.dtypes import Array, DType
 
@@ -25,7 +25,7 @@ def working_type(dtype: DType) -> type[np.floating]:
 def widen(words: Array, dtype: DType) -> Array:
     """The values of flat words, exactly, as float32 or float64. It may be a view."""
     if dtype.name == "bfloat16":
-        _to_high_halves(frozen(words), bits := np.empty(len(words), np.uint32))
+        _to_high_halves(read_only(words), bits := np.empty(len(words), np.uint32))
         return bits.view(np.float32)
     return words.view(dtype.numpy).astype(working_type(dtype), copy=False)
 
@@ -72,7 +72,7 @@ class Sums(NamedTuple):
 
 def sums(x: Array, y: Array) -> Sums:
     unit = unit_of(largest(x)) if x.dtype == np.float64 else 1.0
-    xx, xy, yy, squared_error, max_error = _sums(frozen(x), frozen(y), 1 / unit)
+    xx, xy, yy, squared_error, max_error = _sums(read_only(x), read_only(y), 1 / unit)
     return Sums(unit, xx, xy, yy, squared_error, max_error * unit)
 
 

@@ -114,7 +114,7 @@ class Payload:
             return self.apply(self.output(base), base, in_place)
 
 
-def longest_payload(spec: Spec) -> int:
+def max_payload_bytes(spec: Spec) -> int:
     """Both lists of parts at their largest, with room for coding that does not pay."""
     return 3 * room_for_parts(math.prod(spec.shape))
 

@@ -14,8 +14,8 @@ from gradstore.codecs.lossy import floats
 from gradstore.codecs.lossy.adaptive import Adaptive
 from gradstore.codecs.lossy.base import BASE, Hints, LossyCodec, Parts, Sparse
 from gradstore.codecs.lossy.payload import ADDED, ALONE, GIVEN, NO_PLACES, Payload, dense
-from gradstore.codecs.streams import block_sized
-from gradstore.codecs.tiles import frozen
+from gradstore.codecs.streams import split_into_blocks
+from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.runtime.floats import ieee_floats
 from gradstore.values.dtypes import Array, Spec
@@ -26,7 +26,7 @@ EXACT_SHARE = 0.125  # of the raw size; a payload below this is taken without tr
 
 
 @dataclass(frozen=True, slots=True)
-class Situation:
+class TensorContext:
     """What a tensor's coding depends on, besides its values and its codec."""
 
     name: str
@@ -41,7 +41,7 @@ class Situation:
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class EncodedTensor:
     """A coded tensor."""
 
     codec: str
@@ -60,7 +60,7 @@ class Message:
     def nbytes(self) -> int:
         return sum(map(len, self.chunks))
 
-    def as_keyframe(self, spec: Spec) -> "Message":
+    def as_keyframe(self, spec: Spec) -> "EncodedTensor":
         """The same decoded words, stored exactly, so that they need no base."""
         chunks = exact_chunks(self.words, spec)
         return replace(self, codec=Lossless.id, chunks=chunks, uses_base=False, cost=FULL_COST)
@@ -70,7 +70,7 @@ def is_lossy(codec: Codec) -> bool:
     return isinstance(codec, LossyCodec | Adaptive)
 
 
-def can_lose(form: Form) -> bool:
+def supports_lossy(form: Form) -> bool:
     """Whether lossy codecs apply to such a tensor. All others stay exact."""
     return form.layout == "dense" and form.dtype.name in floats.LARGEST and 0 not in form.shape
 
@@ -80,11 +80,11 @@ def needs_digest(codec: Codec) -> bool:
     return getattr(codec, "seed", 0) is None
 
 
-def encode(codec: Codec, words: Array, spec: Spec, situation: Situation) -> Message:
+def encode(codec: Codec, words: Array, spec: Spec, situation: TensorContext) -> EncodedTensor:
     """`words` are flat and contiguous, and are left as they are."""
     with ieee_floats(), np.errstate(all="ignore"):
         tensor = _Tensor(words, spec, situation)
-        message: Message | None
+        message: EncodedTensor | None
         if situation.feedback and tensor.is_zero():  # no earlier step may show through; a residual waits
             message, may_be_exact = tensor.exactly(words.copy()), False
         elif isinstance(codec, LossyCodec):
@@ -101,7 +101,7 @@ def encode(codec: Codec, words: Array, spec: Spec, situation: Situation) -> Mess
 class _Tensor:
     """`input` is what was given, `target` what should come out, and both have zeros where it was not finite."""
 
-    def __init__(self, words: Array, spec: Spec, situation: Situation) -> None:
+    def __init__(self, words: Array, spec: Spec, situation: TensorContext) -> None:
         self._words, self._spec, self._situation = words, spec, situation
         self._input, self._holes = _finite(floats.widen(words, spec.dtype))
         self._target, residual = self._input, situation.residual
@@ -114,16 +114,16 @@ class _Tensor:
     def is_zero(self) -> bool:
         return not self._input[:64].any() and not self._input.any()
 
-    def exactly(self, words: Array | None = None) -> Message:
+    def exactly(self, words: Array | None = None) -> EncodedTensor:
         words = self._exact_words(slice(None)) if words is None else words
-        return Message("", [], words, floats.sums(self._input, self._values(words))).as_keyframe(self._spec)
+        return EncodedTensor("", [], words, floats.sums(self._input, self._values(words))).as_keyframe(self._spec)
 
-    def left_over(self, message: Message) -> Array:
+    def left_over(self, message: EncodedTensor) -> Array:
         return floats.saturated(self._target - self._values(message.words))
 
-    def smallest_within(self, codec: Adaptive) -> Message | None:
+    def smallest_within(self, codec: Adaptive) -> EncodedTensor | None:
         wanted = self._wanted(adds=self._situation.feedback == "ef21")
-        best: Message | None = None
+        best: EncodedTensor | None = None
         norms = floats.sums(self._target, wanted)
         allowed = codec.error * floats.relative(math.sqrt(norms.xx), math.sqrt(norms.yy))
         for ladder in codec._candidates(wanted, min(allowed, 1.0)):
@@ -136,13 +136,13 @@ class _Tensor:
                     break
         return best
 
-    def through(self, codec: LossyCodec) -> Message | None:
+    def through(self, codec: LossyCodec) -> EncodedTensor | None:
         adds = self._situation.feedback == "ef21" and self._base is not None and not codec.predicts
         wanted = self._wanted(adds)
         # Nothing can be added to a base that is not finite, so the tensor starts afresh at those places.
         places = np.union1d(self._holes, self._base_holes) if adds else self._holes
         is_cut = codec._ignores_places and len(places) > 0
-        values = frozen(np.delete(wanted, places) if is_cut else wanted.reshape(self._spec.shape))
+        values = read_only(np.delete(wanted, places) if is_cut else wanted.reshape(self._spec.shape))
         if not values.size or (parts := codec.compress(values, self._hints(codec))) is None:
             return None
         try:
@@ -153,7 +153,7 @@ class _Tensor:
         except (ValueError, TypeError, LookupError, AttributeError, CorruptError) as error:
             raise InvalidInputError(f"the codec {codec.id} failed on {self._situation.name!r}: {error}") from error
 
-    def _finish(self, codec: LossyCodec, payload: Payload, wanted: Array) -> Message:
+    def _finish(self, codec: LossyCodec, payload: Payload, wanted: Array) -> EncodedTensor:
         """Decode as a reader will, and mend what came out wrong."""
         output = payload.output(self._situation.base)
         if self._situation.feedback and not codec.contractive:
@@ -170,10 +170,10 @@ class _Tensor:
             payload = replace(payload, places=places, kept=self._exact_words(places))
             words[places] = payload.kept
             sums = floats.sums(self._input, self._values(words))
-        chunks = block_sized(payload.to_bytes())
+        chunks = split_into_blocks(payload.to_bytes())
         is_sparse = isinstance(output, Sparse) and payload.base_use == ADDED
         cost = sparse_cost(words, len(output[0]) + len(payload.places)) if is_sparse else FULL_COST
-        return Message(codec.id, chunks, words, sums, payload.needs_base, cost, payload.parts)
+        return EncodedTensor(codec.id, chunks, words, sums, payload.needs_base, cost, payload.parts)
 
     def _wanted(self, adds: bool) -> Array:
         """What the codec is to approximate."""
@@ -193,7 +193,7 @@ class _Tensor:
         if seed is None or situation.feedback:
             source = (situation.step, situation.name, situation.digest if seed is None else seed)
             seed = int.from_bytes(blake3(ascii(source).encode()).digest(8), "little")
-        base = frozen(self._base.reshape(self._spec.shape)) if codec.predicts and self._base is not None else None
+        base = read_only(self._base.reshape(self._spec.shape)) if codec.predicts and self._base is not None else None
         return Hints(seed=seed, earlier=situation.earlier, base=base, feedback=bool(situation.feedback))
 
     def _exact_words(self, places: Array | slice) -> Array:
