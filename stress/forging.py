@@ -33,8 +33,8 @@ def with_blocks(store: gradstore.Store, blocks: dict[Link, bytes], top: Link, us
 
     def work(view: View) -> None:
         view.write(list(blocks.items()))
-        view.held.put(refs.ref_key(REF), top.binary)
-        view.held.save()
+        view.txn_records.put(refs.ref_key(REF), top.binary)
+        view.txn_records.save()
         view.parsed.clear()
         inside = object.__new__(gradstore.Store)
         inside.__dict__ = store.__dict__ | {"_database": view, "_context": Context(view, Cache(0), threads=1)}

@@ -19,9 +19,9 @@ from gradstore.analysis.scan import SPIKE_FACTOR
 from gradstore.analysis.span import Span, span_of
 from gradstore.errors import InvalidInputError
 from gradstore.history.ancestry import onward
+from gradstore.history.content import Summary
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision
-from gradstore.history.summary import Summary
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
 from gradstore.runs.attachments import (

@@ -9,10 +9,10 @@ import numpy as np
 
 from gradstore.errors import parsing
 from gradstore.history.ancestry import onward
-from gradstore.history.bulk import items_of
+from gradstore.history.content import SUMMARY_DTYPE, checked_summaries
+from gradstore.history.lists import read_lists
 from gradstore.history.meta import decode_meta
 from gradstore.history.node import Node
-from gradstore.history.summary import RECORD, checked
 from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
 from gradstore.runs.attachments import backward_list, unpack_backward
@@ -133,7 +133,7 @@ def read_series(
 
 class _Reader:
     def __init__(self, length: int, fields: Sequence[str], patterns: list[str] | None) -> None:
-        tensors, backward = Matrices(RECORD, fields, length), Matrices(_BACKWARD_RECORD, ["norm"], length)
+        tensors, backward = Matrices(SUMMARY_DTYPE, fields, length), Matrices(_BACKWARD_RECORD, ["norm"], length)
         self.series = Series(np.empty(length, np.int64), [], [], tensors, backward, {}, [])
         self._patterns = patterns
         self._schema, self._arrays, self._order = object(), 0, list[str]()
@@ -144,16 +144,16 @@ class _Reader:
         series.links.extend(node.link for node in nodes)
         series.metas.extend(decode_meta(node.fields["meta"]) if "meta" in node.fields else {} for node in nodes)
         series.merges.extend(column for column, node in enumerate(nodes, first) if len(node.parents) > 1)
-        summaries = items_of(database, [node.fields["value"]["summary"] for node in nodes])
+        summaries = read_lists(database, [node.fields["value"]["summary"] for node in nodes])
         for column, (node, slices) in enumerate(zip(nodes, summaries, strict=True), first):
             if node.fields["value"]["schema"] != self._schema:
                 schema = node.value.schema
                 self._schema, self._arrays = node.fields["value"]["schema"], len(schema.arrays)
                 series.tensors.expect(self._chosen({name: each.arrays[0] for name, each in schema.tensors.items()}))
-            series.tensors.add(column, checked(b"".join(slices), self._arrays))
+            series.tensors.add(column, checked_summaries(b"".join(slices), self._arrays))
 
         measured = {column: field for column, node in enumerate(nodes, first) if (field := backward_list(node))}
-        for column, slices in zip(measured, items_of(database, list(measured.values())), strict=True):
+        for column, slices in zip(measured, read_lists(database, list(measured.values())), strict=True):
             order, norms = unpack_backward(b"".join(slices))
             if order != self._order:
                 self._order = order

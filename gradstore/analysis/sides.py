@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from gradstore.errors import NoPayloadError
+from gradstore.history.content import Summary
 from gradstore.history.node import Node
 from gradstore.history.payload import Loss
-from gradstore.history.summary import Summary
 from gradstore.ipld import dagcbor
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork

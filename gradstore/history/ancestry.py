@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from gradstore.blocks.database import Database, RecordReader
 from gradstore.errors import CorruptError
-from gradstore.history import absent
 from gradstore.history.node import Node, skip_height
+from gradstore.history.version_records import OUTLINES
 
 
 def line(node: Node | None) -> Iterator[Node]:
@@ -29,9 +29,9 @@ def _heights_left_out(database: Database) -> set[int]:
     """From the outlines alone: asking for the versions would send a remote looking for those of other histories."""
 
     def read(records: RecordReader) -> Iterator[int]:
-        for key in records.keys(absent.PREFIX):
+        for key in records.keys(OUTLINES.prefix):
             if (height := database.parsed.get(key)) is None:
-                if not (link := absent.version_of(key)) or not (outline := records.get(key)):
+                if not (link := OUTLINES.version_of(key)) or not (outline := records.get(key)):
                     continue
                 database.parsed.add(key, height := Node(database, link, outline).height, 0)
             yield height

@@ -10,11 +10,12 @@ from gradstore.blocks.lmdb.batch import Batch, node_block
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.blocks.records import Records
 from gradstore.errors import ConflictError, InvalidInputError, LimitError, NotFoundError
-from gradstore.history import absent, expiry, journal, refs
+from gradstore.history import refs
 from gradstore.history.ancestry import is_on_line
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node, check_present
 from gradstore.history.revisions import Revision, Revisions, resolve
+from gradstore.history.version_records import EXPIRED, OUTLINES, is_unexpired, notify_gc
 from gradstore.ipld.link import Link
 
 Parents = Revisions
@@ -41,7 +42,7 @@ class SweptError(Exception):
 def find_destination(database: LocalDatabase, parent: Parents, ref: str | None, step: int | None) -> Destination:
     def read(records: Records) -> tuple[int, Link | None, bool]:
         tip = None if ref is None else refs.read_ref(records, ref)
-        return records.state.sweeps, tip, tip is not None and expiry.has_payload(records, tip)
+        return records.state.sweeps, tip, tip is not None and is_unexpired(records, tip)
 
     if ref is not None:
         refs.check_name(ref)
@@ -85,17 +86,17 @@ def commit_version(batch: Batch, destination: Destination, meta: Any, value: Any
         raise SweptError(error) from None
 
     def update(view: View) -> None:
-        records = view.held
+        records = view.txn_records
         if destination.ref is None:
             refs.keep_as_head(records, link)
         else:
             refs.move_ref(records, destination.ref, destination.ref_was, link)
         refs.forget_heads(records, [parent.link for parent in destination.parents])
-        expiry.remove(records, link)  # the same version may have been put before
-        absent.remove(records, link)
+        EXPIRED.remove(records, link)  # the same version may have been put before
+        OUTLINES.remove(records, link)
         if records.state.sweeps != destination.sweeps:
             _check_whole(view, link)
-        journal.note(records, link)
+        notify_gc(records, link)
         view.upgrade_format()
 
     batch.commit(update, (link, data))
@@ -130,7 +131,7 @@ def _swap(database: LocalDatabase, name: str, old: Link | None, target: Node) ->
 
     def update(view: View) -> None:
         check_present(view, target.link)
-        redirect(view.held, name, old, target.link, left_behind)
+        redirect(view.txn_records, name, old, target.link, left_behind)
 
     database.change(update)
 
@@ -138,7 +139,7 @@ def _swap(database: LocalDatabase, name: str, old: Link | None, target: Node) ->
 def redirect(records: Records, name: str, old: Link | None, target: Link, left_behind: bool) -> None:
     """Swap a ref from `old`, which becomes an unnamed head if it is `left_behind` and no other ref is there."""
     refs.move_ref(records, name, old, target)
-    journal.note(records, target)
+    notify_gc(records, target)
     if old and left_behind:
         records.delete(refs.POLICY_PREFIX + refs.ref_key(name))
         if all(refs.read_ref(records, other) != old for other in refs.ref_names(records)):

@@ -1,10 +1,12 @@
 """One stored value: a version's own, or an attachment. Its blocks are read when first needed."""
 
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from blake3 import blake3
 
 from gradstore.blocks.database import Database
@@ -12,7 +14,6 @@ from gradstore.blocks.lmdb.batch import Batch
 from gradstore.errors import CorruptError, parsing, typed
 from gradstore.history.lists import StoredList, write_bytes, write_list
 from gradstore.history.payload import Entry, Loss
-from gradstore.history.summary import Summary, pack_summaries, unpack_summaries
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
@@ -24,6 +25,38 @@ from gradstore.values.schema import Schema
 
 PARSED_TOKEN_BYTES = 1000
 LISTS = ("schema", "summary", "payload", "scalars")
+_RECORD = struct.Struct("<32s3d2Q")
+
+SUMMARY_DTYPE = np.dtype(
+    [("digest", "<u8", 4), ("norm", "<f8"), ("mean", "<f8"), ("max_abs", "<f8"), ("zeros", "<u8"), ("nonfinite", "<u8")]
+)
+"""The same record, for reading many at once."""
+
+
+class Summary(NamedTuple):
+    """The three floats cover the finite values only, so that one NaN does not hide the rest."""
+
+    digest: bytes
+    norm: float
+    mean: float
+    max_abs: float
+    zeros: int
+    nonfinite: int
+
+
+def pack_summaries(summaries: Iterable[Summary]) -> bytes:
+    return b"".join(_RECORD.pack(*summary) for summary in summaries)
+
+
+def checked_summaries(data: bytes, count: int) -> bytes:
+    """`data`, if it is the summary of `count` arrays."""
+    if len(data) != count * _RECORD.size:
+        raise CorruptError(f"a summary has {len(data)} bytes for {count} arrays")
+    return data
+
+
+def unpack_summaries(data: bytes, count: int) -> list[Summary]:
+    return list(map(Summary._make, _RECORD.iter_unpack(checked_summaries(data, count))))
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from blake3 import blake3
 
 from gradstore.blocks.database import FORMAT, BadBlockError, Database, check_format
 from gradstore.errors import CorruptError, NotFoundError, natural, parsing, typed
-from gradstore.history import absent, expiry
 from gradstore.history.content import Content
+from gradstore.history.version_records import EXPIRED, OUTLINES, is_unexpired
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
 from gradstore.runtime.lazy import lazy
@@ -88,16 +88,18 @@ class Node:
 
     def is_boundary(self) -> bool:
         """Whether a partial history leaves out any of its parents."""
-        return self.database.records(absent.are_any) and any(self.ancestor(each).is_outline for each in self.parents)
+        return self.database.records(OUTLINES.may_exist) and any(
+            self.ancestor(each).is_outline for each in self.parents
+        )
 
     def is_expired(self) -> bool:
         """As of now, for it may change."""
-        return self.database.records(lambda records: expiry.is_expired(records, self.link))
+        return self.database.records(lambda records: bool(EXPIRED.get(records, self.link)))
 
     def has_payload(self) -> bool:
         """Whether it is still here, and has not expired. Then so is all that it leads to."""
         return self.database.read(
-            lambda view: view.records(lambda records: expiry.has_payload(records, self.link)) and view.has(self.link)
+            lambda view: view.records(lambda records: is_unexpired(records, self.link)) and view.has(self.link)
         )
 
     def ancestor(self, link: Link) -> "Node":
@@ -114,7 +116,7 @@ def node_or_outline(database: Database, link: Link) -> Node:
     try:
         return Node(database, link)
     except BadBlockError:
-        if outline := database.records(lambda records: absent.outline(records, link)):
+        if outline := database.records(lambda records: OUTLINES.get(records, link)):
             return Node(database, link, outline)
     return Node(database, link)  # it fails again, unless a pull has just brought it
 

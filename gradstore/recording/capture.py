@@ -8,8 +8,8 @@ import numpy as np
 
 from gradstore.codecs import tiles
 from gradstore.codecs.fingerprint import Fingerprint
+from gradstore.history.content import Summary
 from gradstore.history.payload import Entry
-from gradstore.history.summary import Summary
 from gradstore.recording.measures import Measure, Measured
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import PendingMapping

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradstore.errors import parsing
-from gradstore.history import expiry
-from gradstore.history.bulk import items_of
-from gradstore.history.lists import StoredList
+from gradstore.history.lists import StoredList, read_lists
 from gradstore.history.node import Node
+from gradstore.history.version_records import EXPIRED
 
 Owner = tuple[str | None, str]
 """None and the name of one of the value's tensors, or the name of a whole attachment and ""."""
@@ -45,7 +44,7 @@ class Sizes:
 
     def add(self, nodes: Sequence[Node]) -> None:
         """Expired versions are left out."""
-        has_marks = nodes[0].database.records(lambda records: records.may_hold(expiry.PREFIX))
+        has_marks = nodes[0].database.records(EXPIRED.may_exist)
         uses: Counter[_Layout] = Counter()
         payloads: list[tuple[_Layout, Any]] = []
         with parsing("a payload at or after version", nodes[0].link):
@@ -57,7 +56,7 @@ class Sizes:
                             layout.payload = field["payload"]
                             payloads.append((layout, layout.payload))
             database, chunks = nodes[0].database, self._chunks
-            for (layout, _), entries in zip(payloads, items_of(database, [each[1] for each in payloads]), strict=True):
+            for (layout, _), entries in zip(payloads, read_lists(database, [row[1] for row in payloads]), strict=True):
                 for owner, entry in zip(layout.owners, entries, strict=True):
                     rows = entry.get("chunks", [])
                     for block, offset, length in rows if type(rows) is list else StoredList(database, rows).items():

@@ -33,12 +33,12 @@ def drop(database: LocalDatabase, revisions: Sequence[Revision], heads: bool, dr
 
     def choose(view: View) -> dict[bytes, Link]:
         keys = [root_key(view, revision, "drop") for revision in revisions]
-        keys += view.held.keys(refs.HEAD_PREFIX) if heads else []
-        return {key: link for key in keys if (link := refs.read_root(view.held, key))}
+        keys += view.txn_records.keys(refs.HEAD_PREFIX) if heads else []
+        return {key: link for key in keys if (link := refs.read_root(view.txn_records, key))}
 
     def remove(view: View) -> dict[bytes, Link]:
         for key in (chosen := choose(view)):
-            refs.remove_root(view.held, key)
+            refs.remove_root(view.txn_records, key)
         return chosen
 
     chosen = database.read(choose) if dry_run else database.change(remove)

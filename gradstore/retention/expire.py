@@ -7,10 +7,11 @@ from typing import Any
 
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.errors import ConflictError, InvalidInputError
-from gradstore.history import expiry, refs
+from gradstore.history import refs
 from gradstore.history.ancestry import first_height, is_on_line, oldest_where
 from gradstore.history.node import MAX_STEP, Node
 from gradstore.history.revisions import Revision
+from gradstore.history.version_records import EXPIRED
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import Marker
 from gradstore.retention.needs import Claim, Graph, Policy, read_policy, write_policy
@@ -60,8 +61,8 @@ def _count(name: str, value: Any, least: int, default: int) -> int:
 
 
 def _plan(view: View, root: bytes, keep_last: int, keep_every: int) -> "_Plan | None":
-    view.held.check()  # a hidden ref could not ask to be spared
-    tip = Node(view, refs.read_roots(view.held)[root])
+    view.txn_records.check()  # a hidden ref could not ask to be spared
+    tip = Node(view, refs.read_roots(view.txn_records)[root])
     if keep_last > tip.height - first_height(tip):
         return None
     edge = oldest_where(tip, lambda node: node.height >= tip.height - keep_last)
@@ -79,7 +80,7 @@ class _Plan:
         self.let_go = [
             link
             for link in reversed(self._own.old)
-            if link not in self._own.needed and not expiry.is_expired(view.held, link)
+            if link not in self._own.needed and not EXPIRED.get(view.txn_records, link)
         ]
         self._at_stake = set(self.let_go)
         self._claims: dict[Policy | None, Claim] = {}
@@ -93,9 +94,9 @@ class _Plan:
 
     def mark(self, start: int, view: View) -> list[Link]:
         self._catch_up(view)
-        write_policy(view.held, self._root, self._policy)
+        write_policy(view.txn_records, self._root, self._policy)
         for link in (chosen := self.unneeded(self.let_go[start : start + MARKS_AT_ONCE])):
-            expiry.add(view.held, link)
+            EXPIRED.add(view.txn_records, link)
         return chosen
 
     def report(self, expired: set[Link], freed_bytes: int | None) -> ExpireReport:
@@ -105,7 +106,7 @@ class _Plan:
         return ExpireReport(len(expired), len(self._spared - expired), tuple(self._spared_for), replayed, freed_bytes)
 
     def _catch_up(self, view: View) -> None:
-        self._graph.database, roots = view, refs.read_roots(view.held)
+        self._graph.database, roots = view, refs.read_roots(view.txn_records)
         tip = roots.pop(self._root, None)
         if not tip or not is_on_line(Node(view, self._tip), Node(view, tip)):
             raise ConflictError(f"{refs.root_name(self._root)} was moved or dropped while it was being expired")
@@ -113,7 +114,7 @@ class _Plan:
         for root, link in roots.items():
             if (root, link) not in self._known:
                 self._known.add((root, link))
-                self._spare_for(root, link, read_policy(view.held, root))
+                self._spare_for(root, link, read_policy(view.txn_records, root))
 
     def _spare_for(self, root: bytes, tip: Link, policy: Policy | None) -> None:
         is_new = policy not in self._claims

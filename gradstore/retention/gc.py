@@ -16,8 +16,9 @@ from gradstore.blocks.lmdb.folder import DATA_FILE
 from gradstore.blocks.lmdb.local import FORMAT_KEY, LocalDatabase, View
 from gradstore.blocks.records import STATE_KEY, Records
 from gradstore.errors import ConflictError, CorruptError, FormatVersionError, GradStoreError, StorageError
-from gradstore.history import absent, expiry, journal, refs
+from gradstore.history import refs
 from gradstore.history.node import node_or_outline
+from gradstore.history.version_records import EXPIRED, JOURNAL, OUTLINES
 from gradstore.history.walk import Progress, check_progress, children_first
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import Marker, versions_among
@@ -28,7 +29,7 @@ MARKING_SECONDS = 0.01
 PAUSE_SECONDS = 0.001  # LMDB's lock is not fair
 
 _KINDS = {FORMAT_KEY, STATE_KEY, refs.REF_PREFIX, refs.HEAD_PREFIX, refs.POLICY_PREFIX}
-_KINDS |= {expiry.PREFIX, absent.PREFIX, journal.PREFIX}
+_KINDS |= {EXPIRED.prefix, OUTLINES.prefix, JOURNAL.prefix}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +62,10 @@ def _journal_kept(database: LocalDatabase) -> Iterator[int]:
 
     def reset(collector: int, view: View) -> bool:
         """Empty the journal, a part at a time, and then hand it to `collector`."""
-        if not collector and view.held.state.collector not in (0, number):
+        if not collector and view.txn_records.state.collector not in (0, number):
             return True
-        is_empty = len(journal.take(view.held, BLOCKS_AT_ONCE)) < BLOCKS_AT_ONCE
-        view.held.state = view.held.state._replace(collector=collector if is_empty else 0)
+        is_empty = len(_take_journal(view.txn_records, BLOCKS_AT_ONCE)) < BLOCKS_AT_ONCE
+        view.txn_records.state = view.txn_records.state._replace(collector=collector if is_empty else 0)
         return is_empty
 
     def hand_to(collector: int) -> None:
@@ -79,6 +80,14 @@ def _journal_kept(database: LocalDatabase) -> Iterator[int]:
             hand_to(0)
         raise
     hand_to(0)
+
+
+def _take_journal(records: Records, most: int) -> list[Link]:
+    versions = []
+    for key in records.keys(JOURNAL.prefix, most):
+        versions.append(Link(records.get(key) or b""))
+        records.delete(key)
+    return versions
 
 
 def _roots(records: Records) -> list[Link]:
@@ -100,7 +109,7 @@ class _Collector:
         live = self._marker.live
         self._sizes = database.sizes(lambda blocks: {link: size for link, size in blocks if link not in live})
         self._versions = versions_among(database, self._sizes)
-        graph, left_out = dict(self._versions), database.records(absent.versions)
+        graph, left_out = dict(self._versions), database.records(OUTLINES.versions)
         if left_out:  # across a gap, only skip links tell which must go first
             unneeded = [link for link in left_out if not self._is_kept(link)]
             self._sizes |= dict.fromkeys(unneeded, 0)
@@ -154,10 +163,10 @@ class _Collector:
 
     def _delete(self, number: int, part: list[Link], view: View) -> list[Link] | None:
         """Those of `part` that it deleted; None if so much has moved that marking must go on while writers work."""
-        records = view.held
+        records = view.txn_records
         if records.state.collector != number:
             raise ConflictError("this gc has stopped, because another one, or a rescue, has begun")
-        self._marker.add(moved := journal.take(records, BLOCKS_AT_ONCE))
+        self._marker.add(moved := _take_journal(records, BLOCKS_AT_ONCE))
         self._is_marking = True
         is_marked = self._marker.advance(view, MARKING_SECONDS)
         self._is_marking = False
@@ -166,11 +175,11 @@ class _Collector:
         spared = leases.leased(view.folder).difference(link for link in part if link in self._versions)
         garbage = [link for link in part if not self._is_kept(link) and link not in spared]
         for link in self._marker.skipped_to.intersection(garbage):
-            absent.add(records, link, view.get(link))
-        gone = [link for link in garbage if view.delete(link) or absent.remove(records, link)]
+            OUTLINES.add(records, link, view.get(link))
+        gone = [link for link in garbage if view.delete(link) or OUTLINES.remove(records, link)]
         for link in gone:
             if link in self._versions:
-                expiry.remove(records, link)
+                EXPIRED.remove(records, link)
         records.state = records.state._replace(sweeps=records.state.sweeps + bool(gone))
         return gone
 

@@ -28,10 +28,10 @@ def rescue(database: LocalDatabase) -> RescueReport:
         tips.difference_update(parent for parents in versions.values() for parent in parents or ())
 
         def rebuild(view: View) -> RescueReport:
-            removed = view.held.rebuild()
-            heads = sorted(tips.difference(refs.read_roots(view.held).values()))
+            removed = view.txn_records.rebuild()
+            heads = sorted(tips.difference(refs.read_roots(view.txn_records).values()))
             for link in heads:
-                refs.keep_as_head(view.held, link)
+                refs.keep_as_head(view.txn_records, link)
             names = tuple(key.decode(errors="backslashreplace") for key in removed)
             return RescueReport(names, tuple(link.cid() for link in heads))
 

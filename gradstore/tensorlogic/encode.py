@@ -9,8 +9,8 @@ from gradstore.codecs import tiles
 from gradstore.codecs.base import FULL_COST, MAX_CHAIN_COST, Encoded, SharedPredictor, TileCodec
 from gradstore.codecs.streams import split_into_blocks
 from gradstore.errors import CorruptError
+from gradstore.history.content import Summary
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, own_link, write_chunk_list
-from gradstore.history.summary import Summary
 from gradstore.ipld.link import Link
 from gradstore.runtime.lazy import Once
 from gradstore.runtime.workers import Job

@@ -14,8 +14,8 @@ from gradstore.codecs.lossy import encoder
 from gradstore.codecs.lossy.base import LossyCodec, Parts
 from gradstore.codecs.lossy.encoder import EncodedTensor, TensorContext
 from gradstore.errors import CorruptError
+from gradstore.history.content import Summary
 from gradstore.history.payload import Chunk, ChunkWriter, Entry, Loss, own_link, write_chunk_list
-from gradstore.history.summary import Summary
 from gradstore.ipld.link import Link
 from gradstore.runtime.workers import Job
 from gradstore.tensorlogic.context import Context

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradstore.blocks.lmdb.batch import Batch
+from gradstore.history.content import Summary
 from gradstore.history.payload import Chunk, Entry
-from gradstore.history.summary import Summary
 from gradstore.values.forms import Source
 
 

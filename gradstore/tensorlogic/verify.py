@@ -8,8 +8,9 @@ from multiformats import CID
 
 from gradstore.blocks.database import Database, RecordReader
 from gradstore.errors import CorruptError, NotFoundError
-from gradstore.history import absent, refs
+from gradstore.history import refs
 from gradstore.history.node import Node, check_present
+from gradstore.history.version_records import OUTLINES
 from gradstore.history.walk import Progress, check_progress, reachable
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
@@ -81,7 +82,7 @@ def _check_again(link: Link, deep: bool, view: Database) -> tuple[list[Problem],
 def _boundary(database: Database, links: list[Link]) -> tuple[CID, ...]:
     found = []
     with suppress(CorruptError):  # all damage has been reported
-        for link in links if database.records(absent.are_any) else ():
+        for link in links if database.records(OUTLINES.may_exist) else ():
             with suppress(CorruptError, NotFoundError):
                 found += [link.cid()] if Node(database, link).is_boundary() else []
     return tuple(found)

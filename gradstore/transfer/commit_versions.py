@@ -7,11 +7,12 @@ from typing import NamedTuple
 from gradstore.blocks.database import BadBlockError
 from gradstore.blocks.lmdb.local import View
 from gradstore.errors import ConflictError, CorruptError, NotFoundError
-from gradstore.history import absent, expiry, journal, refs
+from gradstore.history import refs
 from gradstore.history.ancestry import is_on_line
 from gradstore.history.commit import redirect
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node, check_lineage, skip_link
+from gradstore.history.version_records import EXPIRED, OUTLINES, notify_gc
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 from gradstore.transfer.receive_blocks import Arrival
@@ -131,33 +132,33 @@ def _check_not_swept(view: View, links: Sequence[Link]) -> None:
 
 def _add_versions(view: View, plan: Plan, nodes: Mapping[Link, bytes], expired: set[Link]) -> Collection[Link]:
     """It returns those that are new. One that has its payload here keeps it."""
-    records, is_partial = view.held, absent.are_any(view.held)
+    records, is_partial = view.txn_records, OUTLINES.may_exist(view.txn_records)
     new = dict.fromkeys(link for link in plan.versions if not view.has(link))
     view.write(list(nodes.items()))
     if new:
         view.upgrade_format()
     for link in plan.versions:
         if link in expired and link in new:
-            expiry.add(records, link)
-        is_revived = link not in expired and expiry.remove(records, link)
-        if (is_partial and absent.remove(records, link)) or is_revived:  # a gc under way has to look at it again
-            journal.note(records, link)
+            EXPIRED.add(records, link)
+        is_revived = link not in expired and EXPIRED.remove(records, link)
+        if (is_partial and OUTLINES.remove(records, link)) or is_revived:  # a gc under way has to look at it again
+            notify_gc(records, link)
     for link, node in plan.outlines.items():
         if not view.has(link):
-            absent.add(records, link, node)
+            OUTLINES.add(records, link, node)
     return new
 
 
 def _move_roots(view: View, plan: Plan, new: Collection[Link]) -> list[Link]:
     """It returns the versions that have arrived without a name, or lie beyond a gap in the history of theirs."""
-    records, heads = view.held, list(plan.heads)
+    records, heads = view.txn_records, list(plan.heads)
     for name, (old, target, tip) in plan.moves.items():
         redirect(records, name, old, target, left_behind=bool(old and not descends(Node(view, target), old)))
         heads += [] if descends(Node(view, target), tip) else [tip]
     for head in heads:
         if head in new or not _is_on_a_line(view, head):
             refs.keep_as_head(records, head)
-            journal.note(records, head)
+            notify_gc(records, head)
     if records.may_hold(refs.HEAD_PREFIX):
         refs.forget_heads(records, (parent for link in new for parent in Node(view, link).parents))
     return heads
@@ -165,7 +166,7 @@ def _move_roots(view: View, plan: Plan, new: Collection[Link]) -> list[Link]:
 
 def _is_on_a_line(view: View, version: Link) -> bool:
     """Of any ref or head."""
-    if refs.read_root(view.held, refs.head_key(version)):
+    if refs.read_root(view.txn_records, refs.head_key(version)):
         return True
     node = Node(view, version)
-    return any(is_on_line(node, Node(view, root)) for root in refs.read_roots(view.held).values())
+    return any(is_on_line(node, Node(view, root)) for root in refs.read_roots(view.txn_records).values())

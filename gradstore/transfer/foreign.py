@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from gradstore.blocks.database import BadBlockError, Database, RecordReader
 from gradstore.errors import CorruptError, InvalidInputError
-from gradstore.history import absent, expiry, refs
+from gradstore.history import refs
+from gradstore.history.version_records import EXPIRED, OUTLINES
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.transfer.manifest import Manifest, read_manifest
@@ -85,9 +86,9 @@ class _Records:
             return link.binary if (link := store.tip(name)) else None
         if not (link := Link.parse(name)):
             return None
-        if key.startswith(absent.PREFIX):
+        if key.startswith(OUTLINES.prefix):
             return store.outlines.get(link)
-        is_marked = store.is_expired(link) if key.startswith(expiry.PREFIX) else link in store.heads
+        is_marked = store.is_expired(link) if key.startswith(EXPIRED.prefix) else link in store.heads
         return link.binary if is_marked else None
 
     def keys(self, prefix: bytes) -> list[bytes]:
@@ -95,10 +96,10 @@ class _Records:
             return [refs.ref_key(name) for name in self._store.names() if not refs.name_problem(name)]
         if prefix == refs.HEAD_PREFIX:
             return list(map(refs.head_key, self._store.heads))
-        return list(map(absent.key, list(self._store.outlines))) if prefix == absent.PREFIX else []
+        return list(map(OUTLINES.key, list(self._store.outlines))) if prefix == OUTLINES.prefix else []
 
     def may_hold(self, prefix: bytes) -> bool:
-        return bool(self._store.outlines) if prefix == absent.PREFIX else True
+        return bool(self._store.outlines) if prefix == OUTLINES.prefix else True
 
 
 class Manifested(Foreign):

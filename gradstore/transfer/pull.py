@@ -5,9 +5,9 @@ from functools import partial
 
 from gradstore.blocks.database import Database
 from gradstore.blocks.lmdb.local import LocalDatabase
-from gradstore.history import absent
 from gradstore.history.node import node_or_outline
 from gradstore.history.revisions import Revisions
+from gradstore.history.version_records import OUTLINES
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 from gradstore.transfer.commit_versions import land, plan
@@ -45,10 +45,10 @@ def pull_histories(
 
 def _stop(store: LocalDatabase, source: Database, depth: int | None) -> Callable[[Link], bool]:
     """At what the store has; but if a gap or an expired payload may lie behind that, only at the source's boundary."""
-    if depth is None and not store.records(absent.are_any):
+    if depth is None and not store.records(OUTLINES.may_exist):
         return store.has
 
     def is_left_out(link: Link) -> bool:
-        return bool(source.records(partial(absent.outline, version=link))) and node_or_outline(source, link).is_outline
+        return bool(source.records(partial(OUTLINES.get, version=link))) and node_or_outline(source, link).is_outline
 
     return lambda link: is_left_out(link) and store.has(link)

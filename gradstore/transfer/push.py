@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from gradstore.blocks.database import Database
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError
-from gradstore.history import expiry
 from gradstore.history.ancestry import line
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revisions, label
+from gradstore.history.version_records import is_unexpired
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Link
 from gradstore.transfer.relatives import Relatives
@@ -111,7 +111,7 @@ def _next_shipment(remote: Remote, name: str, tip: Node, was: RemoteRef) -> Ship
 
 
 def _has_payload(source: Database, version: Link) -> bool:
-    return source.records(lambda records: expiry.has_payload(records, version)) and source.has(version)
+    return source.records(lambda records: is_unexpired(records, version)) and source.has(version)
 
 
 def _versions_there(remote: Remote, was: RemoteRef, source: Database, history: Selection) -> set[Link]:

@@ -9,7 +9,7 @@ from gradstore.blocks.lmdb.batch import Batch
 from gradstore.blocks.lmdb.folder import DATA_FILE
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import CorruptError, NotFoundError
-from gradstore.history import expiry
+from gradstore.history.version_records import EXPIRED
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
 from gradstore.runtime.cache import Cache
@@ -114,7 +114,7 @@ class Arrival(Database):
 
     def has_payload_of(self, version: Link) -> bool:
         """Whether the source does."""
-        return not self.source.records(lambda records: expiry.is_expired(records, version))
+        return not self.source.records(lambda records: EXPIRED.get(records, version))
 
     def _block(self, link: Link) -> bytes:
         if data := self.versions.get(link) or self._recent.get(link):

@@ -10,10 +10,11 @@ from gradstore.blocks.lmdb import locks
 from gradstore.blocks.lmdb.folder import DATA_FILE
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import CorruptError, NotFoundError
-from gradstore.history import absent, refs
+from gradstore.history import refs
 from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revisions, locate
+from gradstore.history.version_records import OUTLINES
 from gradstore.history.walk import Progress, reachable
 from gradstore.ipld.link import Link
 from gradstore.runtime.overlap import overlapped
@@ -38,7 +39,7 @@ class _Mending(Database):
                 return self._store.borrow(links, use)
             except BadBlockError as error:
                 link = error.args[0]
-                if self.records(partial(absent.outline, version=link)) or not self.mend(*self.copy_of(link)):
+                if self.records(partial(OUTLINES.get, version=link)) or not self.mend(*self.copy_of(link)):
                     raise
 
     def size(self, link: Link) -> int | None:

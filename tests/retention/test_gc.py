@@ -309,7 +309,7 @@ def test_a_damaged_chunk_or_damaged_garbage_does_not_stop_gc(store, rng):
 
 
 def test_records_of_a_newer_release_stop_gc(store):
-    store._database.change(lambda view: view.held.put(b"pin:x", b""))
+    store._database.change(lambda view: view.txn_records.put(b"pin:x", b""))
     with pytest.raises(FormatVersionError, match=r"pin:.*upgrade"):
         store.gc()
 

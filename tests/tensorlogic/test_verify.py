@@ -99,7 +99,7 @@ def forge(store, revision, change):
     change(fields)
     with Batch(store._database) as batch:
         link = batch.add_node(fields)
-        batch.commit(lambda view: refs.move_ref(view.held, "forged", None, link))
+        batch.commit(lambda view: refs.move_ref(view.txn_records, "forged", None, link))
 
 
 def test_only_a_deep_verify_finds_a_swapped_payload(store, steps):

@@ -12,7 +12,7 @@ import gradstore
 from gradstore import CorruptError, InvalidInputError, NotFoundError
 from gradstore import report as reports
 from gradstore import tensorlogic as tl
-from gradstore.history import absent
+from gradstore.history.version_records import OUTLINES
 from gradstore.retention import gc
 from gradstore.transfer.packed import Packed
 from tests.helpers import assert_same, block_key, overwrite
@@ -28,7 +28,7 @@ def values(store, other, rng):
 
 
 def outlines(store):
-    return store._database.records(absent.versions)
+    return store._database.records(OUTLINES.versions)
 
 
 def test_one_version_takes_just_its_bases_and_says_that_it_is_partial(store, other, rng):

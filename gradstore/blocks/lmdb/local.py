@@ -186,17 +186,17 @@ class View(LocalDatabase):
     def __init__(self, database: LocalDatabase, txn: lmdb.Transaction) -> None:
         self.__dict__.update(database.__dict__)
         self._txn = txn
-        self.held = Records(txn)
+        self.txn_records = Records(txn)
 
     def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
         return work(self._txn)
 
     def records(self, work: Callable[[Records], T]) -> T:
-        return work(self.held)
+        return work(self.txn_records)
 
     def apply(self, change: Callable[["View"], T]) -> T:
         result = change(self)
-        self.held.save()
+        self.txn_records.save()
         return result
 
     def require(self, link: Link) -> None:
@@ -206,9 +206,9 @@ class View(LocalDatabase):
 
     def upgrade_format(self) -> None:
         """Call it when a version is added, so that a release that cannot read the version refuses the store."""
-        if self.held.get(FORMAT_KEY) != _FORMAT_RECORD:
+        if self.txn_records.get(FORMAT_KEY) != _FORMAT_RECORD:
             self._check_format()  # a later release may have written since this handle was opened
-            self.held.put(FORMAT_KEY, _FORMAT_RECORD)
+            self.txn_records.put(FORMAT_KEY, _FORMAT_RECORD)
 
     def delete(self, link: Link) -> bool:
         """Whether the block was here."""
