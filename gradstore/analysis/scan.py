@@ -69,7 +69,7 @@ def findings_of(series: Series, spike_factor: float = SPIKE_FACTOR, all_overflow
     return [finding for _, finding in sorted(ranked, key=lambda each: (each[1].step, each[0]))]
 
 
-def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
+def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Those of one step and kind together, since what goes wrong most often does so in many tensors."""
     return [list(group) for _, group in groupby(findings, lambda each: (each.step, each.kind))]
 

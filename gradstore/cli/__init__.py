@@ -1,4 +1,4 @@
-"""The `gradstore` command: one file a verb, each a call to the public API."""
+"""The `gradstore` command. Each verb is a module of this package that defines a click `command`."""
 
 import sys
 import traceback
@@ -12,7 +12,8 @@ import click
 
 import gradstore
 from gradstore.cli.common import FAILED, WRONG_CALL
-from gradstore.cli.output import printable
+from gradstore.cli.output import print_notice
+from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError, NotFoundError
 from gradstore.values.names import suggestion
 
 _VERBS = (
@@ -21,19 +22,10 @@ _VERBS = (
     *("export", "import", "push", "pull"),
     *("diverge", "diff", "scan", "blame", "gather", "explain", "aggregate", "report", "demo"),
 )
-"""Each is a module with a `command`."""
-
-_CALLERS_FAULT = (
-    gradstore.NotFoundError,
-    gradstore.InvalidInputError,
-    gradstore.NoPayloadError,
-    gradstore.ConflictError,
-    gradstore.LimitError,
-)
 
 
-class _Verbs(click.Group):
-    """Imports only the verb that is called, so that none pays for starting the others."""
+class _LazyGroup(click.Group):
+    """Imports only the verb that is called, to keep startup fast."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_VERBS)
@@ -41,17 +33,14 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
             if not ctx.resilient_parsing:
-                ctx.fail(f"there is no verb {cmd_name!r}{suggestion(cmd_name, _VERBS) or '; --help lists them'}")
+                ctx.fail(f"there is no verb {cmd_name!r}{suggestion(cmd_name, _VERBS) or '; --help lists the verbs'}")
             return None
         command: click.Command = import_module(f"{__name__}.{cmd_name}{'_' * iskeyword(cmd_name)}").command
-        command.short_help = (command.help or "").partition("\n")[0]  # which is wrapped; the default is cut short
+        command.short_help = (command.help or "").partition("\n")[0]  # click truncates the help that it derives itself
         return command
 
 
-@click.group(
-    cls=_Verbs,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "-s",
     "--store",
@@ -60,7 +49,7 @@ class _Verbs(click.Group):
     show_default=True,
     show_envvar=True,
     metavar="STORE",
-    help="The store's folder or, to read in place, a remote's URL or a CAR file.",
+    help="The store's folder. Verbs that only read also accept a remote's URL or a CAR file.",
 )
 @click.version_option(gradstore.__version__, prog_name="gradstore")
 @click.pass_context
@@ -73,11 +62,11 @@ def gradstore_command(context: click.Context, store: str) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit 0: fine; 1: a difference or problem was found; 2: a wrong call or input; 3: anything else."""
+    """Run the command, and exit with 0 or one of the exit codes in `common.py`."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = _one_line
+    warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
     try:
         sys.exit(gradstore_command.main(arguments, "gradstore", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -87,19 +76,15 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(error.format_message(), WRONG_CALL)
     except click.Abort:
         _fail("interrupted", FAILED)
-    except gradstore.GradStoreError as error:
-        _fail(str(error), WRONG_CALL if isinstance(error, _CALLERS_FAULT) else FAILED)
-    except (OSError, MemoryError) as error:
+    except (NotFoundError, InvalidInputError, NoPayloadError, ConflictError, LimitError) as error:
+        _fail(str(error), WRONG_CALL)
+    except (gradstore.GradStoreError, OSError, MemoryError) as error:
         _fail(str(error) or "out of memory", FAILED)
-    except Exception:  # not the user's mistake but ours, and a report needs the traceback
+    except Exception:  # a bug in gradstore; a bug report needs the traceback
         traceback.print_exc()
         sys.exit(FAILED)
 
 
-def _one_line(message: object, *_: object, **__: object) -> str:
-    return f"gradstore: warning: {printable(str(message))}\n"
-
-
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"gradstore: {printable(message)}", file=sys.stderr)
+    print_notice(message)
     sys.exit(status)

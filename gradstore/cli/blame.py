@@ -1,31 +1,24 @@
-from dataclasses import asdict
+from typing import Any
 
 import click
 
 from gradstore import tensorlogic
 from gradstore.analysis.scan import SPIKE_FACTOR
-from gradstore.cli.common import PROBLEM_FOUND, json_option, open_store, progress_bar
-from gradstore.cli.output import print_json, say
+from gradstore.cli.common import PROBLEM_FOUND, open_store
+from gradstore.cli.output import json_option, print_result, progress_bar
 
 
 @click.command("blame")
 @click.argument("revision", metavar="RUN")
-@click.option("--against", metavar="RUN", help="A run that should be the same, bit for bit.")
-@click.option(
-    "--spike-factor", type=float, default=SPIKE_FACTOR, show_default=True, help="The least ratio that is a spike."
-)
+@click.option("--against", metavar="RUN", help="A reference run that should be equal, bit for bit.")
+@click.option("--spike-factor", default=SPIKE_FACTOR, show_default=True, help="A spike's least ratio to other ranks.")
 @json_option
-def command(revision: str, against: str | None, spike_factor: float, as_json: bool) -> int:
-    """Name the rank at fault in a run of several; exit 1 if any.
+def command(as_json: bool, **options: Any) -> int:
+    """Find the faulty rank of a distributed run; exit 1 if there is one.
 
     The store must hold the ref of every rank.
     """
-    store = open_store()
     with progress_bar("Comparing") as progress:
-        found = tensorlogic.blame(store, revision, against=against, spike_factor=spike_factor, progress=progress)
-    if as_json:
-        print_json(list(map(asdict, found)))
-    else:
-        for line in list(map(str, found)) or ["no rank stands out"]:
-            say(line)
+        found = tensorlogic.blame(open_store(), progress=progress, **options)
+    print_result(found, map(str, found) if found else ["no rank stands out"], as_json)
     return PROBLEM_FOUND if found else 0

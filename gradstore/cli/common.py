@@ -1,11 +1,10 @@
-"""What the verbs share: exit codes, options, and finding their store and revision."""
+"""Exit codes, options that several verbs take, and access to the store that `-s` names."""
 
 import os
 import shlex
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import click
 
@@ -13,67 +12,70 @@ import gradstore
 
 PROBLEM_FOUND, WRONG_CALL, FAILED = 1, 2, 3
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+def empty_to_none(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> Any:
+    """A click callback. A repeatable parameter that was not given becomes None, which the API takes to mean "all"."""
+    return values or None
+
+
 optional_revision = click.argument("revision", metavar="[REV]", required=False)
-other_option = click.option("--other", metavar="STORE", help="The store that holds the second revision, if another.")
+revisions_argument = click.argument("revisions", metavar="[REV]...", nargs=-1, callback=empty_to_none)
+attachment_option = click.option("-a", "--attachment", metavar="NAME", help="Use this attachment instead of the value.")
+dry_run_option = click.option("-n", "--dry-run", is_flag=True, help="Change nothing, and print what would be freed.")
+force_option = click.option("-f", "--force", is_flag=True, help="Move the ref even if its history has diverged.")
+other_option = click.option("--other", metavar="STORE", help="Read the second revision from this store.")
+to_option = click.option("--to", metavar="NAME", help="The ref's name on the receiving side.")
+depth_option = click.option(
+    "--depth", type=click.IntRange(1), metavar="N", help="Only the newest N versions, with the bases that they need."
+)
 feedback_option = click.option(
-    "--feedback", type=click.Choice(["ef21"]), help="Code the difference from the decoded parent."
+    "--feedback", type=click.Choice(["ef21"]), help="Error feedback: encode the difference from the decoded parent."
 )
 names_option = click.option(
-    "-n", "--name", "names", metavar="PATTERN", multiple=True, help="Only the tensors that match."
+    "-n", "--name", "names", metavar="PATTERN", multiple=True, callback=empty_to_none, help="Only matching tensors."
 )
 
 
 def open_store(mode: Literal["r", "a"] = "r") -> gradstore.Store:
-    """The store that `-s` names; it closes when the verb ends."""
+    """Open the store that `-s` names, until the verb ends. Mode "a" creates a missing store."""
     context = click.get_current_context()
     return context.with_resource(gradstore.open(context.obj, mode))
 
 
+def open_existing(dry_run: bool = False) -> gradstore.Store:
+    """Open the store for writing, or read-only for a dry run, but never create it."""
+    store = open_store()
+    return store if dry_run else open_store("a")
+
+
 def open_other(path: str | None) -> gradstore.Store | None:
-    """The store that `--other` names."""
+    """Open the store that `--other` names, if any, until the verb ends."""
     return None if path is None else click.get_current_context().with_resource(gradstore.open(path, "r"))
 
 
 def command_line(*words: str) -> str:
-    """A call on the same store, to suggest to the user."""
+    """A command to suggest to the user, with `-s` if the current store needs it."""
     store = click.get_current_context().obj
-    is_implied = store == (os.environ.get("GRADSTORE") or ".gradstore")
-    return shlex.join(["gradstore", *(() if is_implied else ("-s", store)), *words])
+    is_default = store == (os.environ.get("GRADSTORE") or ".gradstore")
+    return shlex.join(["gradstore", *(() if is_default else ("-s", store)), *words])
 
 
-def given_or_only(store: gradstore.Store, revision: str | None) -> str:
-    """The revision that the user gave or, without one, the store's only ref or unnamed head."""
+def revision_or_default(store: gradstore.Store, revision: str | None) -> str:
+    """The default is the store's only ref or, in a store without refs, its only unnamed head."""
     if revision is not None:
         return revision
     choices = list(store.refs) or [str(head) for head in store.heads]
     if not choices:
         raise gradstore.NotFoundError(f"the store at {store.path} holds no version yet")
     if len(choices) > 1:
-        raise gradstore.InvalidInputError(f"name a revision, such as {choices[0]}; `gradstore refs` lists them")
+        raise gradstore.InvalidInputError(f"name a revision, such as {choices[0]}; `gradstore refs` lists the choices")
     return choices[0]
 
 
 @contextmanager
 def reading_input() -> Iterator[None]:
-    """A damaged input file is a wrong call; only a damaged store is a failure."""
+    """Make a damaged input file exit with WRONG_CALL. FAILED is for a damaged store."""
     try:
         yield
     except gradstore.CorruptError as error:
         raise click.ClickException(str(error)) from error
-
-
-@contextmanager
-def progress_bar(what: str) -> Iterator[Callable[[int, int], None]]:
-    """A function of (done, total) that draws a bar on stderr, if that is a terminal. Until then the bar pulses."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    # Results printed meanwhile go above the bar on a terminal, and must stay on stdout in a pipe.
-    shared = sys.stdout.isatty()
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=shared) as progress:
-        task = progress.add_task(what, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total or None)

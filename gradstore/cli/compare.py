@@ -1,33 +1,29 @@
-from dataclasses import asdict
-from typing import Literal
+from typing import Any
 
 import click
 
 from gradstore import files
-from gradstore.cli.common import json_option, progress_bar, reading_input
-from gradstore.cli.output import print_json, share, size, table
+from gradstore.cli.common import empty_to_none, reading_input
+from gradstore.cli.output import json_option, print_result, progress_bar, table_lines
 from gradstore.comparison import compare
+from gradstore.runtime.text import share, size
 
 
 @click.command("compare")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
-@click.option("-c", "--codec", "codecs", metavar="CODEC", multiple=True, help="Only these, instead of all.")
+@click.option("-c", "--codec", "codecs", metavar="CODEC", multiple=True, callback=empty_to_none, help="Only these.")
 @click.option("--feedback", type=click.Choice(["ef21", "residual"]), help="Use error feedback.")
 @json_option
-def command(
-    paths: tuple[str, ...], codecs: tuple[str, ...], feedback: Literal["ef21", "residual"] | None, as_json: bool
-) -> None:
-    """Print size, error and speed of every codec on your gradients.
+def command(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Print the size, error and speed of every codec on your gradients.
 
     The files are consecutive steps. No store is needed.
     """
     with progress_bar("Comparing") as progress:
         with reading_input():
             steps = [files.load(path) for path in paths]
-        results = compare(steps, codecs or None, feedback=feedback, progress=progress)
-    if as_json:
-        print_json(list(map(asdict, results)))
-        return
+        results = compare(steps, progress=progress, **options)
+    header = ("codec", "stored", "of raw", "bits a value", "error", "put MB/s", "get MB/s")
     rows = (
         (
             each.codec,
@@ -40,4 +36,4 @@ def command(
         )
         for each in results
     )
-    table(("codec", "stored", "of raw", "bits a value", "error", "put MB/s", "get MB/s"), rows)
+    print_result(results, table_lines(header, rows), as_json)

@@ -1,18 +1,10 @@
-from dataclasses import asdict
+from typing import Any
 
 import click
 
 from gradstore import tensorlogic
-from gradstore.cli.common import (
-    PROBLEM_FOUND,
-    json_option,
-    names_option,
-    open_other,
-    open_store,
-    other_option,
-    progress_bar,
-)
-from gradstore.cli.output import print_json, say, table
+from gradstore.cli.common import PROBLEM_FOUND, attachment_option, names_option, open_other, open_store, other_option
+from gradstore.cli.output import json_option, print_result, progress_bar, table_lines
 from gradstore.report.tables import DIFFERENCE_HEADER, difference_row
 
 
@@ -21,18 +13,12 @@ from gradstore.report.tables import DIFFERENCE_HEADER, difference_row
 @click.argument("b")
 @other_option
 @names_option
-@click.option("-a", "--attachment", metavar="NAME", help="Compare this attachment instead of the versions' values.")
+@attachment_option
 @json_option
-def command(a: str, b: str, other: str | None, names: tuple[str, ...], attachment: str | None, as_json: bool) -> int:
+def command(other: str | None, as_json: bool, **options: Any) -> int:
     """Compare two versions tensor by tensor; exit 1 if they differ."""
     with progress_bar("Comparing"):
-        found = tensorlogic.diff(
-            open_store(), a, b, other=open_other(other), names=names or None, attachment=attachment
-        )
-    if as_json:
-        print_json(list(map(asdict, found)))
-    elif found:
-        table(DIFFERENCE_HEADER, map(difference_row, found), left=(0, 1, 2, 4))
-    else:
-        say("no difference")
+        found = tensorlogic.diff(open_store(), other=open_other(other), **options)
+    table = table_lines(DIFFERENCE_HEADER, map(difference_row, found), left=(0, 1, 2, 4))
+    print_result(found, table if found else ["no difference"], as_json)
     return PROBLEM_FOUND if found else 0

@@ -1,13 +1,8 @@
-from dataclasses import asdict
-
 import click
 
-from gradstore.cli.common import json_option, progress_bar
-from gradstore.cli.output import print_json, say, size
-from gradstore.cli.retention import dry_run_option, store_to_change
-from gradstore.runtime.text import counted, listed
-
-NAMES_SHOWN = 5
+from gradstore.cli.common import dry_run_option, open_existing
+from gradstore.cli.output import json_option, print_result, progress_bar
+from gradstore.runtime.text import counted, listed, size
 
 
 @click.command("expire")
@@ -17,25 +12,23 @@ NAMES_SHOWN = 5
 @dry_run_option
 @json_option
 def command(name: str, keep_last: int | None, keep_every: int | None, dry_run: bool, as_json: bool) -> None:
-    """Let the older payloads of a ref go; gc then frees them.
+    """Expire the payloads of a ref's older versions; gc then deletes them.
 
-    Digests, statistics and meta stay. So does all that another ref or head needs, and in a recorded run all that
-    restoring the kept steps needs.
+    Digests, statistics and meta are kept. So are the payloads that another ref or head needs and, in a recorded run,
+    the payloads that are needed to restore the kept steps.
     """
     if keep_last is None and keep_every is None:
         raise click.UsageError("say what to keep: give --keep-last, --keep-every or both")
     with progress_bar("Expiring"):
-        report = store_to_change(dry_run).expire(name, keep_last=keep_last, keep_every=keep_every, dry_run=dry_run)
-    if as_json:
-        print_json({"dry_run": dry_run, **asdict(report)})
-        return
-    versions = counted(report.expired, "version")
+        report = open_existing(dry_run).expire(name, keep_last=keep_last, keep_every=keep_every, dry_run=dry_run)
+    versions = f"{counted(report.expired, 'version')} of {name}"
     if dry_run:
-        say(f"would expire {versions} of {name}; gc would then free {size(report.freed_bytes or 0)}")
+        lines = [f"would expire {versions}; gc would then free {size(report.freed_bytes or 0)}"]
     else:
-        say(f"expired {versions} of {name}" + ("; `gradstore gc` frees the room" if report.expired else ""))
+        lines = [f"expired {versions}" + ("; `gradstore gc` frees the space" if report.expired else "")]
     if report.replayed:
-        say(f"kept {counted(report.replayed, 'older version')} from which the kept steps are restored")
+        lines.append(f"kept {counted(report.replayed, 'older version')} from which the kept steps are restored")
     if report.spared:
-        others = listed(report.spared_for, NAMES_SHOWN)
-        say(f"spared {counted(report.spared, 'version')} that other refs or heads need: {others}")
+        others = listed(report.spared_for, 5)
+        lines.append(f"spared {counted(report.spared, 'version')} that other refs or heads need: {others}")
+    print_result(report, lines, as_json, dry_run=dry_run)

@@ -1,42 +1,39 @@
-from dataclasses import asdict
+from collections.abc import Iterator
 
 import click
 
-from gradstore import tensorlogic
-from gradstore.cli.common import json_option, open_store, progress_bar
-from gradstore.cli.output import print_json, say, size, table
-from gradstore.runtime.text import counted, listed
+from gradstore.analysis.explain import Operation, TensorPlan, explain
+from gradstore.cli.common import attachment_option, open_store
+from gradstore.cli.output import json_option, print_result, progress_bar, table_lines
+from gradstore.runtime.text import counted, listed, size
 
 
 @click.command("explain")
 @click.argument("revision", metavar="REV")
 @click.argument("names", metavar="[TENSOR]...", nargs=-1)
-@click.option("-a", "--attachment", metavar="NAME", help="This attachment instead of the version's value.")
+@attachment_option
 @json_option
 def command(revision: str, names: tuple[str, ...], attachment: str | None, as_json: bool) -> None:
-    """Show what a get does: blocks, bases, bytes and error.
+    """Show how a get rebuilds a version: blocks, bases, bytes and error.
 
-    With a TENSOR, which may be a pattern, it lists each operation.
+    For each TENSOR, a name or a pattern, it lists every decode operation.
     """
     with progress_bar("Planning"):
-        plan = tensorlogic.explain(open_store(), revision, names or None, attachment=attachment)
-    if as_json:
-        print_json(asdict(plan))
-        return
+        plan = explain(open_store(), revision, names or None, attachment=attachment)
     if names or len(plan.tensors) <= 1:
-        for tensor in plan.tensors:
-            _operations(tensor)
+        lines = [line for tensor in plan.tensors for line in _tensor_details(tensor)]
     else:
-        table(("tensor", "what", "codec", "bases", "chunks", "bytes", "error"), map(_row, plan.tensors), left=(0, 1, 2))
-        say()
-    if lacking := [repr(tensor.name) for tensor in plan.tensors if not tensor.operations]:
-        say(f"A get of {revision} fails: there is no payload for {listed(lacking)}")
+        header = ("tensor", "what", "codec", "bases", "chunks", "bytes", "error")
+        lines = [*table_lines(header, map(_tensor_row, plan.tensors), left=(0, 1, 2)), ""]
+    if missing := [repr(tensor.name) for tensor in plan.tensors if not tensor.operations]:
+        lines.append(f"A get of {revision} fails: there is no payload for {listed(missing)}")
     else:
-        raw = size(sum(tensor.raw_bytes for tensor in plan.tensors))
-        say(f"A cold get of {revision} reads {counted(plan.blocks, 'block')}, {size(plan.bytes_read)}, and gives {raw}")
+        read, raw = f"{counted(plan.blocks, 'block')}, {size(plan.bytes_read)}", sum(t.raw_bytes for t in plan.tensors)
+        lines.append(f"A cold get of {revision} reads {read}, and gives {size(raw)}")
+    print_result(plan, lines, as_json)
 
 
-def _row(tensor: tensorlogic.TensorPlan) -> tuple[object, ...]:
+def _tensor_row(tensor: TensorPlan) -> tuple[object, ...]:
     return (
         tensor.name or '""',
         tensor.spec,
@@ -48,21 +45,19 @@ def _row(tensor: tensorlogic.TensorPlan) -> tuple[object, ...]:
     )
 
 
-def _operations(tensor: tensorlogic.TensorPlan) -> None:
-    name, spec, codec, *_ = _row(tensor)
+def _tensor_details(tensor: TensorPlan) -> Iterator[str]:
+    name, spec, codec, *_ = _tensor_row(tensor)
     error = f"relative L2 error {tensor.error:.3g}, largest {tensor.max_error:.3g}" if tensor.lossy else "exact"
-    say(f"{name}: {spec}, {codec}; {error if tensor.operations else 'no payload'}")
-    rows = (
-        (
-            f"{each.part} " * bool(each.part) + (f"base ...{each.base[-8:]}" if each.base else "result"),
-            each.step,
-            each.codec + (f" ({', '.join(f'{n} {mode}' for mode, n in each.modes.items())})" if each.modes else ""),
-            each.chunks,
-            size(each.chunk_bytes),
-            listed([f"...{block[-8:]}" for block in each.blocks], 2),
-        )
-        for each in tensor.operations
-    )
+    yield f"{name}: {spec}, {codec}; {error if tensor.operations else 'no payload'}"
     if tensor.operations:
-        table(("decode", "step", "with", "chunks", "bytes", "blocks"), rows, left=(0, 2, 5))
-    say()
+        header = ("decode", "step", "with", "chunks", "bytes", "blocks")
+        yield from table_lines(header, map(_operation_row, tensor.operations), left=(0, 2, 5))
+    yield ""
+
+
+def _operation_row(operation: Operation) -> tuple[object, ...]:
+    target = f"{operation.part} {f'base ...{operation.base[-8:]}' if operation.base else 'result'}".lstrip()
+    modes = ", ".join(f"{count} {mode}" for mode, count in operation.modes.items())
+    codec = f"{operation.codec} ({modes})" if modes else operation.codec
+    blocks = listed([f"...{block[-8:]}" for block in operation.blocks], 2)
+    return target, operation.step, codec, operation.chunks, size(operation.chunk_bytes), blocks

@@ -1,30 +1,27 @@
 import sys
+from typing import Any
 
 import click
 
-from gradstore.cli.common import json_option, open_store, progress_bar
-from gradstore.cli.output import say
-from gradstore.cli.transfer import depth_option, print_report, revisions_argument, summary
+from gradstore.cli.common import depth_option, empty_to_none, open_store, revisions_argument
+from gradstore.cli.output import json_option, print_result, progress_bar, transfer_lines
 
 
 @click.command("export")
 @revisions_argument
-@click.option("-o", "--output", metavar="FILE", default="-", help="The CAR file; by default it goes to stdout.")
-@click.option("--since", metavar="REV", multiple=True, help="Only what a store that has this history lacks.")
+@click.option("-o", "--output", metavar="FILE", default="-", help="The CAR file to write; by default stdout.")
+@click.option("--since", metavar="REV", multiple=True, callback=empty_to_none, help="Leave out the history of REV.")
 @depth_option
 @json_option
-def command(revisions: tuple[str, ...], output: str, since: tuple[str, ...], depth: int | None, as_json: bool) -> None:
-    """Write histories, by default all, as a CAR file."""
-    if output in ("/dev/stdout", "/dev/fd/1"):  # or the report would land in the file
-        output = "-"
-    if output == "-" and (as_json or sys.stdout.isatty()):
+def command(output: str, as_json: bool, **options: Any) -> None:
+    """Write histories, by default all, to a CAR file."""
+    to_stdout = output in ("-", "/dev/stdout", "/dev/fd/1")  # then the summary must not go to stdout too
+    if to_stdout and (as_json or sys.stdout.isatty()):
         raise click.UsageError("name a file with -o, or pipe the output without --json")
-    store, file = open_store(), sys.stdout.buffer if output == "-" else output
     with progress_bar("Exporting") as progress:
-        report = store.export_car(revisions or None, file, since=since or None, depth=depth, progress=progress)
-    if output == "-":
-        print(summary(report, "exported"), file=sys.stderr)
-        return
-    print_report(report, "exported", as_json)
-    if not as_json:
-        say(f"its root is {report.roots[0]}")
+        report = open_store().export_car(file=sys.stdout.buffer if to_stdout else output, progress=progress, **options)
+    lines = transfer_lines(report, "exported")
+    if to_stdout:
+        print(lines[-1], file=sys.stderr)
+    else:
+        print_result(report, [*lines, f"the file's root is {report.roots[0]}"], as_json)

@@ -1,28 +1,25 @@
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
-from gradstore import files, tensorlogic
-from gradstore.analysis.gather import Part
-from gradstore.cli.common import names_option, open_store, progress_bar
-from gradstore.cli.get import save_and_tell
+from gradstore.analysis.gather import Part, gather
+from gradstore.cli.common import names_option, open_store
+from gradstore.cli.get import output_option, save_output
+from gradstore.cli.output import progress_bar
 
 
 @click.command("gather")
 @click.argument("revision", metavar="REV")
-@click.option("-o", "--output", metavar="FILE", required=True, help="Ends in .safetensors, .npy, .npz or .pt.")
+@output_option
 @click.option(
-    "--part",
-    type=click.Choice(get_args(Part)),
-    default="gradients",
-    show_default=True,
-    help="The others are a snapshot's.",
+    "--part", type=click.Choice(get_args(Part)), default="gradients", show_default=True, help="What to write."
 )
 @names_option
-def command(revision: str, output: str, part: Part, names: tuple[str, ...]) -> None:
-    """Write the whole tensors of a step that was recorded in shards."""
-    files.kind_for(output)
-    store = open_store()
+def command(output: str, **options: Any) -> None:
+    """Join the ranks' shards of a step, and write the whole tensors to a file.
+
+    Every part but the gradients requires a step that has a snapshot.
+    """
     with progress_bar("Gathering"):
-        whole = tensorlogic.gather(store, revision, part, names=names or None)
-    save_and_tell(whole, output, None)
+        tensors = gather(open_store(), **options)
+    save_output(tensors, output)

@@ -1,29 +1,37 @@
+from typing import Any
+
 import click
 
-from gradstore import files
-from gradstore.cli.common import names_option, open_store, progress_bar
-from gradstore.cli.output import tell
-from gradstore.files.kinds import kind_for
-from gradstore.files.saving import is_metadata
+from gradstore.cli.common import attachment_option, names_option, open_store
+from gradstore.cli.output import print_notice, progress_bar
+from gradstore.files.saving import is_metadata, kind_to_write, save
 from gradstore.runtime.text import listed
+
+
+def _checked_output(context: click.Context, parameter: click.Parameter, path: str) -> str:
+    kind_to_write(path)  # refuse a bad name before any work is done
+    return path
+
+
+output_option = click.option(
+    "-o", "--output", metavar="FILE", required=True, callback=_checked_output, help="A .safetensors, .npy, .npz or .pt."
+)
 
 
 @click.command("get")
 @click.argument("revision", metavar="REV")
-@click.option("-o", "--output", metavar="FILE", required=True, help="Ends in .safetensors, .npy, .npz or .pt.")
+@output_option
 @names_option
-@click.option("-a", "--attachment", metavar="NAME", help="This attachment instead of the version's value.")
-def command(revision: str, output: str, names: tuple[str, ...], attachment: str | None) -> None:
+@attachment_option
+def command(revision: str, output: str, **options: Any) -> None:
     """Write a version to a file."""
-    is_torch, store = kind_for(output) == "pt", open_store()
+    store = open_store()
     with progress_bar("Reading"):
-        value = store.get(
-            revision, names=names or None, attachment=attachment, framework="torch" if is_torch else "numpy"
-        )
-        header = next(store.log(revision)).meta.get("safetensors")
-    save_and_tell(value, output, header if is_metadata(header) else None)
+        value = store.get(revision, framework="torch" if kind_to_write(output) == "pt" else "numpy", **options)
+        metadata = next(store.log(revision)).meta.get("safetensors")
+    save_output(value, output, metadata if is_metadata(metadata) else None)
 
 
-def save_and_tell(value: object, output: str, header: dict[str, str] | None) -> None:
-    if left_out := files.save(value, output, metadata=header):
-        tell(f"{output} lacks {listed(list(map(repr, left_out)), 5)}: only a .pt file holds what is no tensor")
+def save_output(value: object, output: str, metadata: dict[str, str] | None = None) -> None:
+    if left_out := save(value, output, metadata=metadata):
+        print_notice(f"{output} lacks {listed(list(map(repr, left_out)), 5)}: only a .pt file can hold non-tensors")

@@ -1,8 +1,9 @@
+from typing import Any
+
 import click
 
-from gradstore.cli.common import json_option, open_store, progress_bar
-from gradstore.cli.output import say
-from gradstore.cli.transfer import force_option, print_report, revisions_argument, to_option
+from gradstore.cli.common import force_option, open_store, revisions_argument, to_option
+from gradstore.cli.output import json_option, print_result, progress_bar, transfer_lines
 
 
 @click.command("push")
@@ -11,14 +12,12 @@ from gradstore.cli.transfer import force_option, print_report, revisions_argumen
 @to_option
 @force_option
 @json_option
-def command(remote: str, revisions: tuple[str, ...], to: str | None, force: bool, as_json: bool) -> None:
+def command(as_json: bool, **options: Any) -> None:
     """Send refs, by default all, to a folder, a bucket or IPFS.
 
     REMOTE is a folder, s3://BUCKET/PATH, gs://..., az://..., ipfs:// or ipfs+http://HOST:PORT.
     """
-    store = open_store()
     with progress_bar("Pushing") as progress:
-        report = store.push(remote, revisions or None, to=to, force=force, progress=progress)
-    print_report(report, "pushed", as_json)
-    for name, root in () if as_json else zip(report.refs, report.roots, strict=False):
-        say(f"{name} is pinned as ipfs://{root}")
+        report = open_store().push(progress=progress, **options)
+    pins = [f"{name} is pinned as ipfs://{root}" for name, root in zip(report.refs, report.roots, strict=False)]
+    print_result(report, transfer_lines(report, "pushed") + pins, as_json)

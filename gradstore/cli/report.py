@@ -1,7 +1,8 @@
 import click
 
 from gradstore import report
-from gradstore.cli.common import given_or_only, open_other, open_store, other_option, progress_bar
+from gradstore.cli.common import open_other, open_store, other_option, revision_or_default
+from gradstore.cli.output import progress_bar
 
 
 @click.command("report")
@@ -10,10 +11,10 @@ from gradstore.cli.common import given_or_only, open_other, open_store, other_op
 @click.option("-o", "--output", metavar="FILE", required=True, help="The page to write, such as run.html.")
 @other_option
 def command(a: str | None, b: str | None, output: str, other: str | None) -> None:
-    """Write a page about one run, or about two and where they part.
+    """Write an HTML report on one run, or on two runs and where they diverge.
 
-    The page is one file, and needs no network.
+    The report is a single file, and needs no network.
     """
     store = open_store()
     with progress_bar("Reading") as progress:
-        report.write(store, given_or_only(store, a), b, path=output, other=open_other(other), progress=progress)
+        report.write(store, revision_or_default(store, a), b, path=output, other=open_other(other), progress=progress)

@@ -1,18 +1,24 @@
 import click
 
-from gradstore import files, recording
-from gradstore.cli.common import open_store, progress_bar
-from gradstore.cli.get import save_and_tell
-from gradstore.cli.recorded import is_torch_run
+import gradstore
+from gradstore import recording
+from gradstore.analysis.ranks import any_rank
+from gradstore.cli.common import open_store
+from gradstore.cli.get import output_option, save_output
+from gradstore.cli.output import progress_bar
+from gradstore.recording import run
+from gradstore.values import frameworks
 
 
 @click.command("restore")
 @click.argument("revision", metavar="REV")
-@click.option("-o", "--output", metavar="FILE", required=True, help="Ends in .safetensors, .npz or .pt.")
-@click.option("--approximate", is_flag=True, help="Go as near as replay gets, where it cannot be exact.")
+@output_option
+@click.option("--approximate", is_flag=True, help="Accept a result that replay cannot reproduce bit for bit.")
 def command(revision: str, output: str, approximate: bool) -> None:
-    """Write the weights and buffers after a step of a recorded run; whole ones, if it is sharded."""
-    files.kind_for(output)
+    """Write the weights and buffers after a step of a recorded run to a file.
+
+    The shards of a sharded run are joined into whole tensors.
+    """
     store = open_store()
     with progress_bar("Replaying") as progress:
         if is_torch_run(store, revision):
@@ -22,4 +28,12 @@ def command(revision: str, output: str, approximate: bool) -> None:
         else:
             state = recording.restore(store, revision, approximate=approximate, progress=progress).state
             weights = state["weights"] | state["buffers"]
-    save_and_tell(weights, output, None)
+    save_output(weights, output)
+
+
+def is_torch_run(store: gradstore.Store, revision: str) -> bool:
+    version = run.recorded(store, any_rank(store, revision))
+    is_torch = bool(run.environment_at(store, version)["framework"] == "torch")
+    if is_torch:
+        frameworks.builder("torch")  # raises a clear error if PyTorch is not installed
+    return is_torch

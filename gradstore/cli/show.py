@@ -1,12 +1,11 @@
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import click
 
 import gradstore
-from gradstore.cli.common import given_or_only, json_option, open_store, optional_revision
-from gradstore.cli.output import meta_text, print_json, say, share, size, table, version_fields
+from gradstore.cli.common import open_store, optional_revision, revision_or_default
+from gradstore.cli.output import json_option, meta_text, print_result, table_lines, version_fields
+from gradstore.runtime.text import share, size
 
 
 @click.command("show")
@@ -15,47 +14,36 @@ from gradstore.cli.output import meta_text, print_json, say, share, size, table,
 def command(revision: str | None, as_json: bool) -> None:
     """Describe a version and each of its tensors."""
     store = open_store()
-    version = store.info(given_or_only(store, revision))
-    if as_json:
-        attachments = {
-            name: {"digest": each.digest, "tensors": _fields(each.tensors)}
-            for name, each in version.attachments.items()
-        }
-        print_json(version_fields(version) | {"tensors": _fields(version.tensors), "attachments": attachments})
-        return
-    say(f"version  {version}")
-    for parent in version.parents:
-        say(f"parent   {parent}")
+    version = store.info(revision_or_default(store, revision))
+    attachments = {name: {"digest": each.digest, "tensors": each.tensors} for name, each in version.attachments.items()}
+    fields = version_fields(version) | {"tensors": version.tensors, "attachments": attachments}
+    print_result(fields, _lines(version), as_json)
+
+
+def _lines(version: gradstore.Version) -> Iterator[str]:
+    yield f"version  {version}"
+    yield from (f"parent   {parent}" for parent in version.parents)
     if version.boundary:
-        say("history  partial: what came before is left out")
-    say(f"step     {version.step}")
-    say(f"digest   {version.digest}")
+        yield "history  partial: earlier versions are left out"
+    yield f"step     {version.step}"
+    yield f"digest   {version.digest}"
     if version.expired:
-        say("payload  expired")
+        yield "payload  expired"
     if version.meta:
-        say(f"meta     {meta_text(version.meta)}")
-    _tensor_table("tensor", version.tensors)
+        yield f"meta     {meta_text(version.meta)}"
+    yield from _tensor_table("tensor", version.tensors.values())
     for name, attachment in version.attachments.items():
-        _tensor_table(f"attachment {name}", attachment.tensors)
+        yield from _tensor_table(f"attachment {name}", attachment.tensors.values())
 
 
-def _fields(tensors: Mapping[str, gradstore.TensorInfo]) -> dict[str, Any]:
-    return {name: asdict(tensor) for name, tensor in tensors.items()}
-
-
-def _tensor_table(title: str, tensors: Mapping[str, gradstore.TensorInfo]) -> None:
-    header = (title, "dtype", "shape", "norm", "max", "zeros", "non-finite", "codec", "stored", "of raw")
-    rows = [_row(tensor) for tensor in tensors.values()]
-    say()
-    if any(tensor.decoded_digest != tensor.digest for tensor in tensors.values()):
-        rows = [(*row, tensor.error) for row, tensor in zip(rows, tensors.values(), strict=True)]
-        table((*header, "error"), rows, left=(0, 1, 2, 7))
-    else:
-        table(header, rows, left=(0, 1, 2, 7))
+def _tensor_table(title: str, tensors: Collection[gradstore.TensorInfo]) -> list[str]:
+    header = (title, "dtype", "shape", "norm", "max", "zeros", "non-finite", "codec", "stored", "of raw", "error")
+    width = None if any(tensor.decoded_digest != tensor.digest for tensor in tensors) else -1  # "error" only if lossy
+    return ["", *table_lines(header[:width], (_row(tensor)[:width] for tensor in tensors), left=(0, 1, 2, 7))]
 
 
 def _row(tensor: gradstore.TensorInfo) -> tuple[object, ...]:
-    other_format = "" if tensor.codec.partition(":")[0] == tensor.stored_as else f"as {tensor.stored_as}"
+    stored_as = "" if tensor.codec.partition(":")[0] == tensor.stored_as else f"as {tensor.stored_as}"
     return (
         tensor.name or '""',
         tensor.dtype,
@@ -64,7 +52,8 @@ def _row(tensor: gradstore.TensorInfo) -> tuple[object, ...]:
         tensor.max_abs,
         tensor.zeros,
         tensor.nonfinite,
-        ", ".join(filter(None, [tensor.codec, tensor.feedback, "delta" * tensor.delta, other_format])),
+        ", ".join(filter(None, [tensor.codec, tensor.feedback, "delta" * tensor.delta, stored_as])),
         size(tensor.stored_bytes),
         share(tensor.stored_bytes, tensor.raw_bytes),
+        tensor.error,
     )

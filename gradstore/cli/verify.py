@@ -1,8 +1,8 @@
 import click
 
 import gradstore
-from gradstore.cli.common import PROBLEM_FOUND, json_option, open_store, optional_revision, progress_bar
-from gradstore.cli.output import print_json, say
+from gradstore.cli.common import PROBLEM_FOUND, open_store, optional_revision
+from gradstore.cli.output import json_option, print_result, progress_bar
 
 
 @click.command("verify")
@@ -10,31 +10,14 @@ from gradstore.cli.output import print_json, say
 @click.option("--deep", is_flag=True, help="Also decode every tensor and check its digest.")
 @json_option
 def command(revision: str | None, deep: bool, as_json: bool) -> int:
-    """Check a history, or the whole store; exit 1 on a problem."""
+    """Check a history, or the whole store; exit 1 if there is a problem."""
     try:
         with progress_bar("Verifying") as progress:
             report = open_store().verify(revision, deep=deep, progress=progress)
-    except gradstore.CorruptError as error:  # too damaged to open, which is a finding too
+    except gradstore.CorruptError as error:  # a store that is too damaged to open is a problem found, not a failure
         report = gradstore.VerifyReport([gradstore.Problem(str(error))], 0)
-    if as_json:
-        problems = [
-            {
-                "message": p.message,
-                "version": p.version and str(p.version),
-                "step": p.step,
-                "attachment": p.attachment,
-                "tensor": p.tensor,
-                "block": p.block and str(p.block),
-            }
-            for p in report.problems
-        ]
-        counts = {"versions": report.versions, "expired": report.expired}
-        print_json({"ok": report.ok, **counts, "boundary": list(map(str, report.boundary)), "problems": problems})
-    else:
-        for problem in report.problems:
-            say(str(problem))
-        for version in report.boundary:
-            say(f"partial history: what came before version {str(version)[-8:]} is left out")
-        expired = f" ({report.expired} expired)" if report.expired else ""
-        say(f"versions checked: {report.versions}{expired}; problems: {len(report.problems) or 'none'}")
+    partial = (f"partial history: the versions before {str(cid)[-8:]} are left out" for cid in report.boundary)
+    expired = f" ({report.expired} expired)" if report.expired else ""
+    summary = f"versions checked: {report.versions}{expired}; problems: {len(report.problems) or 'none'}"
+    print_result(report, [*map(str, report.problems), *partial, summary], as_json, ok=report.ok)
     return 0 if report.ok else PROBLEM_FOUND

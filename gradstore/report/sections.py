@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gradstore.analysis.scan import grouped
+from gradstore.analysis.scan import group_findings
 from gradstore.analysis.series import total_norm
 from gradstore.report import figures
 from gradstore.report.downsampling import edges_of
@@ -102,7 +102,7 @@ def findings(runs: Sequence[Run]) -> Markup:
     parts = []
     for run in runs:
         parts += [tag("h3", run.name)] * (len(runs) > 1)
-        if groups := grouped(run.findings):
+        if groups := group_findings(run.findings):
             shown = sorted(groups, key=lambda group: group[0].kind == "spike")[:MAX_ROWS]  # the rarer kinds stay
             rows = map(finding_row, sorted(shown, key=lambda group: group[0].step))
             parts += [table(FINDING_HEADER, rows, "findings"), *_rest(len(groups), "scan")]

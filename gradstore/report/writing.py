@@ -28,7 +28,7 @@ def write(
 ) -> None:
     """Write the page, whole or not at all: about run `a`, or about it and run `b`, which may be in `other`."""
     check_progress(progress)
-    target = Path(path)
+    target = Path(os.path.expanduser(path))
     if target.suffix.lower() not in (".html", ".htm"):
         raise InvalidInputError(f"a report is a web page; end {str(path)!r} in .html")
     if not os.path.isdir(target.parent) or os.path.isdir(target):
@@ -54,7 +54,7 @@ def write(
             sections.sizes(runs),
             sections.branches(runs),
         )
-    with replacing(target) as partial:
+    with replacing(os.path.expanduser(path)) as partial:
         partial.write_text(page, "utf-8")
 
 

@@ -38,12 +38,13 @@ def test_diverge_exits_1_and_suggests_the_diff_that_names_the_value(run, store):
     assert run("diff good bad") == run("diff good@8 bad@8 -n b") == (0, "no difference\n", "")
 
 
-def test_the_second_run_may_be_in_another_store_and_doubt_goes_to_stderr(run, store):
+@pytest.mark.filterwarnings("default:some tensors")
+def test_the_second_run_may_be_in_another_store_and_warnings_go_to_stderr(run, store):
     with gradstore.open("other") as other:
         other.put({"w": store.get("good@0")["w"] * np.float32(1 + 1e-6)}, ref="good", codec="fingerprint")
     assert run("diverge good good --other other").status == run("diff good@0 good --other other").status == 1
     status, _, err = run("diverge good good --other other --rtol 1e-4")
-    assert (status, err.startswith("gradstore: some tensors, such as 'w', have no exact payload")) == (0, True)
+    assert (status, err.startswith("gradstore: warning: some tensors, such as 'w', have no exact payload")) == (0, True)
     assert run("report good good --other other -o two.html") == (0, "", "")
 
 

@@ -63,7 +63,7 @@ def test_the_help_lists_every_verb_that_has_a_file(run):
     assert "..." not in listing
 
 
-def test_the_store_is_the_option_then_the_environment_then_the_default(run, steps, monkeypatch):
+def test_the_store_is_the_option_then_the_environment_variable_then_the_default(run, steps, monkeypatch):
     run("put 0.npz")
     monkeypatch.setenv("GRADSTORE", "from-env")
     run("put 0.npz")
@@ -180,7 +180,7 @@ def test_the_demo_finds_its_flipped_bit_and_never_touches_an_earlier_run_or_page
 
 
 @pytest.mark.parametrize("steps", [0, 1.5])
-def test_a_demo_of_no_whole_step_is_refused_before_it_writes(store, steps):
+def test_the_demo_refuses_an_invalid_step_count_before_it_writes(store, steps):
     with pytest.raises(gradstore.InvalidInputError, match="steps must be"):
         run_demo(store, steps=steps)
     assert not store.refs

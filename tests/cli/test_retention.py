@@ -20,7 +20,7 @@ def head(store, rng):
     return store.put(gradient(rng))
 
 
-def test_dry_runs_change_nothing_and_foretell_what_is_freed(run, store, head):
+def test_dry_runs_change_nothing_and_predict_what_is_freed(run, store, head):
     before, lines = snapshot(store), ("drop old --heads", "expire run --keep-last 1")
     dropped, expired = (json.loads(run(f"{line} --dry-run --json").out) for line in lines)
     assert dropped["dropped"] == {"old": str(store.refs["old"]), str(head): str(head)}
@@ -29,8 +29,8 @@ def test_dry_runs_change_nothing_and_foretell_what_is_freed(run, store, head):
     assert snapshot(store) == before
     assert f"dropped the unnamed head {head}" in run(lines[0]).out
     assert "spared 2 versions that other refs or heads need: best" in run(lines[1]).out
-    foretold, freed = json.loads(run("gc -n --json").out), json.loads(run("gc --json").out)
-    assert foretold["freed_bytes"] == freed["freed_bytes"] == dropped["freed_bytes"] + expired["freed_bytes"]
+    predicted, freed = json.loads(run("gc -n --json").out), json.loads(run("gc --json").out)
+    assert predicted["freed_bytes"] == freed["freed_bytes"] == dropped["freed_bytes"] + expired["freed_bytes"]
     assert run("gc") == (0, "there is nothing to free\n", "")
     assert json.loads(run("compact -n --json").out)["freed_bytes"] > freed["freed_bytes"]
     assert json.loads(run("compact --json").out)["after_bytes"] == (store.path / "data.mdb").stat().st_size
@@ -40,7 +40,7 @@ def test_dry_runs_change_nothing_and_foretell_what_is_freed(run, store, head):
     assert (status, "run@2 has expired" in err) == (2, True)
 
 
-def test_damage_is_named_by_verify_stops_gc_and_is_mended_by_rescue(run, store, head):
+def test_damage_is_named_by_verify_stops_gc_and_is_repaired_by_rescue(run, store, head):
     block, tip = first_block(store, "run"), store.refs["old"]
     flip(store, block_key(block))
     assert [each["block"] for each in json.loads(run("verify --json").out)["problems"]] == [str(block)]

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from gradstore import CorruptError, InvalidInputError, NotFoundError, StorageError, files, report
-from gradstore.files.kinds import kind_of
+from gradstore.files.loading import detect_kind
 from tests.helpers import assert_same, random_bits
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -30,13 +30,13 @@ def misnamed(request, tmp_path):
     return path, request.param.split()[-1]
 
 
-def test_files_are_told_by_content(store, misnamed):
+def test_the_format_is_detected_from_the_content(store, misnamed):
     path, kind = misnamed
-    assert kind_of(path) == kind
+    assert detect_kind(path) == kind
     assert store.put(files.load(path)) == store.put(W if kind == "npy" else {"w": W})
 
 
-def test_a_cut_file_is_corrupt(misnamed):
+def test_a_truncated_file_is_corrupt(misnamed):
     path, _ = misnamed
     for length in (path.stat().st_size - 9, 40):
         os.truncate(path, length)
@@ -44,7 +44,7 @@ def test_a_cut_file_is_corrupt(misnamed):
             files.load(path)
 
 
-def test_the_metadata_of_a_cut_file_is_corrupt(tmp_path):
+def test_the_metadata_of_a_truncated_file_is_corrupt(tmp_path):
     files.save({"w": W}, path := tmp_path / "x.safetensors")
     os.truncate(path, 40)
     with pytest.raises(CorruptError, match=path.name):
@@ -52,7 +52,7 @@ def test_the_metadata_of_a_cut_file_is_corrupt(tmp_path):
 
 
 @pytest.mark.parametrize("metadata", [{"epoch": 3}, "text", {"name": "\ud800"}])
-def test_metadata_that_is_no_text_is_refused(tmp_path, metadata):
+def test_metadata_that_is_not_text_is_refused(tmp_path, metadata):
     with pytest.raises(InvalidInputError, match="from text to text"):
         files.save(W, tmp_path / "x.safetensors", metadata=metadata)
 
@@ -125,7 +125,7 @@ def test_flat_files_hold_tensors_by_name_and_pt_the_whole_tree(store, tmp_path):
         ("x.txt", W, "end its name in"),
     ],
 )
-def test_what_a_file_cannot_hold_leaves_the_old_file_alone(tmp_path, name, value, cause):
+def test_a_value_that_the_format_cannot_hold_leaves_the_old_file_unchanged(tmp_path, name, value, cause):
     (tmp_path / name).write_text("old")
     with pytest.raises(InvalidInputError, match=cause):
         files.save(value, tmp_path / name)
