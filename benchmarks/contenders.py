@@ -10,7 +10,7 @@ import zstandard
 
 import gradstore
 from benchmarks.harness import Step
-from gradstore.runtime.pool import default_threads
+from gradstore.runtime.threads import default_threads
 
 
 class Contender:

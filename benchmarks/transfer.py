@@ -15,7 +15,7 @@ import gradstore
 from benchmarks.harness import Bar, load_trace, print_table, timed, trace_names
 from gradstore import tensorlogic
 from gradstore.blocks.remote.packs import PACK_BYTES
-from gradstore.runtime.overlap import AT_ONCE
+from gradstore.runtime.threads import AT_ONCE
 from stress import servers
 
 TRACE = "gpt-f32"

@@ -24,7 +24,7 @@ from gradstore.retention.gc import GcReport, gc
 from gradstore.retention.rescue import RescueReport, rescue
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.pool import default_threads
+from gradstore.runtime.threads import default_threads
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.get import Request, get, replay
 from gradstore.tensorlogic.put import put

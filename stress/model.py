@@ -36,6 +36,7 @@ CODINGS = st.just(("lossless", None)) | st.sampled_from(
     ]
 )
 KINDS = st.sampled_from(["plain", "recorded", "snapshot"])
+NO_WEIGHT_DIGESTS = gradstore.Attachment({"weights": b"\xa0", "buffers": b"\xa0"}, chained=True)  # as `record` writes
 
 
 def small_value(number: int) -> dict[str, np.ndarray]:
@@ -160,7 +161,7 @@ class Machine(RuleBasedStateMachine):
     ) -> None:
         value, state, (codec, feedback) = small_value(number), small_value(number + 1), coding
         attachments = {"snapshot" if kind == "snapshot" else "state": gradstore.Attachment(state, against=against)}
-        attachments |= {} if kind == "plain" else {"marks": b""}
+        attachments |= {} if kind == "plain" else {"marks": NO_WEIGHT_DIGESTS}
         options = {"ref": ref, "codec": codec, "feedback": feedback, "attachments": attachments}
         cid = str(self.store.put(value, None if ref else parents, **options))
         if is_lossy(parse_codec(codec)):

@@ -145,6 +145,7 @@ def test_closing_under_readers_gives_them_an_error_and_no_crash(store):
 
 WRITER = """
 import itertools, sys, gradstore
+from tests.test_concurrency import weights
 store = gradstore.open(sys.argv[1])
 for n in itertools.count():
     print(store.put([weights(n, k) for k in range(12)], ref="run"), flush=True)
@@ -246,7 +247,8 @@ monitor, turns = Monitor(), [0]
 def take_turn(parity):
     with monitor:
         monitor.notify_all()
-        monitor.wait_for(lambda: turns[0] % 2 == parity)
+    monitor.wait_until(lambda: turns[0] % 2 == parity)
+    with monitor:
         turns[0] += 1
         monitor.notify_all()
 
@@ -271,3 +273,18 @@ def test_ctrl_c_is_never_taken_for_damage_and_leaves_no_lock_held(store):
 
 def test_ctrl_c_is_never_lost_while_waiting_for_a_thread_or_encoding_a_node():
     assert python(INTERRUPTED + INTERRUPTED_PARTS) == "0"
+
+
+INTERRUPTED_LARGE_PUT = """
+import os
+store, value = gradstore.open(sys.argv[1]), numpy.zeros(64 << 20, "u1")  # more than the workers may run ahead
+for within in (3e-4, 1e-3, 3e-3):
+    interrupt(lambda: store.put(value, codec="raw"), 100, within)
+if not (child := os.fork()):  # a fork waits for every thread of the pool
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_ctrl_c_early_in_a_large_put_leaves_no_worker_stuck(tmp_path):
+    assert python(INTERRUPTED + INTERRUPTED_LARGE_PUT, tmp_path) == "0"

@@ -23,7 +23,7 @@ from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.pool import default_threads
+from gradstore.runtime.threads import default_threads
 from gradstore.values import frameworks, words
 from gradstore.values.dtypes import Array, Spec, from_numpy
 from gradstore.values.forms import Source

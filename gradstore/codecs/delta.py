@@ -14,7 +14,7 @@ from gradstore.codecs.streams import Reader, Writer
 from gradstore.errors import InvalidInputError
 from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.pool import default_threads
+from gradstore.runtime.threads import default_threads
 from gradstore.values import frameworks, words
 from gradstore.values.dtypes import Array, Spec
 

@@ -14,7 +14,7 @@ from gradstore.recording.measures import Measure, Measured
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.memory import Allocator
-from gradstore.runtime.pool import default_threads
+from gradstore.runtime.threads import default_threads
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor

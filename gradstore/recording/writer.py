@@ -1,6 +1,5 @@
 """Write a run's steps in the background, through a queue bounded in bytes."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import Captured
 from gradstore.recording.run import SNAPSHOT
 from gradstore.runtime.mutex import Monitor
+from gradstore.runtime.threads import start_thread
 from gradstore.store import Store
 from gradstore.tensorlogic.put import Attachment
 
@@ -63,8 +63,7 @@ class Queue:
 
     def _wait_for(self, is_ready: Callable[[], bool]) -> None:
         self._wake()  # a Ctrl-C may have kept `add` from it
-        with self._monitor:
-            self._monitor.wait_for(is_ready)
+        self._monitor.wait_until(is_ready)
         self.check()
 
     def _wake(self) -> None:
@@ -72,9 +71,7 @@ class Queue:
         with self._monitor:
             if self._running or not self._tasks:
                 return
-        try:
-            threading.Thread(target=self._work, name="gradstore-recorder").start()
-        except RuntimeError:  # at exit, or at the process's limit
+        if not start_thread(self._work, "gradstore-recorder", daemon=False):
             self._work()
 
     def _work(self) -> None:

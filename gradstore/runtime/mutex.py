@@ -1,51 +1,63 @@
 """Locks that a Ctrl-C cannot leave held, whenever it comes. Use them in `with` blocks.
 
-Python looks for a signal as a function begins and as a built-in one returns. So `__exit__` must be built in, which
-that of `threading.Condition` is not, and nothing may look for one between `acquire` and the block.
+Python runs signal handlers when a Python function begins and when a built-in call returns, but never inside a built-in
+loop. So `__exit__` must be a built-in, which rules out `threading.Condition`.
 """
 
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-_BuiltIn: Any = type(threading.RLock())
+RECHECK_SECONDS = 1.0
+
+_RLock: Any = type(threading.RLock())
 
 
-class Mutex(_BuiltIn):  # type: ignore[misc]
-    """The thread that holds it may take it again."""
+class Mutex(_RLock):  # type: ignore[misc]
+    """A reentrant lock."""
 
-    if sys.version_info[:2] == (3, 14):  # the one version that looks for a signal after a built-in `__enter__`
+    if sys.version_info[:2] == (3, 14):  # only this version runs signal handlers between `__enter__` and the block
 
         def __enter__(self) -> bool:
-            depth = self._recursion_count()
+            acquired: list[bool] = []
             try:
-                return self.acquire()
+                acquired.extend(map(Mutex.acquire, [self]))  # a built-in loop, so the list is always right
+                return True
             except BaseException:
-                if self._recursion_count() > depth:
+                if acquired:
                     self.release()
                 raise
 
+    def is_held_by_this_thread(self) -> bool:
+        try:
+            threading.Condition(self).notify(0)
+        except RuntimeError:
+            return False
+        return True
+
 
 class Monitor(Mutex):
-    """A mutex whose holder can wait for another thread to change what it guards. Hold it once, not twice."""
+    """A mutex on which threads can wait until the state that it guards has changed."""
 
     def __init__(self) -> None:
-        self._waiters: list[threading.Lock] = []
+        self._waiters: list[SimpleQueue[None]] = []
 
-    def wait_for(self, is_ready: Callable[[], object]) -> None:
-        while not is_ready():
-            waiter, held = threading.Lock(), (1, threading.get_ident())
-            waiter.acquire()
-            self._waiters.append(waiter)
-            try:
-                self.release()
-                waiter.acquire()
-            finally:
-                self._acquire_restore(held)  # unlike `acquire`, it does not give up for a signal
+    def wait_until(self, is_ready: Callable[[], object]) -> None:
+        """Call this without holding the lock, which it takes for each call of `is_ready`."""
+        while True:
+            with self:
+                if is_ready():
+                    return
+                waiter: SimpleQueue[None] = SimpleQueue()
+                self._waiters.append(waiter)
+            with suppress(Empty):
+                waiter.get(timeout=RECHECK_SECONDS)  # a Ctrl-C can keep the main thread from notifying
 
     def notify_all(self) -> None:
-        while self._waiters:
-            waiter = self._waiters[-1]
-            del self._waiters[-1]  # not `pop`: a signal after that call would leave the waiter asleep for ever
-            waiter.release()
+        """Call this while holding the lock."""
+        for waiter in self._waiters:
+            waiter.put(None)
+        self._waiters.clear()

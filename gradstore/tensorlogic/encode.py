@@ -79,7 +79,7 @@ class ArrayEncoder:
             if self._unchanged:
                 return
         elif count > 1 and not ahead:
-            yield Job(spec.nbytes, partial(self._hash, matrix), aside=True)
+            yield Job(spec.nbytes, partial(self._hash, matrix), background=True)
         if before and self._codec.wants_base(self._probe, before.entry.probe, spec.dtype, matrix.size):
             self._keep = True  # the next step is likely to want this one as its base
             if before.entry.cost + FULL_COST <= MAX_CHAIN_COST:
@@ -90,7 +90,7 @@ class ArrayEncoder:
             return
         if self._codec.wants_predictor(spec):
             self._sharing = Once()
-            yield Job(spec.nbytes, partial(self._shared, matrix), aside=True, ahead=True)
+            yield Job(spec.nbytes, partial(self._shared, matrix), background=True, early=True)
         for tile in range(count):
             yield Job(spec.nbytes // count, partial(self._encode, matrix, tile, slight))
 

@@ -69,7 +69,7 @@ class LossyEncoder:
             self._probe = Lossless().probe(matrix, spec.dtype)[: None if self._predicts else SHORT_PROBE_BYTES]
         may_be_unchanged = before is not None and before.entry.probe == self._probe
         if is_large and not may_be_unchanged and not encoder.needs_digest(codec):
-            yield Job(spec.nbytes, partial(self._describe_input, matrix), aside=True)
+            yield Job(spec.nbytes, partial(self._describe_input, matrix), background=True)
             yield Job(spec.nbytes, partial(self._encode, matrix))
         else:
             yield Job(spec.nbytes, partial(self._describe_and_encode, matrix))

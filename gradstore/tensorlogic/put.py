@@ -153,8 +153,6 @@ def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content 
     sizes = schema.array_bytes
     encoders: list[ArrayEncoder | LossyEncoder | PreparedArray] = []
     slight_bytes = _slight_bytes(sizes)
-    if sum(sizes) > tiles.TILE_BYTES:
-        batch.start_writer()
 
     def jobs() -> Iterator[Job]:
         for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):

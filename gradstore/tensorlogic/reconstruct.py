@@ -87,7 +87,9 @@ class Decoder:
     def _jobs(self, tasks: Iterator[Task | WholeTask], where: str) -> Iterator[Job]:
         for task in tasks:
             if isinstance(task, Task) and not task.tile and task.operation.shared_chunks:
-                yield Job(task.operation.spec.nbytes, partial(self._prepare, task.operation), aside=True, ahead=True)
+                yield Job(
+                    task.operation.spec.nbytes, partial(self._prepare, task.operation), background=True, early=True
+                )
             size = task.place.nbytes if isinstance(task, Task) else task.operation.spec.nbytes
             yield Job(size, partial(self._fill_or_explain, task, where))
 

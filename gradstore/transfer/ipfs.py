@@ -15,7 +15,7 @@ from gradstore.blocks.remote.reflog import RefLog
 from gradstore.errors import InvalidInputError, NotFoundError, parsing, typed
 from gradstore.history.walk import Progress
 from gradstore.ipld.link import Block, Link
-from gradstore.runtime.overlap import overlapped
+from gradstore.runtime.threads import overlapped
 from gradstore.transfer.foreign import Manifested
 from gradstore.transfer.manifest import Manifest
 from gradstore.transfer.remote import Remote, RemoteRef, Shipment

@@ -6,14 +6,12 @@ from typing import Any, TypeVar
 
 from gradstore.blocks.database import BadBlockError, Database, RecordReader
 from gradstore.blocks.lmdb.batch import Batch
-from gradstore.blocks.lmdb.folder import DATA_FILE
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import CorruptError, NotFoundError
 from gradstore.history.version_records import EXPIRED
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
 from gradstore.runtime.cache import Cache
-from gradstore.runtime.disk import writing_back
 from gradstore.runtime.forks import no_fork
 from gradstore.transfer.foreign import Manifested
 from gradstore.transfer.report import Tally
@@ -143,7 +141,7 @@ class _Outlines:
 
 @contextmanager
 def arriving(store: LocalDatabase, tally: Tally) -> Iterator[Arrival]:
-    with no_fork(), writing_back(store.folder / DATA_FILE), Batch(store, True, COMMIT_BYTES) as batch:
+    with no_fork(), Batch(store, True, COMMIT_BYTES) as batch:
         try:
             yield Arrival(store, batch, tally)
         except BaseException:

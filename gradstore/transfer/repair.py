@@ -17,8 +17,8 @@ from gradstore.history.revisions import Revisions, locate
 from gradstore.history.version_records import OUTLINES
 from gradstore.history.walk import Progress, reachable
 from gradstore.ipld.link import Link
-from gradstore.runtime.overlap import overlapped
 from gradstore.runtime.text import counted
+from gradstore.runtime.threads import overlapped
 from gradstore.transfer.report import Tally
 from gradstore.transfer.selection import expanded, ref_at
 

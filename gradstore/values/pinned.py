@@ -14,7 +14,7 @@ import torch
 
 from gradstore.runtime import workers
 from gradstore.runtime.mutex import Mutex
-from gradstore.runtime.pool import default_threads
+from gradstore.runtime.threads import default_threads
 from gradstore.values.dtypes import Array
 
 BUFFER_BYTES = 8 << 20

@@ -133,6 +133,7 @@ def test_the_cid_depends_on_neither_threads_nor_cache(tmp_path):
 
 FLUSHING = """
 import sys, torch, gradstore
+from tests.tensorlogic.test_bases import assert_same, steps_of_every_kind
 steps = steps_of_every_kind()
 assert torch.set_flush_denormal(True)
 assert_same([value for _, value in gradstore.open(sys.argv[1], "r").replay("run")], steps)

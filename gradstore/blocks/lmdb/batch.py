@@ -1,17 +1,15 @@
 """Write the blocks of one put or pull in the background, so that encoding never waits for the disk."""
 
-from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from gradstore.blocks.lmdb.leases import Lease
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Block, Link
-from gradstore.runtime.forks import no_fork
 from gradstore.runtime.mutex import Monitor
+from gradstore.runtime.threads import submit
 
 MIN_COMMIT_BYTES = 1 << 19
 MAX_COMMIT_BYTES = 8 << 20  # LMDB holds a copy of a transaction until it commits
@@ -33,11 +31,11 @@ class Batch:
         self._database, self._commit_bytes = database, commit_bytes
         self._lease, self._unleased_bytes = Lease(database.folder), 0 if leased_at_once else UNLEASED_BYTES
         self._unleased: list[Link] = []
-        self._has_writer = False
-        self._monitor = Monitor()  # guards all that follows
+        self._monitor = Monitor()  # guards the fields below
         self._queue: deque[Block] = deque()
         self._queued_bytes = 0
-        self._closing = self._writer_has_ended = False
+        self._is_writing = False
+        self._is_committing = False
         self._error: BaseException | None = None
 
     def __enter__(self) -> "Batch":
@@ -48,74 +46,57 @@ class Batch:
             self._queue.clear()
             self._queued_bytes = 0
         try:
-            self._stop_writer()
+            self._monitor.wait_until(lambda: not self._is_writing)
         finally:
             self._lease.end()
 
     def add(self, link: Link, data: bytes | memoryview) -> Link:
+        self._wait_until(lambda: self._queued_bytes <= 2 * self._commit_bytes or not self._is_writing)
         with self._monitor:
-            self._monitor.wait_for(lambda: self._queued_bytes <= 2 * self._commit_bytes or self._error)
-            if self._error:
-                raise self._error
             self._queue.append((link, data))
             self._queued_bytes += len(data)
-            if worth_a_commit := self._queued_bytes >= MIN_COMMIT_BYTES:
-                self._monitor.notify_all()
-        if worth_a_commit and not self.start_writer():
-            self._write_early()
+            if self._queued_bytes >= MIN_COMMIT_BYTES and not self._is_writing:
+                self._is_writing = submit(self._write_in_background)
+                if not self._is_writing:
+                    self._write_some()
         return link
 
     def add_node(self, node: Any) -> Link:
         return self.add(*node_block(node))
 
     def commit(self, update: Callable[[View], None], *last: Block) -> None:
-        """Write the `last` blocks and run `update`, both or neither, after all others; wait for the disk."""
-        self._stop_writer()
-        if self._error:
-            raise self._error
+        """After all other blocks, write the `last` ones and run `update` in one transaction, and wait for the disk."""
+        self._is_committing = True
+        self._wait_until(lambda: not self._is_writing)
         self._database.write([*self._queue, *last], update)
 
     def flush(self) -> None:
-        """Write all that has been added, so that it can be read."""
-        self._stop_writer()
+        """Write every block that has been added, so that it can be read."""
+        self._wait_until(lambda: not self._is_writing)
+        while self._queue:
+            self._write_some()
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        self._monitor.wait_until(is_ready)
         if self._error:
             raise self._error
-        self._has_writer = self._closing = self._writer_has_ended = False
-        while self._queue:
-            self._write_early()
 
-    def start_writer(self) -> bool:
-        """Whether the writing thread runs. `add` starts it too, but it starts sooner while the cores are idle."""
-        if not self._has_writer:
-            with suppress(RuntimeError):  # at exit, or at the process's limit
-                start_new_thread(self._write_as_they_come, ())  # a Ctrl-C in `Thread.start` can leave its locks held
-                self._has_writer = True
-        return self._has_writer
+    def _write_in_background(self) -> None:
+        while self._keeps_writing():
+            try:
+                self._write_some()
+            except BaseException as error:
+                self._error = error
 
-    def _stop_writer(self) -> None:
+    def _keeps_writing(self) -> bool:
+        """The writer stops when too little is queued, or when the final transaction has room for the rest."""
         with self._monitor:
-            self._closing = True
+            least = self._commit_bytes if self._is_committing else MIN_COMMIT_BYTES
+            self._is_writing &= self._queued_bytes >= least and not self._error
             self._monitor.notify_all()
-            self._monitor.wait_for(lambda: self._writer_has_ended or not self._has_writer)
+            return self._is_writing
 
-    def _write_as_they_come(self) -> None:
-        no_fork.exempt_thread()
-        try:
-            while self._wait_for_blocks():
-                self._write_early()
-        except BaseException as error:
-            self._error = error
-        with self._monitor:
-            self._writer_has_ended = True
-            self._monitor.notify_all()
-
-    def _wait_for_blocks(self) -> bool:
-        """False once `commit` can take the rest along."""
-        with self._monitor:
-            self._monitor.wait_for(lambda: self._closing or self._queued_bytes >= MIN_COMMIT_BYTES)
-            return not self._closing or self._queued_bytes > self._commit_bytes
-
-    def _write_early(self) -> None:
+    def _write_some(self) -> None:
         blocks = self._take()
         self._unleased += [link for link, _ in blocks]
         self._unleased_bytes -= sum(len(data) for _, data in blocks)
@@ -125,6 +106,7 @@ class Batch:
         self._database.write(blocks)
 
     def _take(self) -> list[Block]:
+        """Remove one transaction's worth of blocks from the queue."""
         blocks = []
         with self._monitor:
             goal = max(self._queued_bytes - self._commit_bytes, 0)

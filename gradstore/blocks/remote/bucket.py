@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from gradstore.blocks.remote import credentials
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
 from gradstore.runtime.lazy import lazy
-from gradstore.runtime.overlap import interruptibly
+from gradstore.runtime.threads import interruptibly
 
 RETRIES = {
     "max_retries": 5,

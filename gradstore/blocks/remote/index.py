@@ -16,7 +16,7 @@ from blake3 import blake3
 from gradstore.blocks.remote.ranges import Ranges
 from gradstore.errors import CorruptError
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
-from gradstore.runtime.overlap import overlapped
+from gradstore.runtime.threads import overlapped
 
 NAME_BYTES = 16
 MAX_SEGMENT_ROWS = 1 << 20  # bounds the memory and the time of a merge

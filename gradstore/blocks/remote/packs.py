@@ -9,7 +9,7 @@ from gradstore.blocks.remote.objects import Objects
 from gradstore.blocks.remote.ranges import Ranges
 from gradstore.ipld import car
 from gradstore.ipld.link import Block, Link
-from gradstore.runtime.overlap import overlapped
+from gradstore.runtime.threads import overlapped
 
 PACK_BYTES = 16 << 20
 PROBED_BYTES = 1 << 20  # a smaller pack is sent again as fast as it is asked for
