@@ -1,8 +1,7 @@
-"""Arrays to bytes and back; knows no CID and no database."""
+"""Codecs turn arrays into bytes and back. This layer knows nothing about CIDs or the database."""
 
 from gradstore.codecs.base import Codec
 from gradstore.codecs.compressor import CompressorStats
-from gradstore.codecs.delta import compression_ratio, decode_delta, encode_delta
 from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy.adaptive import Adaptive
@@ -20,7 +19,7 @@ from gradstore.codecs.lossy.sketch import Sketch
 from gradstore.codecs.lossy.topk import Threshold, TopK
 from gradstore.codecs.raw import Raw
 from gradstore.codecs.registry import parse_codec, register
-from gradstore.codecs.standalone import CompressedTensor
+from gradstore.codecs.standalone import CompressedTensor, compression_ratio, decode_delta, encode_delta
 
 __all__ = [
     "QSGD",

@@ -1,5 +1,3 @@
-"""The codec `fingerprint`."""
-
 from dataclasses import dataclass
 
 from gradstore.codecs.base import TileCodec
@@ -7,7 +5,10 @@ from gradstore.codecs.base import TileCodec
 
 @dataclass(frozen=True)
 class Fingerprint(TileCodec):
-    """Keeps no payload: only the digest and the statistics that every tensor gets."""
+    """Stores only a tensor's digest and statistics, so `get` raises `NoPayloadError` for that tensor.
+
+    Example: `store.put(grads, codec={"embed.*": "fingerprint"})`.
+    """
 
     id = "fingerprint"
     has_payload = False

@@ -1,5 +1,3 @@
-"""The codec `raw`: a tile's little-endian bytes, as they are."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,18 +10,17 @@ from gradstore.values.dtypes import Array, DType
 
 @dataclass(frozen=True)
 class Raw(TileCodec):
-    """Exact, and uncompressed."""
+    """Stores a tensor's little-endian bytes uncompressed. Example: `store.put(grads, codec="raw")`."""
 
     id = "raw"
 
-    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], negligible: bool = False) -> Encoded:
         return Encoded(tile.tobytes())
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-        copy_raw(chunk, out)
+        if len(chunk) != out.nbytes:
+            raise CorruptError(f"a raw chunk has {len(chunk)} bytes for a tile of {out.nbytes}")
+        np.copyto(out, np.ndarray(out.shape, out.dtype, chunk))
 
 
-def copy_raw(chunk: memoryview, out: Array) -> None:
-    if len(chunk) != out.nbytes:
-        raise CorruptError(f"a raw chunk has {len(chunk)} bytes for a tile of {out.nbytes}")
-    np.copyto(out, np.ndarray(out.shape, out.dtype, chunk))
+RAW = Raw()

@@ -1,4 +1,4 @@
-"""The pieces that chunks are made of: varints, entropy-coded byte streams, byte planes and number lists."""
+"""Write and read the building blocks of chunks: varints, entropy-coded streams, byte planes and number lists."""
 
 import threading
 
@@ -9,8 +9,8 @@ from gradstore.errors import CorruptError
 from gradstore.ipld.link import MAX_BLOCK_BYTES
 from gradstore.values.dtypes import Array
 
-# Symbols have no repeats to find, so this leaves little of zstd but its Huffman coder. Plain level 1
-# is several times slower on them, and larger.
+# Symbol streams contain no repeated runs, so these parameters reduce zstd to little more than its Huffman coder.
+# On such streams, plain level 1 is several times slower and its output is larger.
 _HUFFMAN = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17, chain_log=6, search_log=1
 )
@@ -29,12 +29,11 @@ _contexts = _Contexts()
 
 
 def split_into_blocks(data: bytes) -> list[bytes]:
-    """`data` in pieces that each fit a block."""
     return [data[at : at + MAX_BLOCK_BYTES] for at in range(0, len(data), MAX_BLOCK_BYTES)]
 
 
 class Writer:
-    """Collects the pieces of a chunk; `Reader` takes them off in the same order."""
+    """Collects the pieces of a chunk; a `Reader` reads them back in the same order."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes | memoryview] = []
@@ -42,8 +41,8 @@ class Writer:
     def __len__(self) -> int:
         return sum(map(len, self._pieces))
 
-    def finish(self) -> bytes:
-        return b"".join(self._pieces)
+    def finish(self, header: bytes = b"") -> bytes:
+        return b"".join([header, *self._pieces])
 
     def extend(self, other: "Writer") -> None:
         self._pieces += other._pieces
@@ -51,7 +50,7 @@ class Writer:
     def put(self, data: bytes) -> None:
         self._pieces.append(data)
 
-    def sized(self, data: bytes) -> None:
+    def sized(self, data: bytes | memoryview) -> None:
         """A length, then the bytes."""
         self.varint(len(data))
         self._pieces.append(data)
@@ -71,31 +70,30 @@ class Writer:
         self._pieces.append(array.data.cast("B") if array.size else b"")
 
     def stream(self, symbols: Array, repeats: bool = False) -> None:
-        """A length, then a zstd frame of the bytes or, if that is no shorter, the bytes themselves."""
+        """A length, then a zstd frame or, if that is no shorter, the plain bytes. `repeats` turns on matching."""
         data: bytes | memoryview = symbols.reshape(-1).data
         if len(data) >= _MIN_CODED_BYTES:
             data = min(data, (_contexts.repeats if repeats else _contexts.huffman).compress(data), key=len)
-        self.varint(len(data))
-        self._pieces.append(data)
+        self.sized(data)
 
-    def planes(self, words: Array, repeats: bool = False) -> None:
-        """A stream of each byte of the words, the lowest first."""
+    def planes(self, words: Array) -> None:
+        """Byte planes: a stream of the lowest byte of every word, then a stream of the next byte, and so on."""
         flat = words.reshape(-1)
         for byte in range(words.itemsize if words.size else 0):
-            self.stream((flat >> 8 * byte).astype(np.uint8), repeats)
+            self.stream((flat >> 8 * byte).astype(np.uint8))
 
     def numbers(self, numbers: Array) -> None:
-        """Mostly small words: a stream of min(number, 255), then the planes of those that reached 255."""
+        """Mostly small numbers: a stream of min(number, 255), then the planes of the numbers from 255 up."""
         self.stream(np.minimum(numbers, 255).astype(np.uint8))
         self.planes(numbers[numbers >= 255])
 
-    def places(self, places: Array) -> None:
-        """Rising places in a tile, as the numbers of words that lie between them."""
-        self.numbers((np.diff(places, prepend=-1) - 1).astype(_GAP))
+    def indices(self, indices: Array) -> None:
+        """Increasing indices into a tile, written as the `numbers` of words skipped before each."""
+        self.numbers((np.diff(indices, prepend=-1) - 1).astype(_GAP))
 
 
 class Reader:
-    """Takes a chunk apart. Every result has exactly the length asked for, so kernels may trust it."""
+    """Reads what a `Writer` wrote. Every result has exactly the requested length, so kernels need no bounds checks."""
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
@@ -108,7 +106,7 @@ class Reader:
     def take(self, length: int) -> memoryview:
         self._at += length
         if self._at > len(self._data):
-            raise CorruptError("a chunk is cut short")
+            raise CorruptError("a chunk is truncated")
         return self._data[self._at - length : self._at]
 
     def sized(self, most: int) -> memoryview:
@@ -118,11 +116,11 @@ class Reader:
         data, at, number, shift, byte = self._data, self._at, 0, 0, 0x80
         while byte > 0x7F:
             if at == len(data) or shift > 56:
-                raise CorruptError("a chunk is cut short")
+                raise CorruptError("a chunk is truncated")
             byte = data[at]
             at, number, shift = at + 1, number | (byte & 0x7F) << shift, shift + 7
         if number > most:
-            raise CorruptError(f"a chunk holds the number {number} where {most} is the most")
+            raise CorruptError(f"a chunk holds the number {number} where the maximum is {most}")
         self._at = at
         return number
 
@@ -155,8 +153,8 @@ class Reader:
         numbers[large] = self.planes(np.empty(len(large), dtype))
         return numbers
 
-    def places(self, count: int, size: int) -> Array:
-        places: Array = np.cumsum(self.numbers(count, _GAP), dtype=np.int64) + np.arange(count)
-        if count and places[-1] >= size:
-            raise CorruptError("a chunk points outside its tile")
-        return places
+    def indices(self, count: int, size: int) -> Array:
+        indices: Array = np.cumsum(self.numbers(count, _GAP), dtype=np.int64) + np.arange(count)
+        if count and indices[-1] >= size:
+            raise CorruptError("a chunk holds an index outside its tile")
+        return indices

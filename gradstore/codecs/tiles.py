@@ -1,4 +1,7 @@
-"""Cut an array into tiles: the rectangles that are coded, cached and decoded on their own."""
+"""Split an array into tiles: rectangles of up to 1 MiB that are encoded, cached and decoded independently.
+
+Codecs see an array as a matrix of *words*, which are unsigned integers that hold the bits of its elements.
+"""
 
 import math
 from functools import lru_cache
@@ -7,13 +10,13 @@ from gradstore.values.dtypes import Array, Spec
 from gradstore.values.words import as_words, contiguous
 
 TILE_BYTES = 1 << 20
-TILE_COLUMNS = 4096  # a wider tile has too few rows to pay for its column scales
-MIN_COLUMNS = 16  # and a narrower matrix too few columns for its row scales
-MAX_KERNEL = 11
+TILE_COLUMNS = 4096  # a wider tile has too few rows to repay the bytes of its column scales
+MIN_COLUMNS = 16  # a narrower matrix has too few columns to repay the bytes of its row scales
+MAX_KERNEL = 11  # the largest kernel size for which an array is treated as a convolution's weight
 
 
 class Grid:
-    """An array's words as a matrix, and the tiles of that, numbered row by row."""
+    """The size of an array's matrix and the layout of its tiles, which are numbered row by row."""
 
     def __init__(self, rows: int, columns: int, tile_rows: int, tile_columns: int) -> None:
         self.rows, self.columns = self.size = rows, columns
@@ -22,7 +25,6 @@ class Grid:
         self.count = _ceil(rows, tile_rows) * self._across
 
     def view(self, matrix: Array, tile: int) -> Array:
-        """A view of one tile."""
         if self.count == 1:
             return matrix
         top, left = self.corner(tile)
@@ -38,14 +40,14 @@ class Grid:
 
 @lru_cache(4096)
 def grid(spec: Spec) -> Grid:
-    """The grid of an array. It depends on dtype and shape alone, so a tile lines up with its base's."""
+    """The grid of an array. It depends only on dtype and shape, so the tiles of an array and its base line up."""
     words = spec.nbytes // spec.dtype.word_size
     if not words:
         return Grid(0, 0, 1, 1)
-    # Of the ways to split the axes in two, the squarest finds the channels of most layers.
+    # Split the axes into rows and columns so that the matrix is closest to square. In most layers, rows are channels.
     splits = (math.prod(spec.shape[:axis]) for axis in range(max(len(spec.shape), 1)))
     rows = min(splits, key=lambda rows: max(rows, words // rows))
-    if len(spec.shape) > 2 and max(spec.shape[2:]) <= MAX_KERNEL:  # a convolution, though it may have few outputs
+    if len(spec.shape) > 2 and max(spec.shape[2:]) <= MAX_KERNEL:  # a convolution: one row per output channel
         rows = spec.shape[0]
     if words // rows < MIN_COLUMNS:
         rows = 1
@@ -57,7 +59,7 @@ def grid(spec: Spec) -> Grid:
 
 
 def as_matrix(array: Array, spec: Spec) -> Array:
-    """The matrix of an array's words: a view, unless the array's strides allow none."""
+    """The array as a matrix of words. This is a view if the array's strides allow one, and otherwise a copy."""
     return as_words(array, spec).reshape(grid(spec).size)
 
 
@@ -67,7 +69,7 @@ def cut(matrix: Array, spec: Spec, tile: int) -> Array:
 
 
 def read_only(array: Array) -> Array:
-    """A read-only view. Kernels get all their inputs so, or numba would compile each of them twice."""
+    """A read-only view. Kernels take all inputs read-only, since numba compiles again for writable ones."""
     view = array.view()
     view.setflags(write=False)
     return view
@@ -78,4 +80,5 @@ def _ceil(total: int, part: int) -> int:
 
 
 def _even_part(total: int, most: int) -> int:
+    """The part size that splits `total` evenly into the fewest parts of at most `most`."""
     return _ceil(total, _ceil(total, most))

@@ -7,8 +7,7 @@ import torch
 
 import gradstore
 from gradstore.codecs import Lossless
-from gradstore.codecs.exact import exact_chunks, exact_words
-from gradstore.codecs.lossless.factors import Factors, Side, levels_of
+from gradstore.codecs.lossless.factors import Factor, Factors, levels_of
 from gradstore.values.dtypes import Spec, from_numpy
 from tests.helpers import (
     TUNED,
@@ -29,7 +28,7 @@ MAX = "lossless:level=max"
 
 
 def sizes(store, steps):
-    """By name, the last step's bytes at level=max and at the default level. Every bit must come back."""
+    """For each tensor, the last step's size at level=max and at the default level. Also checks the round trip."""
     found = []
     for codec in (MAX, "lossless"):
         for step in steps:
@@ -67,7 +66,7 @@ def test_any_tensor_is_exact_and_no_larger_than_at_the_default_level(store, rng,
     assert store.verify(deep=True).ok
 
 
-def test_what_is_near_low_rank_shrinks_and_noise_gets_no_factors(store, rng):
+def test_nearly_low_rank_tensors_shrink_and_noise_gets_no_factors(store, rng):
     embedding = np.zeros((9000, 96), "f4")
     embedding[rng.choice(9000, 300, replace=False)] = low_rank(rng, (300, 96))
     value = {
@@ -140,18 +139,18 @@ def test_the_cid_depends_on_neither_threads_nor_cache(tmp_path, rng):
         (2**16, 2**16, 41, np.float64),
     ],
 )
-def test_the_product_is_exact_on_either_side_of_what_each_type_holds(rng, u_most, v_most, rank, kind):
+def test_the_product_is_exact_on_both_sides_of_each_types_limit(rng, u_most, v_most, rank, kind):
     u, v = (rng.integers(-most, most, (rank, 70), np.int32) for most in (u_most, v_most))
     u[:, 0], v[:, 0], v[:, 1] = u_most, v_most, -v_most
     weights, ones = np.full(rank, 4), levels_of(np.ones(70))
-    data = Factors(weights, Side(ones, u), Side(ones, v)).to_bytes()
+    data = Factors(weights, Factor(ones, u), Factor(ones, v)).to_bytes()
     term = Factors.from_bytes(memoryview(data), (70, 70)).term(np.arange(45), slice(0, 50))
     assert np.array_equal(term.sums[:, :50].astype(np.int64), (u.T[:45].astype(np.int64) << weights) @ v[:, :50])
     assert term.sums.dtype == kind
 
 
 def test_factors_whose_product_could_round_are_refused():
-    side = Side(levels_of(np.ones(8)), np.full((2, 8), 2**26, np.int32))
+    side = Factor(levels_of(np.ones(8)), np.full((2, 8), 2**26, np.int32))
     with pytest.raises(gradstore.CorruptError, match="too large to be exact"):
         Factors.from_bytes(memoryview(Factors(np.zeros(2, np.int64), side, side).to_bytes()), (8, 8))
 
@@ -159,19 +158,19 @@ def test_factors_whose_product_could_round_are_refused():
 def test_factors_and_their_tile_cut_or_flipped_at_any_byte_decode_or_are_corrupt(rng):
     x = low_rank(rng, (40, 60), ml_dtypes.bfloat16, rank=2)
     x[5], spec, refused = 0, Spec(from_numpy(x.dtype), x.shape), 0
-    chunks = exact_chunks(words(x).ravel(), spec, Lossless(level="max"))
+    chunks = Lossless(level="max").encode_array(words(x).ravel(), spec)
     assert len(chunks) == 2
     for which, data in enumerate(chunks):
         flips = (data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for at in range(len(data)) for bit in (1, 0x80))
         for damaged in (*(data[:at] for at in range(0, len(data), 1 if which else 7)), *flips):
             try:
                 pair = (chunks[0], damaged) if which else (damaged, chunks[1])
-                assert exact_words(list(map(memoryview, pair)), spec).shape == x.shape
+                assert Lossless().decode_array(list(map(memoryview, pair)), spec).shape == x.shape
             except gradstore.CorruptError:
                 refused += 1
     assert refused > len(chunks[1])
-    with pytest.raises(gradstore.CorruptError, match="factors that its tensor does not name"):
-        exact_words([memoryview(chunks[0])], spec)
+    with pytest.raises(gradstore.CorruptError, match="factors that its payload entry lacks"):
+        Lossless().decode_array([memoryview(chunks[0])], spec)
 
 
 def test_an_unknown_level_is_named(store):

@@ -1,7 +1,7 @@
-"""Encodings that were made once decode to the same bits, whatever the machine does with floats.
+"""Frozen encodings decode to the same bits, whatever the machine's floating-point settings.
 
-frozen.cbor holds for each case a dtype, a shape, a chain of entries with the deepest base first, and the SHA-256
-of what that decodes to. Nothing makes it again: a failure here means that stored data would be read wrongly.
+For each case, frozen.cbor holds a dtype, a shape, a chain of payload entries (deepest base first), and the SHA-256 of
+the decoded array. The file is never regenerated: a failure here means that stored data would be read wrongly.
 """
 
 import hashlib
@@ -12,7 +12,6 @@ import cbor2
 import pytest
 
 from gradstore.codecs.base import TileCodec
-from gradstore.codecs.exact import exact_words
 from gradstore.codecs.lossy.payload import Payload
 from gradstore.codecs.registry import stored_codec
 from gradstore.values.dtypes import DTYPES, Spec
@@ -23,7 +22,7 @@ CASES = cbor2.loads(Path(__file__).with_name("frozen.cbor").read_bytes())
 def by_the_package(entry, dtype, shape, bases):
     codec, spec = stored_codec(entry["codec"]), Spec(DTYPES[dtype], tuple(shape))
     if isinstance(codec, TileCodec):
-        return exact_words(list(map(memoryview, entry["chunks"])), spec, codec, bases)
+        return codec.decode_array(list(map(memoryview, entry["chunks"])), spec, bases)
     return Payload.from_bytes(codec, spec, b"".join(entry["chunks"])).decode(bases[0].ravel() if bases else None)
 
 
@@ -51,7 +50,7 @@ def test_frozen_encodings_decode_to_their_bits(decode):
     assert wrong_cases(decode) == []
 
 
-def test_they_do_so_with_denormals_flushed():
+def test_frozen_encodings_decode_with_denormals_flushed():
     import torch
 
     try:
@@ -61,7 +60,7 @@ def test_they_do_so_with_denormals_flushed():
         torch.set_flush_denormal(False)
 
 
-def test_they_do_so_on_a_generic_processor_with_another_blas_kernel():
+def test_frozen_encodings_decode_on_a_generic_processor_with_another_blas_kernel():
     from tests.helpers import python
 
     code = "import numba; from tests.codecs.test_frozen import *\n"

@@ -25,20 +25,20 @@ from tests.reference import chunks
 
 
 def encode(array, *bases):
-    return Lossless().encode(tiles.read_only(words(array)), from_numpy(array.dtype), frozen(bases)).data
+    return Lossless().encode(tiles.read_only(words(array)), from_numpy(array.dtype), read_only_words(bases)).data
 
 
-def frozen(arrays):
+def read_only_words(arrays):
     return [tiles.read_only(words(array)) for array in arrays]
 
 
 def decode(chunk, like, *bases):
     out = np.full_like(words(like), 0x55)
-    Lossless().decode(memoryview(chunk), from_numpy(like.dtype), frozen(bases), out)
+    Lossless().decode(memoryview(chunk), from_numpy(like.dtype), read_only_words(bases), out)
     return out.view(like.dtype)
 
 
-def bits_each(array, *bases):
+def bits_per_value(array, *bases):
     chunk = encode(array, *bases)
     assert_same(decode(chunk, array, *bases), array)
     return 8 * len(chunk) / array.size
@@ -46,7 +46,7 @@ def bits_each(array, *bases):
 
 @st.composite
 def histories(draw):
-    """A tile and two bases: at any scale, near each other or not, with zeros, dead bits and arbitrary words."""
+    """A tile and up to two bases, at any scale, similar or not, with zeros, dead bits and arbitrary words."""
     rng, dtype = np.random.default_rng(draw(st.integers(0, 2**32))), draw(st.sampled_from(TUNED))
     shape = draw(st.sampled_from([(1, 129), (1, 5000), (7, 33), (64, 65), (130, 47)]))
     scale = 2.0 ** draw(st.integers(*((-26, 15) if dtype == np.float16 else (-150, 127))))
@@ -69,7 +69,7 @@ def histories(draw):
 
 @settings(max_examples=1500)
 @given(histories())
-def test_any_tile_is_exact_here_and_in_the_reference_reader(arrays):
+def test_any_tile_is_exact_in_the_package_and_in_the_reference_reader(arrays):
     array, *bases = arrays
     chunk = encode(array, *bases)
     assert len(chunk) <= array.nbytes
@@ -81,46 +81,48 @@ def test_any_tile_is_exact_here_and_in_the_reference_reader(arrays):
 @pytest.mark.parametrize(("dtype", "mantissa"), [(np.float32, 23), (ml_dtypes.bfloat16, 7)])
 def test_row_and_column_scales_cost_next_to_nothing(rng, dtype, mantissa):
     gaussian_entropy = mantissa + 3.47
-    assert bits_each(gradient(rng, (512, 512), dtype)) < gaussian_entropy + 0.12
+    assert bits_per_value(gradient(rng, (512, 512), dtype)) < gaussian_entropy + 0.12
 
 
 def test_zeros_dead_bits_and_a_constant_sign_are_free(rng):
     dense = gradient(rng, (512, 512))
-    full = bits_each(dense)
+    full = bits_per_value(dense)
     rows, columns, scattered = rng.random((512, 1)) < 0.5, rng.random(512) < 0.5, rng.random((512, 512)) < 0.5
-    assert bits_each(np.where(rows & columns, dense, 0)) < full * (rows & columns).mean() + 0.05
-    assert bits_each(dense * scattered) < full / 2 + 1 + 0.6  # a bit for the mask, and the zeros' signs
-    assert bits_each(dense.astype(ml_dtypes.bfloat16).astype(np.float32)) < full - 15.9
-    assert bits_each(abs(dense)) < full - 0.99
+    assert bits_per_value(np.where(rows & columns, dense, 0)) < full * (rows & columns).mean() + 0.05
+    assert bits_per_value(dense * scattered) < full / 2 + 1 + 0.6  # a bit for the mask, and the zeros' signs
+    assert bits_per_value(dense.astype(ml_dtypes.bfloat16).astype(np.float32)) < full - 15.9
+    assert bits_per_value(abs(dense)) < full - 0.99
 
 
 def test_sums_of_16_bit_gradients_do_not_pay_for_their_zero_bits(rng):
     parts = rng.normal(size=(2, 256, 256)).astype(ml_dtypes.bfloat16).astype(np.float32)
-    assert bits_each(parts[0] + parts[1]) < 15
+    assert bits_per_value(parts[0] + parts[1]) < 15
 
 
 def test_copied_rows_and_few_distinct_values_are_noticed(rng):
-    assert bits_each(np.tile(rng.normal(size=64).astype(np.float32), (500, 1))) < 0.5
-    assert bits_each(rng.choice(rng.normal(size=4).astype(np.float32), (256, 256))) < 5
+    assert bits_per_value(np.tile(rng.normal(size=64).astype(np.float32), (500, 1))) < 0.5
+    assert bits_per_value(rng.choice(rng.normal(size=4).astype(np.float32), (256, 256))) < 5
 
 
 @pytest.mark.parametrize("precision", TUNED[1:], ids=str)
-def test_clipping_an_autocast_gradient_does_not_revive_its_dead_bits(rng, precision):
+def test_clipping_an_autocast_gradient_barely_changes_its_size(rng, precision):
     array = clipped(rng, (512, 512), precision) * (rng.random((512, 1)) < 0.9)
-    assert bits_each(array) < bits_each((array / np.float32(0.7312)).astype(precision).astype(np.float32)) + 0.3
+    assert (
+        bits_per_value(array) < bits_per_value((array / np.float32(0.7312)).astype(precision).astype(np.float32)) + 0.3
+    )
 
 
 @pytest.mark.parametrize("dtype", TUNED, ids=str)
 def test_wide_copied_rows_and_runs_are_noticed(rng, dtype):
     rows = rng.normal(size=(64, 768)).astype(dtype)
-    assert bits_each(rows[np.zeros(300, int)]) < 0.3
-    assert bits_each(rows[rng.integers(64, size=300)]) < bits_each(rows) / 3
-    assert bits_each(rows[:, :16].repeat(49, axis=1)) < 1.5
+    assert bits_per_value(rows[np.zeros(300, int)]) < 0.3
+    assert bits_per_value(rows[rng.integers(64, size=300)]) < bits_per_value(rows) / 3
+    assert bits_per_value(rows[:, :16].repeat(49, axis=1)) < 1.5
 
 
-def test_each_ancestor_that_predicts_makes_it_smaller(rng):
+def test_each_ancestor_that_predicts_makes_the_chunk_smaller(rng):
     second, first, weights = trajectory(rng, 3, (256, 256))
-    assert bits_each(weights, first, second) + 1 < bits_each(weights, first) < bits_each(weights) - 9
+    assert bits_per_value(weights, first, second) + 1 < bits_per_value(weights, first) < bits_per_value(weights) - 9
 
 
 def test_a_base_that_predicts_nothing_is_not_used(rng):
@@ -131,19 +133,19 @@ def test_a_base_that_predicts_nothing_is_not_used(rng):
 @pytest.mark.parametrize("dtype", [*TUNED, np.dtype("f8"), np.dtype("i1")], ids=str)
 def test_few_moved_values_cost_about_their_entropy(rng, dtype):
     base = (1000 * gradient(rng, (256, 256))).astype(dtype)
-    assert bits_each(nudged(rng, base, 0.04), base) < 0.27  # H(0.04) is 0.242
+    assert bits_per_value(nudged(rng, base, 0.04), base) < 0.27  # H(0.04) is 0.242
 
 
 def mangle_chunks():
-    """Decode every cut and many flips of every mode's chunk, each of which may only raise CorruptError."""
+    """Decode truncated and bit-flipped chunks of every mode. The only error allowed is CorruptError."""
     rng, refused = np.random.default_rng(0), 0
     for dtype in TUNED[:2]:
         second, first, tile = showcase(rng, dtype, (32, 128))
         for name, array in tile.items():
             bases = first[name], second[name]
             chunk = encode(array, *bases)
-            places = sorted({*range(min(len(chunk), 300)), *range(0, len(chunk), 23)})
-            for at in places:
+            offsets = sorted({*range(min(len(chunk), 300)), *range(0, len(chunk), 23)})
+            for at in offsets:
                 with pytest.raises(CorruptError):
                     decode(chunk[:at], array, *bases)
                 for mask in (1, 0x88):

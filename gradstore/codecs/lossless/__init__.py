@@ -1,57 +1,56 @@
-"""The codec `lossless`. `choosing` picks a mode for each tile; each mode has a file of its own."""
+"""The `lossless` codec. `tile_modes` picks a mode for each tile; the larger modes have a module each."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from gradstore.codecs import options, tiles
-from gradstore.codecs.base import Encoded, SharedPredictor, TileCodec
-from gradstore.codecs.lossless import choosing, decoding, probes, tile_modes
-from gradstore.codecs.raw import Raw
+from gradstore.codecs import tiles
+from gradstore.codecs.base import BasesOf, Choice, Encoded, SharedPredictor, TileCodec
+from gradstore.codecs.lossless import probes, tile_modes
+from gradstore.codecs.raw import RAW
 from gradstore.values.dtypes import Array, DType, Spec
 
 MIN_FACTORED_WORDS = 2048
-MIN_FACTORED_LINES = 8
+MIN_FACTORED_ROWS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lossless(TileCodec):
-    """Exact, and never larger than raw. `level="max"` is slower, and also predicts matrices from their factors."""
+    """The default codec: bit-exact, and never larger than `raw`.
 
-    level: Literal["default", "max"] = field(default="default", metadata={"silent": "default"})
+    `level="max"` is slower, and saves more by predicting each matrix from low-rank factors.
+    Example: `store.put(grads, codec="lossless:level=max")`.
+    """
+
+    level: Annotated[Literal["default", "max"], Choice(("default", "max"))] = "default"
 
     id = "lossless"
 
-    def __post_init__(self) -> None:
-        if self.level not in ("default", "max"):
-            options.refuse(self, "level", "default or max")
+    def __str__(self) -> str:
+        return super().__str__().removesuffix(":level=default")
 
-    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], slight: bool = False) -> Encoded:
-        is_raw = slight and not bases and self.level == "default"
-        return Raw().encode(tile, dtype, ()) if is_raw else choosing.encode(tile, dtype, bases)
+    def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], negligible: bool = False) -> Encoded:
+        is_raw = negligible and not bases and self.level == "default"
+        return RAW.encode(tile, dtype, ()) if is_raw else tile_modes.encode(tile, dtype, bases)
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
-        decoding.decode(chunk, dtype, bases, out)
+        tile_modes.decode(chunk, dtype, bases, out)
 
     def wants_predictor(self, spec: Spec) -> bool:
         return self.level == "max" and _can_have_factors(spec)
 
-    def fit_predictor(
-        self, matrix: Array, spec: Spec, bases_of: Callable[[int], Sequence[Array]]
-    ) -> SharedPredictor | None:
-        from gradstore.codecs.lossless.factored import Factored
+    def fit_predictor(self, matrix: Array, spec: Spec, bases_of: BasesOf) -> SharedPredictor | None:
+        from gradstore.codecs.lossless.factored import FactorPredictor
 
-        return Factored.of(matrix, spec, bases_of)
+        return FactorPredictor.fit(matrix, spec, bases_of)
 
     def read_predictor(self, data: bytes, spec: Spec) -> SharedPredictor:
-        if not _can_have_factors(spec):
-            return super().read_predictor(data, spec)
-        from gradstore.codecs.lossless.factored import Factored
+        from gradstore.codecs.lossless.factored import FactorPredictor
 
-        return Factored.from_bytes(data, spec)
+        return FactorPredictor.from_bytes(data, spec) if _can_have_factors(spec) else super().read_predictor(data, spec)
 
     def base_count(self, chunk: memoryview, tile_bytes: int) -> int:
-        return 0 if len(chunk) == tile_bytes else tile_modes.header(chunk).reach
+        return 0 if len(chunk) == tile_bytes else tile_modes.header(chunk).base_count
 
     def probe(self, matrix: Array, dtype: DType) -> bytes:
         return probes.take(matrix, dtype)
@@ -62,4 +61,4 @@ class Lossless(TileCodec):
 
 def _can_have_factors(spec: Spec) -> bool:
     rows, columns = tiles.grid(spec).size
-    return bool(spec.dtype.mantissa) and rows * columns >= MIN_FACTORED_WORDS and rows >= MIN_FACTORED_LINES
+    return bool(spec.dtype.mantissa) and rows * columns >= MIN_FACTORED_WORDS and rows >= MIN_FACTORED_ROWS

@@ -1,7 +1,7 @@
-"""Pack numbers of one width so that vector instructions can do it.
+"""Bit-pack numbers of a fixed width in an interleaved layout that compiles to vector instructions.
 
-With words of W bits, n numbers are dealt to L = ceil(n / W) lanes: number `j * L + i` is the j-th of lane i,
-and takes bits `j * width` onwards of that lane. Word k of lane i is `packed[k * L + i]`.
+With words of W bits, n numbers are split over L = ceil(n / W) lanes. Number `j * L + i` is the j-th number of lane i,
+and starts at bit `j * width` of that lane. Word k of lane i is `packed[k * L + i]`.
 """
 
 from gradstore.runtime.jit import helper, kernel, shl, shr
@@ -14,7 +14,7 @@ def packed_length(count: int, width: int, word_bits: int) -> int:
 
 @kernel
 def pack(numbers: Array, width: int, packed: Array) -> None:
-    """OR `numbers`, each below 2**width, into `packed`, which must begin as zeros."""
+    """Each number must be below 2**width, and `packed` must be zeroed beforehand."""
     word_bits = 8 * numbers.itemsize
     lanes = -(-len(numbers) // word_bits)
     for j in range(word_bits if width else 0):
@@ -30,7 +30,6 @@ def pack(numbers: Array, width: int, packed: Array) -> None:
 
 @helper
 def unpack(packed: Array, width: int, numbers: Array) -> None:
-    """Undo `pack`."""
     word, word_bits = numbers.dtype.type, 8 * numbers.itemsize
     lanes = -(-len(numbers) // word_bits)
     mask = word((1 << width) - 1)

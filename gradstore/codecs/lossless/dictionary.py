@@ -1,7 +1,7 @@
-"""The dictionary mode, for float32 with few distinct mantissas: 16-bit gradients that were then clipped or scaled.
+"""The dictionary mode, for float32 with few distinct mantissas, such as 16-bit gradients that were clipped or scaled.
 
-Each mantissa is replaced by its rank, in the mantissa's top bits. That gives floats of much the same size with
-their low bits dead again, and takes no float arithmetic to undo.
+Each mantissa is replaced by its *rank*, its index in a sorted table, placed in the top mantissa bits. The ranked floats
+have about the same magnitudes and zero low bits, so they compress well. Undoing this takes no float arithmetic.
 """
 
 from typing import NamedTuple
@@ -20,43 +20,41 @@ _U32 = np.dtype("<u4")
 
 
 class Dictionary(NamedTuple):
-    mantissas: Array
-    """A power of two of them."""
-    places: Array
-    exceptions: Array
-    """The words at `places`, which their ranks do not give back."""
+    mantissas: Array  # the table, whose length is a power of two
+    indices: Array  # of the exceptions
+    exceptions: Array  # the words whose mantissa is not in the table
 
     def write(self, body: Writer) -> None:
-        body.varint(self.bits, len(self.places))
+        body.varint(self.bits, len(self.indices))
         body.planes(self.mantissas)
-        body.places(self.places)
+        body.indices(self.indices)
         body.planes(self.exceptions)
 
     @staticmethod
     def read(reader: Reader, size: int) -> "Dictionary":
         bits, count = reader.varint(MAX_BITS), reader.varint(size)
         mantissas = reader.planes(np.empty(1 << bits, _U32))
-        places = reader.places(count, size)
-        return Dictionary(mantissas, places, reader.planes(np.empty(count, _U32)))
+        indices = reader.indices(count, size)
+        return Dictionary(mantissas, indices, reader.planes(np.empty(count, _U32)))
 
     @property
     def bits(self) -> int:
         return len(self.mantissas).bit_length() - 1
 
-    def ranked_guess(self, words: Array) -> Array:
-        """A prediction of the tile, as one of its ranked words: each mantissa gives way to the nearest one's rank."""
+    def rank_prediction(self, words: Array) -> Array:
+        """Turn a prediction of the tile into one of the ranked tile: each mantissa becomes its nearest rank."""
         mantissas = self.mantissas.astype(np.int64)
         borders = np.sort(mantissas + np.append(mantissas[1:], mantissas[0] + (1 << 23)))
         ranks = np.searchsorted(borders, (np.arange(1 << 12) << 12) + (1 << 11), "right") << 23 - self.bits
         return np.asarray((words >> 23 << 23) + ranks.astype(_U32).take(words >> 11 & 0xFFF))
 
-    def undo(self, ranked: Array) -> None:
-        _look_up(ranked.reshape(-1), self.mantissas, 23 - self.bits)
-        ranked.reshape(-1)[self.places] = self.exceptions
+    def unrank(self, ranked: Array) -> None:
+        _unrank(ranked.reshape(-1), self.mantissas, 23 - self.bits)
+        ranked.reshape(-1)[self.indices] = self.exceptions
 
 
 def rank(tile: Array) -> tuple[Dictionary, Array] | None:
-    """The tile's dictionary, and the tile with ranks for mantissas; None if too many words would be exceptions."""
+    """Return the tile's dictionary and the ranked tile, or None if too many words would be exceptions."""
     words = tile.reshape(-1)
     sample = words[:: len(words) // SAMPLE | 1]
     found, counts = np.unique(sample[sample & _EXPONENT != 0] & _MANTISSA, return_counts=True)
@@ -71,13 +69,13 @@ def rank(tile: Array) -> tuple[Dictionary, Array] | None:
     mantissas = np.pad(common := np.sort(found[by_count[: 1 << bits]]), (0, (1 << bits) - len(common)), "edge")
     ranked, is_exception = np.empty_like(tile), np.empty(len(words), bool)
     _rank(words, mantissas, 23 - bits, ranked.reshape(-1), is_exception)
-    places = np.flatnonzero(is_exception)
-    return Dictionary(mantissas, places, words[places]), read_only(ranked)
+    indices = np.flatnonzero(is_exception)
+    return Dictionary(mantissas, indices, words[indices]), read_only(ranked)
 
 
 @kernel
 def _rank(words: Array, mantissas: Array, shift: int, ranked: Array, is_exception: Array) -> None:
-    """The top 14 bits of a mantissa find its rank; of two that share them, one is an exception."""
+    """Ranks are looked up by the top 14 mantissa bits. If two mantissas share those, one becomes an exception."""
     ranks = np.zeros(1 << 14, np.uint16)
     for number in range(len(mantissas) - 1, -1, -1):
         ranks[shr(mantissas[number], 9)] = number
@@ -89,7 +87,7 @@ def _rank(words: Array, mantissas: Array, shift: int, ranked: Array, is_exceptio
 
 
 @kernel
-def _look_up(words: Array, mantissas: Array, shift: int) -> None:
+def _unrank(words: Array, mantissas: Array, shift: int) -> None:
     for i in range(len(words)):
         mantissa = np.uint32(words[i] & _MANTISSA)
         if words[i] & _EXPONENT:

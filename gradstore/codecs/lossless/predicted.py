@@ -1,51 +1,50 @@
-"""The predicted mode: code each float given a prediction and the scale of its error.
+"""The predicted mode: encode each float relative to its prediction, given the expected size of the prediction error.
 
-At each place the number line is cut into *bins* of one width, a power of two near a third of the error.
-`floor` is the exponent at which floats lie that far apart. Above it each float is a bin of its own; below
-it a bin holds 2**k floats, told apart by k raw bits. With P live mantissa bits and the exponent e >= 1:
+For each element, the number line is divided into *bins* whose width is a power of two near a third of the expected
+error. `floor` is the exponent at which adjacent floats are one bin apart. Above that exponent every float has its own
+bin. Below it a bin holds 2**k floats, and k raw bits select one. With P mantissa bits in use and an exponent e >= 1:
 
     k      = max(floor - e, 0)
     bin    = (magnitude - ((min(e, floor) - 1) << P)) >> k,  inverted (~) for a negative value
     symbol = bin(x) - bin(prediction) + 128, if that lies in 2..254; 0 for +0.0, 1 for -0.0, else 255
 
-The two bins that touch zero span many exponents. A value in them gets a *depth*, `floor - P - 1 - e`, and
-its whole mantissa as raw bits. An escape (255) has its whole word stored apart.
+The two bins next to zero span many exponents. A value in them stores its exponent as a *depth*, `floor - P - 1 - e`,
+and its whole mantissa as raw bits. The symbol 255 is an escape: the whole word is stored at the end of the chunk.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from gradstore.codecs.lossless import prediction, raw_bits
+from gradstore.codecs.lossless import predictor, raw_bits
 from gradstore.codecs.lossless.probes import MIN_GAIN_SHARE, positions
 from gradstore.codecs.lossless.raw_bits import DEEP
-from gradstore.codecs.lossless.scales import Survey, dead_bits, read_scales
+from gradstore.codecs.lossless.scaled import ESCAPE, TileStatistics, dead_bits, read_scales
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import read_only
 from gradstore.runtime.jit import helper, kernel, shl, shr
 from gradstore.values.dtypes import Array, DType
 
 CENTRE = 128
-ESCAPE = 255
 SAMPLE = 512
-_RAISE = 64
+_BIAS = 64
 
 u32, i32 = np.uint32, np.int32
 
 
-def weights_for(tile: Array, dtype: DType, bases: Sequence[Array]) -> prediction.Weights | None:
-    """How to predict the tile from its bases, if they pay."""
+def weights_for(tile: Array, dtype: DType, bases: Sequence[Array]) -> predictor.BaseWeights | None:
+    """Fit the weights that predict the tile from its bases, or return None if the bases would save too little."""
     sample = positions(tile.size, SAMPLE)
     words, first, second = (array.reshape(-1)[sample] for array in (tile, bases[0], bases[:2][-1]))
-    weights, gain = prediction.fit(words, first, second, dtype.mantissa)
-    live_share = np.count_nonzero(words) / len(words)
-    return weights if gain > MIN_GAIN_SHARE * 8 * tile.itemsize * live_share else None
+    weights, gain = predictor.fit(words, first, second, dtype.mantissa)
+    nonzero_share = np.count_nonzero(words) / len(words)
+    return weights if gain > MIN_GAIN_SHARE * 8 * tile.itemsize * nonzero_share else None
 
 
 def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
-    """Code the tile; False, with nothing written, where the prediction misses too often."""
+    """Encode the tile. Returns False, having written nothing, if more than an eighth of the values are escapes."""
     predicted = read_only(predicted)
-    errors = Survey(read_only(prediction.residuals(tile, predicted, dtype.mantissa)), dtype)
+    errors = TileStatistics(read_only(predictor.residuals(tile, predicted, dtype.mantissa)), dtype)
     dead = dead_bits(int(np.bitwise_or.reduce(tile, axis=None)), dtype.mantissa)
 
     symbols, widths, raw = np.empty(tile.shape, np.uint8), np.empty(tile.shape, np.uint8), np.empty(tile.shape, u32)
@@ -74,14 +73,14 @@ def decode(reader: Reader, dtype: DType, predicted: Array, out: Array) -> None:
 
 @helper
 def _row_level(level: int, precision: int) -> np.uint32:
-    """Raised by _RAISE, so that `_floor` needs no signed shift: numba would widen that to 64 bits."""
-    return u32(level - 256 + 4 * (precision + _RAISE))
+    """_BIAS keeps the level positive, so that `_floor` needs no signed shift, which numba would widen to 64 bits."""
+    return u32(level - 256 + 4 * (precision + _BIAS))
 
 
 @helper
 def _floor(row_level: np.uint32, column: np.uint8) -> np.int32:
-    """`(level >> 2) + precision`, within 1 to 255."""
-    return min(max(i32(shr(u32(row_level + column), 2) - u32(_RAISE)), i32(1)), i32(255))
+    """`(level >> 2) + precision`, clamped to the range 1 to 255."""
+    return min(max(i32(shr(u32(row_level + column), 2) - u32(_BIAS)), i32(1)), i32(255))
 
 
 @helper
@@ -91,7 +90,7 @@ def _magnitude(word: np.uint32, top: int, dead: int) -> np.uint32:
 
 @helper
 def _bin(magnitude: np.uint32, sign: np.uint32, floor: np.int32, precision: int) -> tuple[np.uint32, np.int32]:
-    """The signed bin of a value, and k."""
+    """Return a value's signed bin and its number of raw bits, k."""
     exponent = min(max(i32(shr(magnitude, precision)), i32(1)), floor)
     k = i32(floor - exponent)
     index = shr(u32(magnitude - shl(u32(exponent - 1), precision)), min(k, i32(31)))
@@ -103,7 +102,7 @@ def _split(
     tile: Array, predicted: Array, precision: int, dead: int, level: int, rows: Array, columns: Array,
     symbols: Array, widths: Array, raw: Array,
 ) -> None:  # fmt: skip
-    """Give each value its symbol, and its raw bits with their width. A depth goes in the top byte of `raw`."""
+    """Compute each value's symbol, raw bits and their width. `raw` has the bits in 0-22 and a depth in 24-31."""
     top, p = 8 * tile.itemsize - 1, i32(precision)
     for i in range(tile.shape[0]):
         row_level = _row_level(level + rows[i], precision)
@@ -130,7 +129,7 @@ def _join(
     symbols: Array, predicted: Array, precision: int, dead: int, level: int, rows: Array, columns: Array,
     widths: Array, out: Array,
 ) -> None:  # fmt: skip
-    """Give each value its width and all but its raw bits. One with a depth gets the exponent of depth 0."""
+    """Compute each value's width, and its word with raw bits and depth still zero. `raw_bits.add` completes it."""
     top, p = 8 * out.itemsize - 1, i32(precision)
     for i in range(out.shape[0]):
         row_level = _row_level(level + rows[i], precision)
@@ -141,7 +140,7 @@ def _join(
             own = u32(expected + symbol - u32(CENTRE))
             sign = shr(own, 31)
             index = u32(own ^ u32(-i32(sign)))
-            # Converting to a float finds the highest set bit; it is exact wherever k comes out above 0.
+            # Converting to a float finds the highest set bit. The conversion is exact whenever k is above 0.
             length = max(i32(i32(shr(np.float32(i32(index)).view(u32), 23)) - 126), i32(0))
             k = min(max(i32(p + 1 - length), i32(0)), i32(floor - 1))
             deep = k > p

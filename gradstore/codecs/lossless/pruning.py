@@ -1,4 +1,4 @@
-"""Leave out the rows and columns of a tile that are all zero or, with a base, unchanged."""
+"""Prune a tile: leave out the rows and columns that are all zero or, with a base, unchanged."""
 
 from dataclasses import dataclass
 
@@ -10,23 +10,23 @@ from gradstore.errors import CorruptError
 from gradstore.runtime.jit import kernel
 from gradstore.values.dtypes import Array
 
-MIN_DEAD_SHARE = 1 / 128
-MIN_LINE_WORDS = 8  # a shorter line costs more in the mask than it saves
+MIN_PRUNED_SHARE = 1 / 128
+MIN_LINE_WORDS = 8  # pruning a shorter row or column saves less than its mask costs
 
 
 @dataclass(frozen=True, slots=True)
 class Pruning:
-    """Masks of the live rows and columns. Where they cross is the core, which is coded as a tile."""
+    """Masks of the rows and columns that are kept. Their intersection, the *core*, is encoded as a smaller tile."""
 
     rows: Array
     columns: Array
 
     @staticmethod
     def of(live: Array) -> "Pruning | None":
-        """The pruning that keeps every non-zero element of `live`, if that leaves out enough."""
+        """The pruning that keeps every non-zero element of `live`, or None if it would remove too little."""
         rows, columns = live.max(axis=1) != 0, live.max(axis=0) != 0
         for mask, length in ((rows, len(columns)), (columns, len(rows))):
-            if length < MIN_LINE_WORDS or np.count_nonzero(mask) > len(mask) * (1 - MIN_DEAD_SHARE):
+            if length < MIN_LINE_WORDS or np.count_nonzero(mask) > len(mask) * (1 - MIN_PRUNED_SHARE):
                 mask[:] = True
         return None if rows.all() and columns.all() else Pruning(rows, columns)
 

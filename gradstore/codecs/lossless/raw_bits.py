@@ -1,6 +1,7 @@
-"""The raw bits of the predicted mode: a run of each value's own width, lowest bit first, in 32-bit words.
+"""The raw bits of the predicted mode: a variable-width field for each value, packed into 32-bit words from bit 0 up.
 
-A width is at most 23. With DEEP added, the value also has a *depth*: a byte, in a stream of their own.
+A byte of `widths` holds the field's width, at most 23, in bits 0-4. If bit 5 (DEEP) is set, the value also has a
+one-byte *depth* (see `predicted`). The depths are stored in a separate stream.
 """
 
 from typing import Any
@@ -23,7 +24,7 @@ u32, i32, u64 = np.uint32, np.int32, np.uint64
 
 
 def write(body: Writer, widths: Array, raw: Array) -> None:
-    """Both are flat. `raw` has the bits, and in its top byte the depth."""
+    """Both arrays are flat. Each word of `raw` holds a field in its low bits, and the depth in its top byte."""
     bits, depths = np.empty(len(raw) + 1, u32), np.empty(len(raw) + 1, np.uint8)
     words, deep = _write(widths, raw, bits, depths)
     body.stream(depths[:deep])
@@ -31,9 +32,9 @@ def write(body: Writer, widths: Array, raw: Array) -> None:
 
 
 def add(reader: Reader, widths: Array, precision: int, dead: int, out: Array) -> None:
-    """Add `(bits - (depth << precision)) << dead` to each word. Both arrays are flat."""
+    """Read the fields, and add `(field - (depth << precision)) << dead` to each word of `out`. Both arrays are flat."""
     deep, count = _totals(widths)
-    # The kernel loads a whole vector of each, wherever it stands.
+    # Pad both arrays, because the kernel always loads a whole vector, even at the end.
     depths = np.concatenate([reader.stream(deep), np.zeros(_LANES, np.uint8)])
     bits = np.concatenate([reader.array(-(-count // 32), _U32), np.zeros(_LANES + 1, u32)])
     _add(widths, bits, depths, precision, dead, out)
@@ -41,7 +42,7 @@ def add(reader: Reader, widths: Array, precision: int, dead: int, out: Array) ->
 
 @kernel
 def _write(widths: Array, raw: Array, bits: Array, depths: Array) -> tuple[int, int]:
-    """Returns the number of words and of depths."""
+    """Returns how many words of `bits` and bytes of `depths` were filled."""
     pending = filled = at = deep = u64(0)
     for i in range(len(widths)):
         depths[deep] = shr(raw[i], 24)
@@ -82,10 +83,10 @@ def _add(widths: Array, bits: Array, depths: Array, precision: int, dead: int, o
 def _add_eight(
     _typing: Any, widths: Any, bits: Any, depths: Any, out: Any, i: Any, at: Any, deep: Any, precision: Any, dead: Any
 ) -> Any:
-    """The second loop of `_add` for eight values at once, which no compiler finds. Returns the new `at` and `deep`.
+    """The second loop of `_add`, vectorised by hand for eight values, since LLVM cannot. Returns the new `at`, `deep`.
 
-    Eight widths are the bytes of one integer, so a multiplication by 0x01...01 gives their running sums. All their
-    bits lie within eight words, from which each lane picks its own.
+    Eight widths are loaded as the bytes of one integer, so multiplying by 0x01...01 gives their running sums, which are
+    the fields' offsets. All eight fields lie within eight words, and each lane extracts its own field from them.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -95,48 +96,48 @@ def _add_eight(
         byte, lane, long = ir.IntType(8), ir.IntType(32), ir.IntType(64)
         lanes, ones = ir.VectorType(lane, _LANES), 0x0101010101010101
 
-        def place(array: Any, index: Any, item: Any) -> Any:
+        def pointer(array: Any, index: Any, item: Any) -> Any:
             return builder.bitcast(builder.gep(array, [index]), ir.VectorType(item, _LANES).as_pointer())
 
         def load(array: Any, index: Any, item: Any) -> Any:
-            return builder.load(place(array, index, item), align=1)
+            return builder.load(pointer(array, index, item), align=1)
 
-        def spread(eight_bytes: Any) -> Any:
+        def widen_bytes(eight_bytes: Any) -> Any:
             return builder.zext(builder.bitcast(eight_bytes, ir.VectorType(byte, _LANES)), lanes)
 
-        def each(number: Any) -> Any:
+        def broadcast(number: Any) -> Any:
             first = builder.insert_element(lanes(None), builder.trunc(number, lane), lane(0))
             return builder.shuffle_vector(first, first, lanes(None))
 
-        def pick(vector: Any, places: Any) -> Any:
-            picked = lanes(None)
+        def gather(vector: Any, indices: Any) -> Any:
+            result = lanes(None)
             for k in map(lane, range(_LANES)):
-                one = builder.extract_element(vector, builder.extract_element(places, k))
-                picked = builder.insert_element(picked, one, k)
-            return picked
+                one = builder.extract_element(vector, builder.extract_element(indices, k))
+                result = builder.insert_element(result, one, k)
+            return result
 
         def starts_and_total(counts: Any) -> tuple[Any, Any]:
             ends = builder.mul(counts, long(ones))
-            return spread(builder.shl(ends, long(8))), builder.lshr(ends, long(56))
+            return widen_bytes(builder.shl(ends, long(8))), builder.lshr(ends, long(56))
 
         both = builder.bitcast(load(widths, i, byte), long)
         width, has_depth = builder.and_(both, long(31 * ones)), builder.and_(builder.lshr(both, long(5)), long(ones))
-        (starts, bit_count), (places, depth_count) = starts_and_total(width), starts_and_total(has_depth)
+        (starts, bit_count), (indices, depth_count) = starts_and_total(width), starts_and_total(has_depth)
 
-        starts, window = builder.add(starts, each(builder.and_(at, long(31)))), builder.lshr(at, long(5))
+        starts, window = builder.add(starts, broadcast(builder.and_(at, long(31)))), builder.lshr(at, long(5))
         words, offsets = builder.lshr(starts, lanes(5)), builder.and_(starts, lanes(31))
-        low, high = (pick(load(bits, builder.add(window, long(k)), lane), words) for k in range(2))
+        low, high = (gather(load(bits, builder.add(window, long(k)), lane), words) for k in range(2))
         high = builder.shl(builder.shl(high, lanes(1)), builder.xor(offsets, lanes(31)))
-        mask = builder.not_(builder.shl(lanes(-1), spread(width)))
+        mask = builder.not_(builder.shl(lanes(-1), widen_bytes(width)))
         value = builder.and_(builder.or_(builder.lshr(low, offsets), high), mask)
         depth = builder.and_(
-            pick(builder.zext(load(depths, deep, byte), lanes), places), builder.neg(spread(has_depth))
+            gather(builder.zext(load(depths, deep, byte), lanes), indices), builder.neg(widen_bytes(has_depth))
         )
-        value = builder.shl(builder.sub(value, builder.shl(depth, each(precision))), each(dead))
+        value = builder.shl(builder.sub(value, builder.shl(depth, broadcast(precision))), broadcast(dead))
 
         word = context.get_value_type(signature.args[3].dtype)
         value = builder.add(load(out, i, word), builder.trunc(value, ir.VectorType(word, _LANES)))
-        builder.store(value, place(out, i, word), align=1)
+        builder.store(value, pointer(out, i, word), align=1)
         moved = builder.add(at, bit_count), builder.add(deep, depth_count)
         return context.make_tuple(builder, signature.return_type, moved)
 

@@ -1,28 +1,42 @@
-"""The scaled mode, for floats on their own: entropy-code each level relative to the one expected there.
+"""The scaled mode, for floats without a base, and the row and column scales that the predicted mode uses too.
+
+A float's magnitude bits are nearly its logarithm. Its *level* is the top of those bits, the exponent and two mantissa
+bits, so it counts quarter octaves. A *scale* is a byte that shifts the expected level of a whole row or column.
+*Dead bits* are the low bits that are zero in every word of the tile.
 
     word    = sign | level | low bits | dead bits
-    symbol  = level - expected + 160, if that lies in 2..254; 0 for +0.0, 1 for -0.0, else 255 (an escape)
-    rest    = sign | low bits: noise, so it is only packed
+    symbol  = level - expected level + 160, if that lies in 2..254; 0 for +0.0, 1 for -0.0, else 255 (an escape)
+    rest    = sign | low bits
 
-Where zeros are common they get no rest; where no value is negative the rest has no sign.
+Symbols are entropy-coded. Rests are noise, so they are only bit-packed. If zeros are common, their rests are left out
+(the tile is *squeezed*). If no value is negative, the rests have no sign bit.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gradstore.codecs.lossless import bitpack
-from gradstore.codecs.lossless.scales import LEVEL_BITS, Survey, dead_bits, read_scales
 from gradstore.codecs.streams import Reader, Writer
+from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError
 from gradstore.runtime.jit import helper, kernel, shl, shr
 from gradstore.values.dtypes import Array, DType
 
 CENTRE = 160
 ESCAPE = 255
+LEVEL_BITS = 2
+_NEUTRAL = 128  # the scale that shifts nothing
+_NEUTRAL_SCALES = np.frombuffer(bytes([_NEUTRAL]) * (1 << 19), np.uint8)
+_MAX_LEVEL = 1023
+# The level of a Gaussian value has a variance of 41. Scales that each cover n values save more bits than they take
+# once n times the variance of the scales exceeds about four times that.
+_MIN_SCALE_SPREAD = 150.0
 
 
 def encode(body: Writer, tile: Array, dtype: DType) -> int:
-    """Code the tile, and return how many values had to be escaped."""
-    found, word_bits, shift = Survey(tile, dtype), 8 * tile.itemsize, dtype.mantissa - LEVEL_BITS
+    """Encode the tile, and return the number of escapes."""
+    found, word_bits, shift = TileStatistics(tile, dtype), 8 * tile.itemsize, dtype.mantissa - LEVEL_BITS
     dead, signed = dead_bits(found.used_bits, shift), found.used_bits >> word_bits - 1
     squeezed = (tile.size - found.nonzero) * 128 > tile.size
     symbols, rest = np.empty(tile.shape, np.uint8), np.empty(tile.size, tile.dtype)
@@ -53,15 +67,95 @@ def decode(reader: Reader, dtype: DType, out: Array) -> None:
     if escapes:
         positions = np.flatnonzero(symbols == ESCAPE)
         if len(positions) != escapes:
-            raise CorruptError("a scaled chunk miscounts its escapes")
+            raise CorruptError("a scaled chunk has the wrong number of escapes")
         out.reshape(-1)[positions] = reader.array(escapes, out.dtype)
+
+
+class Scales(NamedTuple):
+    """The expected level at (i, j) is `level + (rows[i] - 128) + (columns[j] - 128)`."""
+
+    level: int
+    rows: Array
+    columns: Array
+
+
+def _scales(level: int, stored: Array, has_rows: int, has_columns: int, shape: tuple[int, ...]) -> Scales:
+    rows = stored[: shape[0]] if has_rows else _NEUTRAL_SCALES[: shape[0]]
+    return Scales(level, rows, stored[-shape[1] :] if has_columns else _NEUTRAL_SCALES[: shape[1]])
+
+
+def read_scales(reader: Reader, shape: tuple[int, ...]) -> Scales:
+    head = reader.varint(_MAX_LEVEL << 2 | 3)
+    has_rows, has_columns = head >> 1 & 1, head & 1
+    return _scales(head >> 2, reader.stream(has_rows * shape[0] + has_columns * shape[1]), has_rows, has_columns, shape)
+
+
+class TileStatistics:
+    """A tile's scales, its count of non-zero values, and the bitwise OR of its words, all found in one pass."""
+
+    def __init__(self, tile: Array, dtype: DType) -> None:
+        height, both = len(tile), np.empty(sum(tile.shape), np.uint8)
+        found = _measure(tile, dtype.mantissa - LEVEL_BITS, both[:height], both[height:])
+        level, has_rows, has_columns, self.nonzero, self.used_bits = found
+        self._head = level << 2 | has_rows << 1 | has_columns
+        self._stored = read_only(both[0 if has_rows else height : None if has_columns else height])
+        self.scales = _scales(level, self._stored, has_rows, has_columns, tile.shape)
+
+    def write_scales(self, body: Writer) -> None:
+        body.varint(self._head)
+        body.stream(self._stored)
+
+
+def dead_bits(used_bits: int, most: int) -> int:
+    """Count the dead bits, up to `most`, given the OR of all words. Float32 gradients under autocast have many."""
+    used_bits |= 1 << most
+    return (used_bits & -used_bits).bit_length() - 1
+
+
+@kernel
+def _measure(tile: Array, shift: int, rows: Array, columns: Array) -> tuple[int, bool, bool, int, int]:
+    """A row's scale is its mean level, and a column's is its mean deviation from the rows'. Zeros are ignored."""
+    word, i32 = tile.dtype.type, np.int32
+    height, width = tile.shape
+    magnitude = word((1 << 8 * tile.itemsize - 1) - 1)
+    row_means = np.empty(height, np.int32)
+    columns_used = width if height > 1 else 0
+    column_sums, column_counts = np.zeros(columns_used, np.int32), np.zeros(columns_used, np.int32)
+    used, total, nonzero = word(0), 0, 0
+    for i in range(height):
+        row_sum, count = i32(0), i32(0)
+        for j in range(width):
+            bits = word(tile[i, j] & magnitude)
+            used = word(used | tile[i, j])
+            row_sum = i32(row_sum + i32(shr(bits, shift)))
+            count = i32(count + i32(bits != 0))
+        mean = i32((row_sum + count // 2) // max(count, i32(1)))
+        for j in range(len(column_sums)):
+            bits = word(tile[i, j] & magnitude)
+            column_sums[j] += i32(i32(shr(bits, shift)) - mean) if bits else i32(0)
+            column_counts[j] += i32(bits != 0)
+        row_means[i] = mean if count else -1
+        total, nonzero = total + int(row_sum), nonzero + int(count)
+
+    level = (total + nonzero // 2) // max(nonzero, 1)
+    row_spread = column_spread = 0.0
+    for i in range(height):
+        shift_by = row_means[i] - level if row_means[i] >= 0 else 0
+        rows[i] = min(max(shift_by + _NEUTRAL, 0), 255)
+        row_spread += shift_by * shift_by
+    for j in range(len(column_sums)):
+        excess = np.float32(column_sums[j]) / np.float32(max(column_counts[j], i32(1)))
+        columns[j] = min(max(i32(excess + np.float32(_NEUTRAL + 0.5)), i32(0)), i32(255))
+        column_spread += float(excess * np.float32(column_sums[j]))
+    has_rows = row_spread * nonzero > _MIN_SCALE_SPREAD * height * height
+    return level, has_rows, column_spread > _MIN_SCALE_SPREAD * width, nonzero, used
 
 
 @kernel
 def _split(
     tile: Array, shift: int, dead: int, level: int, rows: Array, columns: Array, symbols: Array, rest: Array
 ) -> int:
-    """Fill `symbols` and `rest`, and count the escapes."""
+    """Split each word into its symbol and its rest. Returns the number of escapes."""
     word, top = tile.dtype.type, 8 * tile.itemsize - 1
     magnitude, low = word((1 << top) - 1), word((1 << shift) - 1)
     escapes = np.int32(0)
@@ -91,11 +185,11 @@ def _join(
     columns: Array,
     out: Array,
 ) -> None:
-    """Unpack `count` rests into `out` and turn them into words there. Escapes are left for the caller."""
+    """Unpack `count` rests into `out`, and combine each with its symbol into a word. The caller fills in escapes."""
     flat, grid = out.reshape(-1), symbols.reshape(out.shape)
     bitpack.unpack(packed, width, flat[:count])
     if count < len(flat):
-        _spread(symbols, count, flat)
+        _unsqueeze(symbols, count, flat)
     word, top = out.dtype.type, 8 * out.itemsize - 1
     low = word((1 << shift) - 1)
     for i in range(out.shape[0]):
@@ -118,8 +212,8 @@ def _squeeze(symbols: Array, rest: Array) -> int:
 
 
 @helper
-def _spread(symbols: Array, count: int, rest: Array) -> None:
-    """Undo `_squeeze`, from the back. A zero is left with some other value's rest, which `_join` ignores."""
+def _unsqueeze(symbols: Array, count: int, rest: Array) -> None:
+    """Undo `_squeeze`, working backwards. A zero receives another value's rest, which `_join` ignores."""
     at = np.uint64(count)
     for back in range(1, len(rest) + 1):
         i = np.uint64(len(rest) - back)

@@ -1,4 +1,4 @@
-"""Find the strongest directions of a matrix, by subspace iteration. Only encoding does this, so it may round freely."""
+"""Randomised subspace iteration. Only encoders use it, so its rounding may differ between machines."""
 
 import numpy as np
 
@@ -8,42 +8,38 @@ from gradstore.values.dtypes import Array
 
 SORTING_ROUNDS = 2
 FLOOR = 0.1
-CLIFF_ROWS = 8
 
 
-def spread(size: int, count: int) -> Array:
-    """`count` rising places out of `size`, or all."""
-    return np.arange(min(count, size)) * size // min(count, size)
+def top_directions(matrix: Array, energies: Array, count: int) -> tuple[Array, Array, Array]:
+    """Approximate the top `count` right singular vectors, given `energies`, the sum of squares of each row.
 
-
-def strongest(matrix: Array, energies: Array, count: int) -> tuple[Array, Array, Array]:
-    """Orthonormal rows that nearly span the `count` strongest directions, roughly in order; the matrix in those; and
-    the emphasis that each of its rows was given. Bits are saved by the ratio, so rows that fit well count for more.
+    Returns an orthonormal basis (as rows, roughly strongest first), the matrix's coordinates in it, and the weight
+    given to each row. Bits saved depend on the relative error, so rows that fit well get more weight.
     """
     signs = np.random.default_rng(0).choice(np.array([-1, 1], matrix.dtype), len(matrix))
     basis = np.zeros((count, matrix.shape[1]), matrix.dtype)
-    _fold(matrix, signs, basis)
+    _sketch(matrix, signs, basis)
     orthonormalise(basis)
     scores = product(matrix, basis.T)
-    scores *= _emphasis(energies, scores)[:, None].astype(matrix.dtype)
+    scores *= _row_weights(energies, scores)[:, None].astype(matrix.dtype)
     orthonormalise(basis := np.ascontiguousarray(product(matrix.T, scores).T))
     scores = product(matrix, basis.T)
-    emphasis = _emphasis(energies, scores)
-    gram = product(scores.T, scores * emphasis[:, None].astype(matrix.dtype))
-    turn = np.eye(count, dtype=matrix.dtype)[np.argsort(-np.diag(gram))]
+    weights = _row_weights(energies, scores)
+    gram = product(scores.T, scores * weights[:, None].astype(matrix.dtype))
+    rotation = np.eye(count, dtype=matrix.dtype)[np.argsort(-np.diag(gram))]
     for _ in range(SORTING_ROUNDS):
-        orthonormalise(turn := np.ascontiguousarray(product(turn, gram)))
-    return product(turn, basis), product(scores, turn.T), emphasis
+        orthonormalise(rotation := np.ascontiguousarray(product(rotation, gram)))
+    return product(rotation, basis), product(scores, rotation.T), weights
 
 
-def left_over(energies: Array, scores: Array) -> Array:
-    """Of each row's sum of squares. It is kept from coming out far below the others', as cancellation may make it."""
-    left = np.maximum(energies - squares(scores), 0)
-    return np.asarray(left + FLOOR * np.median(left) + 1e-6 * energies + 1e-30)
+def unexplained(energies: Array, scores: Array) -> Array:
+    """Each row's sum of squares that `scores` do not explain, with a floor to guard against cancellation."""
+    remaining = np.maximum(energies - squares(scores), 0)
+    return np.asarray(remaining + FLOOR * np.median(remaining) + 1e-6 * energies + 1e-30)
 
 
-def _emphasis(energies: Array, scores: Array) -> Array:
-    logs = np.log(left_over(energies, scores))
+def _row_weights(energies: Array, scores: Array) -> Array:
+    logs = np.log(unexplained(energies, scores))
     return np.asarray(np.exp(logs.mean() - logs))
 
 
@@ -65,7 +61,7 @@ def _squares(rows: Array) -> Array:
 
 @summing_kernel
 def weighted_squares(matrix: Array, weights: Array) -> Array:
-    """Of each column."""
+    """The sum of squares of each column, with a weight for each row."""
     totals = np.zeros(matrix.shape[1])
     for i in range(len(matrix)):
         weight = weights[i]
@@ -74,16 +70,9 @@ def weighted_squares(matrix: Array, weights: Array) -> Array:
     return totals
 
 
-def exact_rank(rows: Array, rounding: float) -> int | None:
-    """After how many of these float32 rows the others add only a share `rounding` of their length, if so."""
-    left = orthonormalise(rows)
-    rank = int(np.count_nonzero(left > rounding))
-    return rank if rank + CLIFF_ROWS <= len(rows) and np.median(left[-CLIFF_ROWS:]) <= rounding else None
-
-
 @summing_kernel
-def _fold(matrix: Array, signs: Array, out: Array) -> None:
-    """Add each row, with its sign, to one of `out`: a random sketch that costs one addition a value."""
+def _sketch(matrix: Array, signs: Array, out: Array) -> None:
+    """Add each row, times its random sign, to a row of `out`. This sketch costs one addition per value."""
     for i in range(len(matrix)):
         target, sign = out[i % len(out)], signs[i]
         for j in range(len(target)):
@@ -92,11 +81,11 @@ def _fold(matrix: Array, signs: Array, out: Array) -> None:
 
 @summing_kernel
 def orthonormalise(rows: Array) -> Array:
-    """Gram-Schmidt, in place. Returns the share of each row's length that the earlier rows left."""
-    kind, left = rows.dtype.type, np.zeros(len(rows))
+    """Gram-Schmidt, in place. Returns the share of each row's norm that is orthogonal to the earlier rows."""
+    kind, remaining = rows.dtype.type, np.zeros(len(rows))
     for k in range(len(rows)):
         row, share = rows[k], 1.0
-        for attempt in range(4):  # the first only scales; one that cancels much has left errors, and is repeated
+        for attempt in range(4):  # attempt 0 only normalises; a later one is repeated after heavy cancellation
             for earlier in range(k if attempt else 0):
                 other, overlap = rows[earlier], kind(0)
                 for j in range(len(row)):
@@ -113,5 +102,5 @@ def orthonormalise(rows: Array) -> Array:
             share *= length if attempt else 1.0
             if attempt and length > 0.01:
                 break
-        left[k] = share
-    return left
+        remaining[k] = share
+    return remaining

@@ -1,4 +1,4 @@
-"""The lossy codecs, one idea a file. `base` says what one is, and `message` does all that they share."""
+"""The lossy codecs. `base` defines their interface, and `encoder` and `payload` do the work that they share."""
 
 from gradstore.codecs.base import Codec
 from gradstore.codecs.lossy.adaptive import Adaptive

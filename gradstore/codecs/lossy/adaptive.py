@@ -1,13 +1,11 @@
-"""The codec `adaptive`: a choice among the others, so nothing is stored under its id."""
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gradstore.codecs import options
-from gradstore.codecs.base import Codec
+from gradstore.codecs.base import Codec, FloatRange
 from gradstore.codecs.lossy.base import LossyCodec
 from gradstore.codecs.lossy.bounded import Bounded
 from gradstore.codecs.lossy.cast import Cast
@@ -20,22 +18,22 @@ from gradstore.codecs.lossy.topk import TopK
 from gradstore.values.dtypes import Array
 
 SAMPLE = 1 << 14
-AIMS = (0.98, 0.9)  # of the allowed error: the second makes up for a sample that misled, or for rounding
+AIMS = (0.98, 0.9)  # shares of the error budget; the second try allows for a misleading sample, or for rounding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Codec):
-    """For each tensor, the smallest candidate whose measured relative L2 error is at most `error`; else `lossless`."""
+    """Tries other codecs on each tensor, and keeps the smallest whose measured relative L2 error is at most `error`.
 
-    error: float = 0.01
+    It falls back to `lossless`. A tensor is stored under the id of the chosen codec. Example: `"adaptive:error=0.05"`.
+    """
+
+    error: Annotated[float, FloatRange(0.9, allow_zero=True)] = 0.01
 
     id = "adaptive"
 
-    def __post_init__(self) -> None:
-        options.positive(self, "error", most=0.9, zero=True)
-
     def _candidates(self, values: Array, allowed: float) -> Iterator[list[LossyCodec]]:
-        """Ladders of codecs, each from small to exact. `allowed` is the error relative to the norm of `values`."""
+        """Yield lists of codecs, each from smallest to most accurate. `allowed` is relative to the norm of `values`."""
         unit = unit_of(largest(values))
         flat = values.reshape(-1) / np.float64(unit)
         dropped = np.cumsum(np.sort(flat * flat))
@@ -49,7 +47,7 @@ class Adaptive(Codec):
 
 
 def _bound(sample: Array, mean_square: float) -> float:
-    """Half the widest step at which rounding the sample leaves that error. Values near zero lose less than the rest."""
+    """Bisect for the largest `abs` bound with this mean squared error. Values near zero lose less than average."""
     low = high = math.sqrt(3 * mean_square)
     low, high = low / 2, max(2 * high, largest(sample))
     for _ in range(16 if low else 0):

@@ -1,11 +1,9 @@
-"""The codec `bounded`."""
-
-import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gradstore.codecs import options
+from gradstore.codecs.base import FloatRange
 from gradstore.codecs.lossless.probes import positions
 from gradstore.codecs.lossy.base import BASE, Hints, LossyCodec, Parts, Shape, part
 from gradstore.errors import CorruptError
@@ -13,27 +11,27 @@ from gradstore.values.dtypes import Array
 
 MAX_POINT = 2.0**52
 SAMPLE = 1024
-MIN_GAIN_BITS = 0.25  # a value; a chain of bases makes a cold get slower
+MIN_GAIN_BITS = 0.25  # the bits per value that a base must save, because a chain of bases slows a cold get
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bounded(LossyCodec):
-    """Every value comes back within `abs` of itself, or within `rel` times its own magnitude.
+    """Bounds the error of every value: by `abs`, or by `rel` times its magnitude. Example: `"bounded:abs=1e-4"`.
 
-    Values move to the nearest point of a grid, so errors never add up along a chain. Parts: the `codes`, which
-    number those points, less the base's where that pays; and the grid's `step`, or for `rel` its `stride`
-    through the bits of a float, with `width`, `centre` and `negative`.
+    Values are rounded to a grid, so errors never accumulate along a chain of bases. Parts: `codes`, the grid points'
+    numbers, minus the base's if that saves space. With `abs`, also the grid's `step`. With `rel` the grid is uniform in
+    a float's bits: its spacing is `stride`, and `width`, `centre` and `negative` give the float size, offset and signs.
     """
 
-    abs: float | None = None
-    rel: float | None = None
+    abs: Annotated[float | None, FloatRange()] = None
+    rel: Annotated[float | None, FloatRange(1)] = None
 
     id = "bounded"
-    contractive = predicts = _promises_error = True
+    contractive = predicts = _bounds_error = True
 
     def __post_init__(self) -> None:
-        name = options.one_of(self, "abs", "rel")
-        options.positive(self, name, most=1 if name == "rel" else math.inf)
+        self._require_either("abs", "rel")
+        super().__post_init__()
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         if self.rel:
@@ -44,9 +42,9 @@ class Bounded(LossyCodec):
         points, negative = _points(values, grid), np.signbit(values)
         extra = {}
         if hints.base is not None:
-            moves, sample = points - _points(hints.base, grid), positions(values.size, SAMPLE)
-            if _bits(moves.flat[sample]) + MIN_GAIN_BITS < _bits(points.flat[sample]):
-                points, negative, extra = moves, negative ^ np.signbit(hints.base), {BASE: hints.base}
+            differences, sample = points - _points(hints.base, grid), positions(values.size, SAMPLE)
+            if _bits(differences.flat[sample]) + MIN_GAIN_BITS < _bits(points.flat[sample]):
+                points, negative, extra = differences, negative ^ np.signbit(hints.base), {BASE: hints.base}
         if self.rel:
             centre = np.array(np.median(points.flat[positions(values.size, SAMPLE)])).astype(np.int64)
             points, extra = points - centre, extra | {"centre": centre, "negative": negative}
@@ -61,12 +59,12 @@ class Bounded(LossyCodec):
             return np.asarray(points * part(parts, "step", "f", ()).astype(np.float64))
         negative, width = part(parts, "negative", "b", shape), int(part(parts, "width", "i", ()))
         if width not in (4, 8):
-            raise CorruptError(f"its floats have {width} bytes")
+            raise CorruptError(f"a bounded payload has floats of {width} bytes")
         bits = (points + part(parts, "centre", "i", ())) * int(part(parts, "stride", "i", ()))
         magnitudes = np.asarray(bits).astype(f"i{width}").view(f"f{width}")
         return np.where(negative ^ (BASE in parts and np.signbit(parts[BASE])), -magnitudes, magnitudes)
 
-    def _misses(self, values: Array, decoded: Array) -> Array:
+    def _violations(self, values: Array, decoded: Array) -> Array:
         wide = values.astype(np.float64)
         return np.asarray(~(np.abs(decoded - wide) <= (self.abs or (self.rel or 0) * np.abs(wide))))
 
@@ -81,5 +79,5 @@ def _points(values: Array, grid: Parts) -> Array:
 
 
 def _bits(codes: Array) -> float:
-    """Roughly the entropy of each."""
+    """A rough estimate of the entropy per code."""
     return float(np.log2(1 + 2 * np.abs(codes - np.median(codes))).mean())

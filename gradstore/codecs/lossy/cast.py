@@ -1,10 +1,8 @@
-"""The codec `cast`."""
-
 from dataclasses import dataclass
 
 import numpy as np
 
-from gradstore.codecs import options
+from gradstore.codecs.base import refuse
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
 from gradstore.codecs.lossy.floats import LARGEST, largest
 from gradstore.values.dtypes import DTYPES, Array
@@ -15,9 +13,9 @@ _ALIASES = {"float8": "float8_e4m3fn", "float8_e4m3": "float8_e4m3fn"}
 
 @dataclass(frozen=True, kw_only=True)
 class Cast(LossyCodec):
-    """Rounds to a narrower float, ties to even. For float8, the largest magnitude is first scaled to the type's.
+    """Rounds to the narrower float type `dtype`, ties to even. Example: `"cast:dtype=float16"`.
 
-    Parts: `values`, and for float8 `scale`.
+    For float8, the tensor is first scaled to the type's range. Parts: `values`, and for float8 `scale`.
     """
 
     dtype: str = "bfloat16"
@@ -28,7 +26,7 @@ class Cast(LossyCodec):
     def __post_init__(self) -> None:
         name = str(getattr(self.dtype, "__name__", self.dtype)).removeprefix("torch.")
         if _ALIASES.get(name, name) not in ("float16", "bfloat16", *_FLOAT8):
-            options.refuse(self, "dtype", "float16, bfloat16, float8_e4m3fn (or just float8) or float8_e5m2")
+            refuse("cast: dtype", "float16, bfloat16, float8_e4m3fn (or just float8) or float8_e5m2", self.dtype)
         object.__setattr__(self, "dtype", _ALIASES.get(name, name))
 
     def compress(self, values: Array, hints: Hints) -> Parts:
@@ -44,8 +42,8 @@ class Cast(LossyCodec):
         values = part(parts, "values", "fV", shape).astype(np.float32)
         return values * part(parts, "scale", "f", ()) if "scale" in parts else values
 
-    def _misses(self, values: Array, decoded: Array) -> Array | None:
-        """What would round to infinity: that would be false evidence of an overflow in training."""
+    def _violations(self, values: Array, decoded: Array) -> Array | None:
+        """Values that would round to infinity stay exact, or they would look like an overflow in training."""
         if self.dtype in _FLOAT8 or largest(values) <= LARGEST[self.dtype]:
             return None
         return np.asarray(np.isinf(values.astype(DTYPES[self.dtype].numpy)))

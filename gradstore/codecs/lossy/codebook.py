@@ -1,33 +1,29 @@
-"""The codec `codebook`."""
-
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gradstore.codecs import options
+from gradstore.codecs.base import IntRange
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
 from gradstore.codecs.lossy.floats import largest, unit_of
 from gradstore.runtime.deferred import deferred_kernel
 from gradstore.values.dtypes import Array
 
 MAX_ROUNDS = 200
-KNOTS_A_BIN = 16
+KNOTS_PER_BIN = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Codebook(LossyCodec):
-    """Replaces each value by the nearest of at most `bins` centres, fitted by Lloyd's algorithm.
+    """Replaces each value by the nearest of at most `bins` centres, fitted by k-means (Lloyd's algorithm).
 
-    Parts: the rising `centres`, and `codes` into them.
+    Example: `"codebook:bins=16"`. Parts: the sorted `centres`, and `codes`, which index them.
     """
 
-    bins: int = 16
+    bins: Annotated[int, IntRange(2, 1 << 16)] = 16
 
     id = "codebook"
-    contractive = _ignores_places = True
-
-    def __post_init__(self) -> None:
-        options.integer(self, "bins", 2, 1 << 16)
+    contractive = _ignores_positions = True
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         ordered = np.sort(values, axis=None)
@@ -47,13 +43,13 @@ class Codebook(LossyCodec):
 
 
 def _fit(ordered: Array, bins: int) -> Array:
-    """The better of two starts. A round never adds error, so the first ends no worse than equal-width bins."""
+    """Run k-means from two starts. One is equal-width bins, so the result is never worse than those."""
     middle = ordered[len(ordered) // 2]
     ordered = ordered - middle
     totals, shares = np.append(0, np.cumsum(ordered)), (np.arange(bins) + 0.5) / bins
     equal_width = ordered[0] + shares * (ordered[-1] - ordered[0])
-    # With many bins, the best centres are as dense as the cube root of the values' density.
-    knots = ordered[np.linspace(0, len(ordered) - 1, min(KNOTS_A_BIN * bins, len(ordered))).astype(np.intp)]
+    # The other start: with many bins, the optimal density of centres is the cube root of the values' density.
+    knots = ordered[np.linspace(0, len(ordered) - 1, min(KNOTS_PER_BIN * bins, len(ordered))).astype(np.intp)]
     mass = np.append(0, np.cumsum(np.diff(knots) ** (2 / 3)))
     fits = [_lloyd(ordered, totals, start) for start in (equal_width, np.interp(shares * mass[-1], mass, knots))]
     return np.asarray(max(fits, key=lambda fit: fit[0])[1] + middle)
@@ -61,7 +57,7 @@ def _fit(ordered: Array, bins: int) -> Array:
 
 @deferred_kernel
 def _lloyd(ordered: Array, totals: Array, centres: Array) -> tuple[float, Array]:
-    """The sum of squares that the centres explain, and those that have a value."""
+    """Return the sum of squares that the fitted centres explain, and the centres whose bins are not empty."""
     counts, explained = np.zeros(len(centres), np.int64), 0.0
     for _ in range(MAX_ROUNDS):
         borders, start, explained, before = (centres[:-1] + centres[1:]) / 2, 0, 0.0, explained

@@ -1,4 +1,4 @@
-"""Put one tensor through a lossy codec: set aside what is not finite, apply feedback, and measure the result."""
+"""Encode one tensor with a lossy codec: set non-finite values aside, apply error feedback, and measure the error."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -8,12 +8,11 @@ import numpy as np
 from blake3 import blake3
 
 from gradstore.codecs.base import FULL_COST, Codec, sparse_cost
-from gradstore.codecs.exact import exact_chunks
 from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy import floats
 from gradstore.codecs.lossy.adaptive import Adaptive
 from gradstore.codecs.lossy.base import BASE, Hints, LossyCodec, Parts, Sparse
-from gradstore.codecs.lossy.payload import ADDED, ALONE, GIVEN, NO_PLACES, Payload, dense
+from gradstore.codecs.lossy.payload import ADDED, ALONE, GIVEN, NO_INDICES, Payload, dense
 from gradstore.codecs.streams import split_into_blocks
 from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError, InvalidInputError
@@ -22,35 +21,28 @@ from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Form
 
 Feedback = Literal["ef21", "residual"] | None
-EXACT_SHARE = 0.125  # of the raw size; a payload below this is taken without trying an exact one
+EXACT_SHARE = 0.125  # a payload below this share of the raw size is accepted without trying `lossless`
 
 
 @dataclass(frozen=True, slots=True)
 class TensorContext:
-    """What a tensor's coding depends on, besides its values and its codec."""
+    """Everything besides the values and the codec that a tensor's encoding depends on."""
 
     name: str
     step: int
-    digest: bytes
-    """Of the input; it may be empty unless the codec `needs_digest`."""
+    digest: bytes  # of the input; may be empty unless the codec `needs_digest`
     feedback: Feedback = None
-    base: Array | None = None
-    """The flat words that the step before decoded to."""
+    base: Array | None = None  # the previous step's decoded flat words
     residual: Array | None = None
-    earlier: Parts = field(default_factory=dict)
+    warm_parts: Parts = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedTensor:
-    """A coded tensor."""
-
-    codec: str
-    """The id that decodes `chunks`."""
+    codec: str  # the id of the codec that decodes `chunks`
     chunks: list[bytes]
-    words: Array
-    """What they decode to, flat."""
-    sums: floats.Sums
-    """Of the finite input and of what that became."""
+    words: Array  # the flat words that `chunks` decode to
+    sums: floats.Sums  # x is the finite input, and y its decoded value
     uses_base: bool = False
     cost: int = FULL_COST
     parts: Parts = field(default_factory=dict)
@@ -61,8 +53,8 @@ class EncodedTensor:
         return sum(map(len, self.chunks))
 
     def as_keyframe(self, spec: Spec) -> "EncodedTensor":
-        """The same decoded words, stored exactly, so that they need no base."""
-        chunks = exact_chunks(self.words, spec)
+        """Store the same decoded words losslessly, so that decoding needs no base."""
+        chunks = Lossless().encode_array(self.words, spec)
         return replace(self, codec=Lossless.id, chunks=chunks, uses_base=False, cost=FULL_COST)
 
 
@@ -71,154 +63,156 @@ def is_lossy(codec: Codec) -> bool:
 
 
 def supports_lossy(form: Form) -> bool:
-    """Whether lossy codecs apply to such a tensor. All others stay exact."""
+    """Whether lossy codecs apply to a tensor of this form. Other tensors are stored exactly."""
     return form.layout == "dense" and form.dtype.name in floats.LARGEST and 0 not in form.shape
 
 
 def needs_digest(codec: Codec) -> bool:
-    """Whether it is random, and has no seed but the one that follows from the input."""
+    """Whether the codec is random and has no fixed seed, so that its seed is derived from the input's digest."""
     return getattr(codec, "seed", 0) is None
 
 
-def encode(codec: Codec, words: Array, spec: Spec, situation: TensorContext) -> EncodedTensor:
-    """`words` are flat and contiguous, and are left as they are."""
+def encode(codec: Codec, words: Array, spec: Spec, context: TensorContext) -> EncodedTensor:
+    """`words` must be flat and contiguous. They are not modified."""
     with ieee_floats(), np.errstate(all="ignore"):
-        tensor = _Tensor(words, spec, situation)
-        message: EncodedTensor | None
-        if situation.feedback and tensor.is_zero():  # no earlier step may show through; a residual waits
-            message, may_be_exact = tensor.exactly(words.copy()), False
+        tensor = _TensorEncoder(words, spec, context)
+        encoded: EncodedTensor | None
+        if context.feedback and tensor.is_zero():  # zeros decode to zeros; a residual waits for a later step
+            encoded, may_be_exact = tensor.losslessly(words.copy()), False
         elif isinstance(codec, LossyCodec):
-            message = tensor.through(codec)
-            may_be_exact = codec._promises_error
+            encoded = tensor.with_codec(codec)
+            may_be_exact = codec._bounds_error
         else:
             assert isinstance(codec, Adaptive)
-            message, may_be_exact = tensor.smallest_within(codec), True
-        if message is None or (may_be_exact and message.nbytes > spec.nbytes * EXACT_SHARE):
-            message = min(filter(None, (tensor.exactly(), message)), key=lambda each: each.nbytes)
-        return replace(message, residual=tensor.left_over(message)) if situation.feedback == "residual" else message
+            encoded, may_be_exact = tensor.smallest_within(codec), True
+        if encoded is None or (may_be_exact and encoded.nbytes > spec.nbytes * EXACT_SHARE):
+            encoded = min(filter(None, (tensor.losslessly(), encoded)), key=lambda each: each.nbytes)
+        return replace(encoded, residual=tensor.residual_after(encoded)) if context.feedback == "residual" else encoded
 
 
-class _Tensor:
-    """`input` is what was given, `target` what should come out, and both have zeros where it was not finite."""
+class _TensorEncoder:
+    """Encodes one tensor. `_input` is the tensor with zeros for non-finite values, and `_target` adds the residual."""
 
-    def __init__(self, words: Array, spec: Spec, situation: TensorContext) -> None:
-        self._words, self._spec, self._situation = words, spec, situation
-        self._input, self._holes = _finite(floats.widen(words, spec.dtype))
-        self._target, residual = self._input, situation.residual
+    def __init__(self, words: Array, spec: Spec, context: TensorContext) -> None:
+        self._words, self._spec, self._context = words, spec, context
+        self._input, self._nonfinite = _zero_nonfinite(floats.widen(words, spec.dtype))
+        self._target, residual = self._input, context.residual
         if residual is not None:
             self._target = floats.saturated(self._input + residual)
-        self._base, self._base_holes = None, NO_PLACES
-        if situation.base is not None:
-            self._base, self._base_holes = _finite(floats.widen(situation.base, spec.dtype))
+        self._base, self._base_nonfinite = None, NO_INDICES
+        if context.base is not None:
+            self._base, self._base_nonfinite = _zero_nonfinite(floats.widen(context.base, spec.dtype))
 
     def is_zero(self) -> bool:
         return not self._input[:64].any() and not self._input.any()
 
-    def exactly(self, words: Array | None = None) -> EncodedTensor:
+    def losslessly(self, words: Array | None = None) -> EncodedTensor:
         words = self._exact_words(slice(None)) if words is None else words
         return EncodedTensor("", [], words, floats.sums(self._input, self._values(words))).as_keyframe(self._spec)
 
-    def left_over(self, message: EncodedTensor) -> Array:
-        return floats.saturated(self._target - self._values(message.words))
+    def residual_after(self, encoded: EncodedTensor) -> Array:
+        return floats.saturated(self._target - self._values(encoded.words))
 
     def smallest_within(self, codec: Adaptive) -> EncodedTensor | None:
-        wanted = self._wanted(adds=self._situation.feedback == "ef21")
+        wanted = self._codec_input(adds=self._context.feedback == "ef21")
         best: EncodedTensor | None = None
         norms = floats.sums(self._target, wanted)
         allowed = codec.error * floats.relative(math.sqrt(norms.xx), math.sqrt(norms.yy))
-        for ladder in codec._candidates(wanted, min(allowed, 1.0)):
-            for candidate in ladder:
-                message = self.through(candidate)
-                if not message or (best and message.nbytes >= best.nbytes):
+        for candidates in codec._candidates(wanted, min(allowed, 1.0)):
+            for candidate in candidates:
+                encoded = self.with_codec(candidate)
+                if not encoded or (best and encoded.nbytes >= best.nbytes):
                     break
-                if floats.sums(self._target, self._values(message.words)).relative_error <= codec.error:
-                    best = message
+                if floats.sums(self._target, self._values(encoded.words)).relative_error <= codec.error:
+                    best = encoded
                     break
         return best
 
-    def through(self, codec: LossyCodec) -> EncodedTensor | None:
-        adds = self._situation.feedback == "ef21" and self._base is not None and not codec.predicts
-        wanted = self._wanted(adds)
-        # Nothing can be added to a base that is not finite, so the tensor starts afresh at those places.
-        places = np.union1d(self._holes, self._base_holes) if adds else self._holes
-        is_cut = codec._ignores_places and len(places) > 0
-        values = read_only(np.delete(wanted, places) if is_cut else wanted.reshape(self._spec.shape))
+    def with_codec(self, codec: LossyCodec) -> EncodedTensor | None:
+        adds = self._context.feedback == "ef21" and self._base is not None and not codec.predicts
+        wanted = self._codec_input(adds)
+        # Nothing can be added to a non-finite base value, so those elements are stored exactly too.
+        indices = np.union1d(self._nonfinite, self._base_nonfinite) if adds else self._nonfinite
+        is_cut = codec._ignores_positions and len(indices) > 0
+        values = read_only(np.delete(wanted, indices) if is_cut else wanted.reshape(self._spec.shape))
         if not values.size or (parts := codec.compress(values, self._hints(codec))) is None:
             return None
         try:
             parts = {name: np.asarray(array) for name, array in parts.items()}
             base_use = GIVEN if parts.pop(BASE, None) is not None else ADDED if adds else ALONE
-            payload = Payload(type(codec), self._spec, parts, base_use, 1.0, places, self._exact_words(places), is_cut)
+            payload = Payload(
+                type(codec), self._spec, parts, base_use, 1.0, indices, self._exact_words(indices), is_cut
+            )
             return self._finish(codec, payload, wanted)
         except (ValueError, TypeError, LookupError, AttributeError, CorruptError) as error:
-            raise InvalidInputError(f"the codec {codec.id} failed on {self._situation.name!r}: {error}") from error
+            raise InvalidInputError(f"the codec {codec.id} failed on {self._context.name!r}: {error}") from error
 
     def _finish(self, codec: LossyCodec, payload: Payload, wanted: Array) -> EncodedTensor:
-        """Decode as a reader will, and mend what came out wrong."""
-        output = payload.output(self._situation.base)
-        if self._situation.feedback and not codec.contractive:
+        """Decode the payload as a reader will, and store exactly any value that is NaN or breaks the guarantee."""
+        output = payload.output(self._context.base)
+        if self._context.feedback and not codec.contractive:
             payload = replace(payload, gain=_damping(wanted, dense(output, len(wanted))))
-        words = payload.apply(output, self._situation.base)
+        words = payload.apply(output, self._context.base)
         decoded = self._values(words)
-        sums, misses = floats.sums(self._input, decoded), codec._misses(self._target, decoded)
+        sums, violations = floats.sums(self._input, decoded), codec._violations(self._target, decoded)
         if math.isnan(sums.squared_error):
-            misses = np.isnan(decoded) | (misses is not None and misses)
-        if misses is not None and misses.any():
+            violations = np.isnan(decoded) | (violations is not None and violations)
+        if violations is not None and violations.any():
             if payload.is_cut:
-                raise ValueError("it gave NaN for finite values")
-            places = np.union1d(payload.places, np.flatnonzero(misses))
-            payload = replace(payload, places=places, kept=self._exact_words(places))
-            words[places] = payload.kept
+                raise ValueError("decompress returned NaN for finite values")
+            indices = np.union1d(payload.kept_indices, np.flatnonzero(violations))
+            payload = replace(payload, kept_indices=indices, kept=self._exact_words(indices))
+            words[indices] = payload.kept
             sums = floats.sums(self._input, self._values(words))
         chunks = split_into_blocks(payload.to_bytes())
         is_sparse = isinstance(output, Sparse) and payload.base_use == ADDED
-        cost = sparse_cost(words, len(output[0]) + len(payload.places)) if is_sparse else FULL_COST
+        cost = sparse_cost(words, len(output[0]) + len(payload.kept_indices)) if is_sparse else FULL_COST
         return EncodedTensor(codec.id, chunks, words, sums, payload.needs_base, cost, payload.parts)
 
-    def _wanted(self, adds: bool) -> Array:
-        """What the codec is to approximate."""
+    def _codec_input(self, adds: bool) -> Array:
+        """The values that the codec must approximate: the target or, with `adds`, its difference from the base."""
         if not adds or self._base is None:
             wanted = self._target
         else:
             wanted = floats.saturated(self._target - self._base)
-            wanted[self._base_holes] = 0
-        if len(self._holes):
+            wanted[self._base_nonfinite] = 0
+        if len(self._nonfinite):
             wanted = wanted.copy()
-            wanted[self._holes] = 0
+            wanted[self._nonfinite] = 0
         return wanted
 
     def _hints(self, codec: LossyCodec) -> Hints:
-        situation, seed = self._situation, getattr(codec, "seed", 0)
-        # Under feedback even a given seed moves on with the step, or some values would never be sent.
-        if seed is None or situation.feedback:
-            source = (situation.step, situation.name, situation.digest if seed is None else seed)
+        context, seed = self._context, getattr(codec, "seed", 0)
+        # Under feedback, even a fixed seed must change with the step, or some values would never be sent.
+        if seed is None or context.feedback:
+            source = (context.step, context.name, context.digest if seed is None else seed)
             seed = int.from_bytes(blake3(ascii(source).encode()).digest(8), "little")
         base = read_only(self._base.reshape(self._spec.shape)) if codec.predicts and self._base is not None else None
-        return Hints(seed=seed, earlier=situation.earlier, base=base, feedback=bool(situation.feedback))
+        return Hints(seed=seed, earlier=context.warm_parts, base=base, feedback=bool(context.feedback))
 
-    def _exact_words(self, places: Array | slice) -> Array:
+    def _exact_words(self, indices: Array | slice) -> Array:
         if self._target is self._input:
-            return self._words[places].copy()
+            return self._words[indices].copy()
         words = floats.narrow(self._target.copy(), self._spec.dtype)
-        words[self._holes] = self._words[self._holes]
-        return words[places]
+        words[self._nonfinite] = self._words[self._nonfinite]
+        return words[indices]
 
     def _values(self, words: Array) -> Array:
         values = floats.widen(words, self._spec.dtype)
-        if len(self._holes):
+        if len(self._nonfinite):
             values = values.copy()
-            values[self._holes] = 0
+            values[self._nonfinite] = 0
         return values
 
 
-def _finite(values: Array) -> tuple[Array, Array]:
-    """The values with zeros for those that are not finite, and the places of those."""
+def _zero_nonfinite(values: Array) -> tuple[Array, Array]:
+    """Return the values with zeros for NaNs and infinities, and the indices of those."""
     if (is_finite := np.isfinite(values)).all():
-        return values, NO_PLACES
+        return values, NO_INDICES
     return np.where(is_finite, values, 0), np.flatnonzero(~is_finite)
 
 
 def _damping(wanted: Array, output: Array) -> float:
-    """The factor that leaves the least error. That is below the input's norm, whatever the codec did."""
+    """The gain from 0 to 1 that minimises the error. Whatever the codec did, that error is at most the input's norm."""
     found = floats.sums(wanted, floats.saturated(output.astype(wanted.dtype)))
     return min(max(found.xy / found.yy, 0.0), 1.0) if 0 < found.yy < math.inf else 1.0

@@ -1,4 +1,4 @@
-"""Between a tensor's words and the floats that lossy codecs work on, and sums that hold at any scale."""
+"""Convert between a tensor's words and the floats that lossy codecs work on, and measure errors without overflow."""
 
 import math
 from typing import NamedTuple
@@ -23,40 +23,40 @@ def working_type(dtype: DType) -> type[np.floating]:
 
 
 def widen(words: Array, dtype: DType) -> Array:
-    """The values of flat words, exactly, as float32 or float64. It may be a view."""
+    """Convert flat words exactly to float32 or float64. The result may be a view of `words`."""
     if dtype.name == "bfloat16":
-        _to_high_halves(read_only(words), bits := np.empty(len(words), np.uint32))
+        _from_bfloat16(read_only(words), bits := np.empty(len(words), np.uint32))
         return bits.view(np.float32)
     return words.view(dtype.numpy).astype(working_type(dtype), copy=False)
 
 
 def narrow(values: Array, dtype: DType) -> Array:
-    """The words of the nearest finite values, ties to even. It may change `values`, and be a view of them."""
+    """Round to the words of the nearest finite values, ties to even. This may overwrite `values` and return a view."""
     most = values.dtype.type(LARGEST[dtype.name])
     if dtype.name == "bfloat16":
-        _round_to_high_halves(values, most, words := np.empty(len(values), np.uint16))
+        _to_bfloat16(values, most, words := np.empty(len(values), np.uint16))
         return words
     return values.clip(-most, most, out=values).astype(dtype.numpy, copy=False).view(dtype.word)
 
 
 def saturated(values: Array) -> Array:
-    """`values`, with what has overflowed set to the largest finite value, in place."""
+    """Replace infinities in `values` by the largest finite value of the same sign, in place."""
     most = np.finfo(values.dtype).max
     return np.clip(values, -most, most, out=values)
 
 
 def largest(values: Array) -> float:
-    """The largest magnitude; not finite if any value is not."""
+    """The largest magnitude. It is NaN or infinite if any value is."""
     return abs(max(float(values.max()), -float(values.min())))
 
 
 def unit_of(magnitude: float) -> float:
-    """A power of two to divide by, so that squares and sums neither overflow nor vanish."""
+    """A power of two to divide by, so that squares and sums neither overflow nor underflow."""
     return math.ldexp(1.0, min(max(math.frexp(magnitude)[1], -1000), 1000))
 
 
 class Sums(NamedTuple):
-    """Over two vectors x and y. For the sums, both are divided by `unit`."""
+    """The dot products and squared error of `x / unit` and `y / unit`, and the largest error between x and y."""
 
     unit: float
     xx: float
@@ -81,13 +81,13 @@ def relative(error: float, norm: float) -> float:
 
 
 @deferred_kernel
-def _to_high_halves(words: Array, bits: Array) -> None:
+def _from_bfloat16(words: Array, bits: Array) -> None:
     for i in range(len(words)):
         bits[i] = np.uint32(words[i]) << 16
 
 
 @deferred_kernel
-def _round_to_high_halves(values: Array, most: np.floating, words: Array) -> None:
+def _to_bfloat16(values: Array, most: np.floating, words: Array) -> None:
     for i in range(len(values)):
         bits = np.float32(most if values[i] > most else -most if values[i] < -most else values[i]).view(np.uint32)
         words[i] = np.uint32(bits + np.uint32(0x7FFF) + np.uint32(np.uint32(bits >> 16) & np.uint32(1))) >> 16
@@ -96,7 +96,7 @@ def _round_to_high_halves(values: Array, most: np.floating, words: Array) -> Non
 @deferred_summing_kernel
 def _sums(x: Array, y: Array, scale: float) -> tuple[float, float, float, float, float]:
     xx = xy = yy = error = 0.0
-    worst = np.int64(0)  # the bits of a magnitude, since a maximum of floats would not vectorise
+    worst = np.int64(0)  # compare the magnitudes as integers, because a maximum of floats would not vectorise
     for i in range(len(x)):
         a, b = np.float64(x[i]) * scale, np.float64(y[i]) * scale
         xx, xy, yy, error = xx + a * a, xy + a * b, yy + b * b, error + (a - b) * (a - b)

@@ -1,11 +1,8 @@
-"""The codec `natural`."""
-
 from dataclasses import dataclass
 
 import numpy as np
 
-from gradstore.codecs import options
-from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
+from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Seed, Shape, part
 from gradstore.values.dtypes import Array
 
 _LEAST, _MOST = -1074, 1023
@@ -14,18 +11,15 @@ _POWERS = np.concatenate([1 << np.arange(52, dtype=np.int64), np.arange(1, 2047,
 
 @dataclass(frozen=True, kw_only=True)
 class Natural(LossyCodec):
-    """Natural compression (Horváth et al., 2019): rounds each value at random to a power of two beside it.
+    """Natural compression (Horváth et al., 2019): rounds each value at random to a neighbouring power of two.
 
-    Parts: `signs` (-1, 0 or 1), and the `exponents` of the values that are not zero.
+    Example: `"natural:seed=1"`. Parts: `signs` (-1, 0 or 1), and the `exponents` of the non-zero values.
     """
 
-    seed: int | None = None
+    seed: Seed = None
 
     id = "natural"
-    contractive = True  # its mean squared error is at most 1/8 of the input's square
-
-    def __post_init__(self) -> None:
-        options.seed(self)
+    contractive = True  # the expected squared error is at most 1/8 of the input's squared norm
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         fractions, exponents = np.frexp(np.abs(values[values != 0]))

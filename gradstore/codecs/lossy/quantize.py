@@ -1,11 +1,10 @@
-"""The codec `quantize`."""
-
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gradstore.codecs import options
+from gradstore.codecs.base import Choice, IntRange
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
 from gradstore.errors import CorruptError
 from gradstore.runtime.deferred import deferred_finite_kernel, deferred_kernel, deferred_summing_kernel
@@ -14,24 +13,18 @@ from gradstore.values.dtypes import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Quantize(LossyCodec):
-    """Rounds to evenly spaced levels, from the least to the greatest value of each block.
+    """Rounds each run of `block` values to `2**bits` evenly spaced levels between its minimum and maximum.
 
-    Parts: `codes`, `block`, and for each block `scale` and `zero_point`. A value is `zero_point + scale * code`.
-    Under feedback those two are then fitted to the codes, since levels at a block's extremes can add more error
-    than there was signal.
+    Example: `"quantize:bits=4"`. Parts: `codes`, `block`, and for each block `scale` and `zero_point`; a value is
+    `zero_point + scale * code`. Under feedback, scale and zero point are refitted to the codes by least squares,
+    because levels at a block's extremes can make the error larger than the signal.
     """
 
-    bits: int = 8
-    block: int = 256
+    bits: Annotated[int, Choice((8, 4, 2, 1))] = 8
+    block: Annotated[int, IntRange(2, 1 << 31)] = 256
 
     id = "quantize"
-    contractive = _ignores_places = True
-
-    def __post_init__(self) -> None:
-        if self.bits not in (8, 4, 2, 1):
-            options.refuse(self, "bits", "8, 4, 2 or 1")
-        options.integer(self, "bits", 1, 8)
-        options.integer(self, "block", 2, 1 << 31)
+    contractive = _ignores_positions = True
 
     def compress(self, values: Array, hints: Hints) -> Parts | None:
         flat, codes = values.reshape(-1), np.empty(values.size, np.uint8)
@@ -48,7 +41,7 @@ class Quantize(LossyCodec):
     def decompress(parts: Parts, shape: Shape) -> Array:
         block, size = int(part(parts, "block", "i", ())), math.prod(shape)
         if not 0 < block <= 1 << 31:
-            raise CorruptError(f"its blocks have {block} values")
+            raise CorruptError(f"a quantize payload has blocks of {block} values")
         kind = np.float64 if part(parts, "scale", "f", (None,)).itemsize == 8 else np.float32
         scale, low = (part(parts, name, "f", (-(-size // block),)).astype(kind) for name in ("scale", "zero_point"))
         values = np.empty(size, kind)
@@ -70,7 +63,7 @@ def _extremes(values: Array, block: int, low: Array, high: Array) -> None:
 def _round(
     values: Array, block: int, levels: int, tiny: float, most: float, low: Array, scale: Array, codes: Array
 ) -> bool:
-    """`scale` holds each block's greatest value at first. False if a block spans more than a float can."""
+    """On entry, `scale` holds each block's maximum. Returns False if a block's range overflows the float type."""
     for b in range(len(low)):
         source, target = values[b * block : (b + 1) * block], codes[b * block : (b + 1) * block]
         least = np.float64(low[b])
@@ -82,7 +75,7 @@ def _round(
             inverse = 1 / np.float64(scale[b])
             for i in range(len(source)):
                 target[i] = min(np.int32((source[i] - least) * inverse + 0.5), np.int32(levels))
-        elif span:  # a denormal scale is coarse: rounded down, its levels would stop short of the greatest value
+        elif span:  # a denormal scale is imprecise; round it up, so that the levels reach the maximum
             scale[b] = np.nextafter(scale[b], most)
             for i in range(len(source)):
                 target[i] = np.int32((source[i] - least) / scale[b] + 0.5)
@@ -93,7 +86,7 @@ def _round(
 
 @deferred_summing_kernel
 def _fit(values: Array, block: int, codes: Array, low: Array, scale: Array) -> None:
-    """Least squares, in units of the block's step so that no sum overflows."""
+    """Refit `low` and `scale` by least squares, in units of the block's step so that no sum overflows."""
     for b in range(len(low)):
         source, coded = values[b * block : (b + 1) * block], codes[b * block : (b + 1) * block]
         least, step, count = np.float64(low[b]), np.float64(scale[b] if scale[b] else 1), len(source)
@@ -108,7 +101,7 @@ def _fit(values: Array, block: int, codes: Array, low: Array, scale: Array) -> N
 
 @deferred_kernel
 def _expand(codes: Array, block: int, low: Array, scale: Array, values: Array) -> None:
-    """In float64, one rounded operation at a time; the result is then rounded to the type of `scale`."""
+    """Dequantize in float64, one IEEE operation at a time, and round the result to the type of `scale`."""
     for b in range(len(low)):
         source, target = codes[b * block : (b + 1) * block], values[b * block : (b + 1) * block]
         least, step = np.float64(low[b]), np.float64(scale[b])

@@ -1,13 +1,11 @@
-"""The codec `randomk`."""
-
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gradstore.codecs import options
-from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, Sparse, part, share_of
-from gradstore.codecs.lossy.hashing import draws
+from gradstore.codecs.base import FloatRange
+from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Seed, Shape, Sparse, part, share_of, splitmix
 from gradstore.errors import CorruptError
 from gradstore.runtime.deferred import deferred_kernel
 from gradstore.values.dtypes import Array
@@ -15,19 +13,15 @@ from gradstore.values.dtypes import Array
 
 @dataclass(frozen=True, kw_only=True)
 class RandomK(LossyCodec):
-    """Keeps k of the d values, drawn without replacement, and multiplies them by d / k so that it is unbiased.
+    """Keeps a random share `ratio` of the values, k out of d, and multiplies them by d / k to stay unbiased.
 
-    Parts: `seed`, and the `values` as they were. Their `indices` follow from the seed.
+    Example: `"randomk:ratio=0.01"`. Parts: `seed` and the unscaled `values`. Their `indices` are derived from the seed.
     """
 
-    ratio: float = 0.01
-    seed: int | None = None
+    ratio: Annotated[float, FloatRange(1)] = 0.01
+    seed: Seed = None
 
     id = "randomk"
-
-    def __post_init__(self) -> None:
-        options.positive(self, "ratio", most=1)
-        options.seed(self)
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         indices = _sample(hints.seed, share_of(values.size, self.ratio), values.size)
@@ -42,18 +36,18 @@ class RandomK(LossyCodec):
     def derived(parts: Parts, shape: Shape) -> Parts:
         k, size = len(part(parts, "values", "f", (None,))), math.prod(shape)
         if not 0 < k <= size:
-            raise CorruptError(f"it keeps {k} of {size} values")
+            raise CorruptError(f"a randomk payload keeps {k} of {size} values")
         return {"indices": _sample(int(part(parts, "seed", "u", ())), k, size)}
 
 
 def _sample(seed: int, k: int, size: int) -> Array:
     taken = np.zeros(size, bool)
-    _floyd(draws(seed, 0, k, size - k + 1, growth=1), taken)
+    _floyd(splitmix(seed, 0, k, size - k + 1, growth=1), taken)
     return np.flatnonzero(taken)
 
 
 @deferred_kernel
 def _floyd(drawn: Array, taken: Array) -> None:
-    """Floyd's sampling: draw i is at most `size - k + i`, and if it is taken already, that index is."""
+    """Floyd's sampling without replacement: take draw i or, if that is already taken, the index `size - k + i`."""
     for i in range(len(drawn)):
         taken[len(taken) - len(drawn) + i if taken[drawn[i]] else drawn[i]] = True

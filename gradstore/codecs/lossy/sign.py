@@ -1,5 +1,3 @@
-"""The codec `sign`."""
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,13 +10,13 @@ from gradstore.values.dtypes import Array
 
 @dataclass(frozen=True)
 class Sign(LossyCodec):
-    """Scaled signs (Karimireddy et al., 2019): each value becomes the mean magnitude. Zero counts as positive.
+    """Scaled signSGD (Karimireddy et al., 2019): each value becomes the mean magnitude with its own sign.
 
-    Parts: `negative` and `scale`.
+    Zero counts as positive. Example: `"sign"`. Parts: the mask `negative`, and `scale`.
     """
 
     id = "sign"
-    contractive = _ignores_places = True
+    contractive = _ignores_positions = True
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         unit = unit_of(largest(values)) if values.dtype == np.float64 else 1.0
@@ -29,7 +27,7 @@ class Sign(LossyCodec):
     def decompress(parts: Parts, shape: Shape) -> Array:
         negative, scale = part(parts, "negative", "b", shape).reshape(-1), part(parts, "scale", "f", ())
         values = np.empty(len(negative), np.float64 if scale.itemsize == 8 else np.float32)
-        _choose(negative, float(scale), values)
+        _apply_signs(negative, float(scale), values)
         return values
 
 
@@ -42,7 +40,7 @@ def _sum_of_magnitudes(values: Array, scale: float) -> float:
 
 
 @deferred_kernel
-def _choose(negative: Array, scale: float, values: Array) -> None:
+def _apply_signs(negative: Array, scale: float, values: Array) -> None:
     plus = values.dtype.type(scale)
     for i in range(len(values)):
         values[i] = -plus if negative[i] else plus

@@ -1,10 +1,11 @@
 """The codecs `topk` and `threshold`, which keep the largest magnitudes exactly and drop the rest."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from gradstore.codecs import options
+from gradstore.codecs.base import FloatRange, IntRange
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, Sparse, part, share_of
 from gradstore.values.dtypes import Array
 
@@ -12,8 +13,6 @@ SAMPLE_STRIDE = 61
 
 
 class _Largest(LossyCodec):
-    """Parts: the rising flat `indices`, and the `values` there."""
-
     contractive = True
 
     @staticmethod
@@ -24,23 +23,24 @@ class _Largest(LossyCodec):
 
 @dataclass(frozen=True, kw_only=True)
 class TopK(_Largest):
-    """Keeps `k` values of each tensor, or the share `ratio`. Of equal magnitudes, the lower index wins."""
+    """Keeps the `k` largest magnitudes of each tensor, or the share `ratio`. Ties go to the lower index.
 
-    ratio: float | None = None
-    k: int | None = None
+    Example: `"topk:ratio=0.01"`. Parts: the increasing flat `indices`, and the `values` at them.
+    """
+
+    ratio: Annotated[float | None, FloatRange(1)] = None
+    k: Annotated[int | None, IntRange(1)] = None
 
     id = "topk"
 
     def __post_init__(self) -> None:
-        if options.one_of(self, "ratio", "k") == "k":
-            options.integer(self, "k", 1)
-        else:
-            options.positive(self, "ratio", most=1)
+        self._require_either("ratio", "k")
+        super().__post_init__()
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         flat = values.reshape(-1)
         k = min(self.k or share_of(len(flat), self.ratio or 1), len(flat))
-        indices = _contenders(flat, k)
+        indices = _candidates(flat, k)
         magnitudes = np.abs(flat[indices])
         least = np.partition(magnitudes, -k)[-k]
         keep = magnitudes > least
@@ -48,8 +48,8 @@ class TopK(_Largest):
         return {"indices": indices[keep], "values": flat[indices[keep]]}
 
 
-def _contenders(flat: Array, k: int) -> Array:
-    """Indices that include the k largest. A sample sets a bar that a few more than k values are likely to pass."""
+def _candidates(flat: Array, k: int) -> Array:
+    """A superset of the top k indices. A sample gives a threshold that slightly more than k values should pass."""
     sample, expected = np.abs(flat[::SAMPLE_STRIDE]), k / SAMPLE_STRIDE
     rank = int(expected + 4 * expected**0.5 + 4)
     if rank < len(sample) and len(indices := _at_least(flat, np.partition(sample, -rank)[-rank])) >= k:
@@ -63,14 +63,11 @@ def _at_least(flat: Array, magnitude: float) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Threshold(_Largest):
-    """Keeps the values whose magnitude is at or above `value`."""
+    """Keeps the values whose magnitude is at least `value`. Example: `"threshold:value=0.02"`. Parts: as for `TopK`."""
 
-    value: float
+    value: Annotated[float, FloatRange(allow_zero=True)]
 
     id = "threshold"
-
-    def __post_init__(self) -> None:
-        options.positive(self, "value", zero=True)
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         indices = _at_least(flat := values.reshape(-1), self.value)

@@ -1,4 +1,4 @@
-"""What the tests of the lossy codecs share."""
+"""Codec lists and helpers for the tests of the lossy codecs."""
 
 import ml_dtypes
 import numpy as np

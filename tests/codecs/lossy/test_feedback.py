@@ -41,7 +41,7 @@ def test_top1_diverges_as_published_and_ef21_converges(store):
 
 
 @pytest.mark.parametrize(("codec", "steps"), [("topk:ratio=0.01", 150), ("sign", 40)])
-def test_keyframes_bound_the_chain_and_leave_the_sequence_ef21s_across_restarts(store, rng, codec, steps):
+def test_keyframes_bound_the_chain_and_keep_the_ef21_sequence_across_restarts(store, rng, codec, steps):
     state, expected = np.zeros((96, 160), "f4"), []
     for _ in range(steps):
         x = gradient(rng)
@@ -118,7 +118,7 @@ def test_stored_versions_and_the_residual_add_up_to_the_true_sum(store, rng, cod
     assert compressor.stats.compressed_bytes == sum(tensor.stored_bytes for tensor in tensors)
 
 
-def test_a_given_seed_moves_on_under_residual_feedback_even_where_versions_have_no_parent(store, rng):
+def test_a_fixed_seed_changes_each_step_under_residual_feedback_even_where_versions_have_no_parent(store, rng):
     compressor, x = Compressor("randomk:ratio=0.3,seed=1", "residual"), gradient(rng, (8, 8))
     assert np.all(sum(store.get(store.put(x, codec=compressor)) != 0 for _ in range(40)))
 
@@ -156,7 +156,7 @@ def test_a_put_that_fails_leaves_the_residual_as_it_was(store, rng, monkeypatch)
 
 @pytest.mark.parametrize("feedback", [None, "ef21", "residual"])
 @pytest.mark.parametrize("codec", ["randomk:ratio=0.1", "powersgd:rank=2"])
-def test_a_compressor_goes_on_from_its_stored_state_or_its_pickle_as_if_never_stopped(store, rng, codec, feedback):
+def test_a_compressor_resumes_exactly_from_its_stored_state_or_its_pickle(store, rng, codec, feedback):
     steps, compressor = [{"w": gradient(rng)} for _ in range(5)], Compressor(codec, feedback, warmup=1)
     first = [compressor.compress(step).to_bytes() for step in steps[:3]]
     resumed = Compressor(codec, feedback, warmup=1)
@@ -204,7 +204,7 @@ def test_a_receiver_can_list_the_tensors_with_their_dtypes_and_shapes(rng):
 
 
 @pytest.mark.parametrize("option", ["codec", "feedback", "warmup"])
-def test_a_compressors_options_cannot_be_changed_under_its_state(option):
+def test_a_compressors_options_are_read_only(option):
     with pytest.raises(AttributeError):
         setattr(Compressor("sign", feedback="residual"), option, None)
 
@@ -217,7 +217,7 @@ def test_damaged_bytes_are_refused(rng):
                 Compressed.from_bytes(damaged)
 
 
-def test_wrong_use_is_named(store):
+def test_misuse_raises_an_error_that_names_the_mistake(store):
     x, compressor = np.ones((4, 4)), Compressor("sign", "residual")
     compressor.compress(x)
     calls = {
@@ -230,8 +230,8 @@ def test_wrong_use_is_named(store):
         "cannot be decompressed": lambda: Compressor("fingerprint").compress(x),
         "not a Compressor's state_dict": lambda: compressor.load_state_dict({}),
         "str": lambda: compressor.load_state_dict(compressor.state_dict() | {"stats": {"steps": "x"}}),
-        "the state is of feedback=None": lambda: compressor.load_state_dict(Compressor().state_dict()),
-        "is bytes, not str": lambda: compressor.decompress("text"),
+        "the state has feedback=None": lambda: compressor.load_state_dict(Compressor().state_dict()),
+        "must be bytes, not str": lambda: compressor.decompress("text"),
         "one stream": lambda: store.put(x, codec=compressor, attachments={"a": gradstore.Attachment(x, compressor)}),
     }
     for message, call in calls.items():

@@ -1,8 +1,8 @@
-"""Predict a tile from one or two bases, as `P1 + (a * P1 + b * (P1 - P2))` in float32.
+"""Predict a tile from its bases P1 and P2, as `P1 + (a * P1 + b * (P1 - P2))` in float32.
 
-The term of `factors`, where there is one, is added to the outer bracket; without a base it is the prediction.
+With factors (`level=max`), their term is added inside the outer parentheses. Without a base, it is the prediction.
 
-The result is the same on every machine. Each step is one correctly rounded operation, and none can meet a
+The result is the same on every machine. Each step is one correctly rounded IEEE operation, and none can meet a
 denormal, an infinity or a NaN: values outside 2**-80 <= |x| < 2**124 count as zero, and the weights are
 multiples of 2**-22 of at most 4, so every intermediate is a multiple of 2**-125 below 2**128.
 """
@@ -19,30 +19,30 @@ from gradstore.values.dtypes import Array, DType
 
 _UNIT = 1 << 22
 _MAX_WEIGHT = 4 * _UNIT
-_HALF = 10  # the mantissa of float16, whose exponent is not float32's
+_FLOAT16 = 10  # the mantissa bits of float16, the one type here whose exponent differs from float32's
 
 u32, f32 = np.uint32, np.float32
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
-    """`a` and `b`, in units of 2**-22."""
+class BaseWeights:
+    """The weights `a` and `b` of the prediction, in units of 2**-22."""
 
     a: int
     b: int
 
     @property
-    def reach(self) -> int:
+    def base_count(self) -> int:
         return 2 if self.b else 1
 
     def write(self, body: Writer) -> None:
         body.varint(self.a + _MAX_WEIGHT, self.b + _MAX_WEIGHT)
 
     @staticmethod
-    def read(reader: Reader) -> "Weights":
-        return Weights(reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT, reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT)
+    def read(reader: Reader) -> "BaseWeights":
+        return BaseWeights(*(reader.varint(2 * _MAX_WEIGHT) - _MAX_WEIGHT for _ in range(2)))
 
-    def predict(self, bases: Sequence[Array], mantissa: int, term: "Term | None" = None) -> Array:
+    def predict(self, bases: Sequence[Array], mantissa: int, term: "FactorTerm | None" = None) -> Array:
         """The predicted words, rounded to the tile's own type."""
         first, second, out = bases[0], bases[:2][-1], np.empty(bases[0].shape, bases[0].dtype)
         a, b = f32(self.a / _UNIT), f32(self.b / _UNIT)
@@ -53,15 +53,15 @@ class Weights:
         return out
 
 
-class Term(NamedTuple):
-    """What factors add to the prediction of a tile: exact sums, with columns to spare, and the scales of those."""
+class FactorTerm(NamedTuple):
+    """The factors' share of a tile's prediction: `sums[i, j] * rows[i] * columns[j]`. `sums` may have extra columns."""
 
     sums: Array
     rows: Array
     columns: Array
 
-    def only(self, columns: Array) -> "Term":
-        return Term(self.sums.take(columns, axis=1), self.rows, self.columns[columns])
+    def select_columns(self, columns: Array) -> "FactorTerm":
+        return FactorTerm(self.sums.take(columns, axis=1), self.rows, self.columns[columns])
 
     def predict(self, dtype: DType) -> Array:
         out = np.empty((len(self.rows), len(self.columns)), dtype.word)
@@ -69,14 +69,14 @@ class Term(NamedTuple):
         return out
 
 
-def fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[Weights, float]:
-    """The weights that suit a sample of words and of its bases, and the bits that they save on each word."""
+def fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[BaseWeights, float]:
+    """Fit the weights to samples of a tile and its bases. Also returns the estimated bits saved per word."""
     a, b, gain = _fit(words.astype(u32), first.astype(u32), second.astype(u32), mantissa)
-    return Weights(round(a * _UNIT), round(b * _UNIT)), gain
+    return BaseWeights(round(a * _UNIT), round(b * _UNIT)), gain
 
 
 def residuals(tile: Array, predicted: Array, mantissa: int) -> Array:
-    """Roughly `tile - predicted`, as words of the tile's type: enough to find the scales."""
+    """`tile - predicted` as words of the tile's type. It is approximate, which is enough for choosing scales."""
     out = np.empty(tile.shape, tile.dtype)
     _residuals(tile.reshape(-1), predicted.reshape(-1), constant(mantissa), out.reshape(-1))
     return out
@@ -84,10 +84,11 @@ def residuals(tile: Array, predicted: Array, mantissa: int) -> Array:
 
 @helper
 def widen(word: np.uint32, mantissa: int) -> np.float32:
+    """The float32 value of a float32, bfloat16 or float16 word; 0 outside 2**-80 <= |x| < 2**124."""
     top = 31 if mantissa == 23 else 15
     magnitude = u32(word & u32((1 << top) - 1))
     bits = shl(magnitude, 23 - mantissa)
-    if mantissa == _HALF:
+    if mantissa == _FLOAT16:
         small = f32(f32(np.int32(magnitude)) * f32(2.0**-24)).view(u32)
         bits = small if magnitude < u32(0x400) else u32(bits + u32(112 << 23))
         bits = bits if magnitude < u32(0x7C00) else u32(0)
@@ -97,11 +98,11 @@ def widen(word: np.uint32, mantissa: int) -> np.float32:
 
 @helper
 def narrow(value: np.float32, mantissa: int) -> np.uint32:
-    """Rounds halves away from zero; for float16, truncates denormals and stops at the largest finite value."""
+    """Round to the word of the tile's type, ties away from zero. For float16, truncate denormals and saturate."""
     bits = f32(value).view(u32)
     magnitude = u32(bits & u32(0x7FFFFFFF))
     word = shr(u32(magnitude + u32(1 << 23 - mantissa >> 1)), 23 - mantissa)
-    if mantissa == _HALF:
+    if mantissa == _FLOAT16:
         small = u32(np.int32(u32(min(magnitude, u32(113 << 23))).view(f32) * f32(2.0**24)))
         word = small if magnitude < u32(113 << 23) else min(u32(word - u32(112 << 10)), u32(0x7BFF))
     return u32(word | shl(shr(bits, 31), 31 if mantissa == 23 else 15))
@@ -147,7 +148,7 @@ def _residuals(words: Array, predicted: Array, mantissa: Constant, out: Array) -
 
 @kernel
 def _fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[float, float, float]:
-    """Least squares, reweighted so that it minimises bits and not the error of the largest values."""
+    """Iteratively reweighted least squares, which minimises the encoded bits rather than the largest errors."""
     a = b = gain = 0.0
     spacing = 2.0**-mantissa
     for round_ in range(5):

@@ -1,4 +1,4 @@
-"""What holds for every lossy codec."""
+"""Guarantees that hold for every lossy codec."""
 
 import os
 from dataclasses import dataclass
@@ -14,8 +14,7 @@ from hypothesis.extra import numpy as arrays
 import gradstore
 from gradstore import Compressor, codecs
 from gradstore.codecs import registry
-from gradstore.codecs.lossy.parts import read_parts, write_parts
-from gradstore.codecs.lossy.payload import Payload
+from gradstore.codecs.lossy.payload import Payload, read_parts, write_parts
 from gradstore.codecs.streams import Reader, Writer
 from tests.codecs.lossy.cases import FLOATS, LOSSY, relative_error, through, wide
 from tests.helpers import assert_same, cold, gradient, python, snapshot, trajectory, words
@@ -31,7 +30,7 @@ def test_the_cases_cover_every_codec_and_print_as_they_parse():
 
 
 @each_codec
-def test_a_store_returns_dtype_and_shape_and_tells_the_measured_error(store, rng, codec):
+def test_a_store_returns_dtype_and_shape_and_reports_the_measured_error(store, rng, codec):
     value = {str(dtype): gradient(rng, (24, 60), dtype).reshape(24, 3, 20) for dtype in FLOATS}
     value["strided"] = gradient(rng, (60, 48)).T[::2].astype(">f4")
     cid = store.put(value, codec=codec)
@@ -74,7 +73,7 @@ def test_odd_tensors_work_and_zeros_stay_zeros(store, rng, codec, dtype):
 
 
 @each_codec
-def test_what_is_no_real_float_stays_exact(store, rng, codec):
+def test_tensors_that_are_not_dense_real_floats_stay_exact(store, rng, codec):
     value = {
         "counts": rng.integers(-9, 9, (30, 30)),
         "mask": rng.random(500) < 0.5,
@@ -91,7 +90,7 @@ def test_what_is_no_real_float_stays_exact(store, rng, codec):
 @each_codec
 @pytest.mark.parametrize("feedback", [None, "ef21", "residual"])
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_nans_and_infinities_come_back_at_their_places_and_at_no_other_step(store, rng, codec, feedback, dtype):
+def test_nans_and_infinities_come_back_at_their_indices_and_reach_no_other_step(store, rng, codec, feedback, dtype):
     steps = trajectory(rng, 4, (30, 40), dtype)
     steps[1].ravel()[[0, 7, 500, 1199]] = [np.nan, np.inf, -np.inf, np.nan]
     words(steps[1])[0, 0] |= 5  # a NaN's payload
@@ -141,7 +140,7 @@ def test_the_default_seed_differs_by_step_and_tensor_and_a_given_one_does_not(st
         assert len({each.tobytes() for step in got for each in step.values()}) == distinct
 
 
-def test_a_tensor_that_did_not_change_costs_no_payload_and_an_exact_put_is_not_taken_for_it(store, rng):
+def test_a_tensor_that_did_not_change_costs_no_payload_unless_its_codec_changed(store, rng):
     x = gradient(rng)
     store.put({"x": x, "other": gradient(rng)}, ref="run", codec="quantize")
     before = store.stats().tensors["x"].stored_bytes
@@ -159,7 +158,7 @@ def test_a_payload_larger_than_a_block_is_cut_into_several(store, rng):
 
 BAD = {
     "quantize:bits=3": "bits must be 8, 4, 2 or 1, not 3",
-    "quantize:bits=8.0": "bits must be an integer",
+    "quantize:bits=8.0": "bits must be 8, 4, 2 or 1, not 8.0",
     "quantize:bit=8": "quantize takes bits=, block=",
     "quantize:bits=8,bits=4": "each once",
     "quantize:8": "quantize takes bits=",
@@ -310,7 +309,7 @@ def test_an_array_that_a_users_codec_keeps_is_left_as_it_is(store, own_codec):
     assert (kept[0], got[0][0], got[1][0]) == (0.5, 0.5, 1)
 
 
-def test_powersgds_cid_does_not_follow_the_threads_of_blas():
+def test_powersgds_cid_does_not_depend_on_blas_threads():
     code = """
 import hashlib, numpy, gradstore
 x = numpy.random.default_rng(0).normal(size=(700, 1500))
