@@ -70,7 +70,7 @@ class Writer:
         self._pieces.append(array.data.cast("B") if array.size else b"")
 
     def stream(self, symbols: Array, repeats: bool = False) -> None:
-        """A length, then a zstd frame or, if that is no shorter, the plain bytes. `repeats` turns on matching."""
+        """A length, then a zstd frame or, if that is no shorter, the plain bytes. `repeats` enables LZ matching."""
         data: bytes | memoryview = symbols.reshape(-1).data
         if len(data) >= _MIN_CODED_BYTES:
             data = min(data, (_contexts.repeats if repeats else _contexts.huffman).compress(data), key=len)

@@ -91,11 +91,12 @@ def _scales(words: Array, mantissa: Constant) -> tuple[Array, Array]:
 
 @kernel
 def _fill(
-    words: Array, mantissa: Constant, rows: Array, columns: Array, row_scales: Array, across: Array, out: Array
+    words: Array, mantissa: Constant, rows: Array, columns: Array, row_gain: Array, column_gain: Array, out: Array
 ) -> None:
+    """Set `out[i, j]` to the value at `(rows[i], columns[j])` times `row_gain[i] * column_gain[j]`."""
     is_contiguous, picked = columns[-1] - columns[0] + 1 == len(columns), np.empty(len(columns), words.dtype)
     for i in range(len(rows)):
-        line, scale = words[rows[i], columns[0] :], row_scales[i]
+        line, scale = words[rows[i], columns[0] :], row_gain[i]
         if is_contiguous:
             for j in range(len(picked)):
                 picked[j] = line[j]
@@ -103,7 +104,7 @@ def _fill(
             for j in range(len(picked)):
                 picked[j] = line[np.uint64(columns[j] - columns[0])]
         for j in range(len(picked)):
-            out[i, j] = np.float64(widen(np.uint32(picked[j]), len(mantissa))) * (scale * across[j])
+            out[i, j] = np.float64(widen(np.uint32(picked[j]), len(mantissa))) * (scale * column_gain[j])
 
 
 class _Fit(NamedTuple):
@@ -116,7 +117,7 @@ class _Fit(NamedTuple):
 
 
 def exact_rank(matrix: ScaledMatrix) -> int | None:
-    """The exact rank, if it is low: the batch was smaller than the layer. The top singular values do not show this."""
+    """Detect an exactly low rank, as when the batch is smaller than the layer. The top singular values miss that."""
     is_fine = matrix.precision >= FINE_PRECISION
     count = min(matrix.max_rank, MAX_PROBED_RANK if is_fine else MAX_COARSE_PROBED_RANK)
     if matrix.width < MIN_LINES or not (is_fine or count > FIRST_TRY):

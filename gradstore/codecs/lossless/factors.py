@@ -79,12 +79,13 @@ class Factor:
 
 
 class Factors:
+    """U (`rows`), V (`columns`) and the exponents w (`weights`), as defined at the top of this module."""
+
     def __init__(self, weights: Array, rows: Factor, columns: Factor) -> None:
         self.weights, self.rows, self.columns = weights, rows, columns
         self._row_scales, self._column_scales = scales_of(rows.levels), scales_of(columns.levels)
-        self._live_index = np.maximum(
-            np.cumsum(rows.levels > 0) - 1, 0
-        )  # a zero row may use any numbers: its scale is 0
+        # Each row's index in `rows.numbers`. A zero row may use any index, because its scale is 0.
+        self._live_index = np.maximum(np.cumsum(rows.levels > 0) - 1, 0)
         self._powers = (1 << weights).astype(np.float64)
         bounds, self._heads, largest = _bounds(rows.numbers, self._powers, columns.numbers)
         self.is_exact = bool(bounds.max() < 2.0**53)
@@ -104,9 +105,7 @@ class Factors:
         weights = np.array([reader.varint(MAX_WEIGHT) for _ in range(reader.varint(MAX_RANK))], np.int64)
         if not len(weights):
             raise CorruptError("factors have no component")
-        factors = Factors(
-            weights, Factor.read(reader, shape[0], len(weights)), Factor.read(reader, shape[1], len(weights))
-        )
+        factors = Factors(weights, *(Factor.read(reader, lines, len(weights)) for lines in shape))
         reader.finish()
         if not factors.is_exact:
             raise CorruptError("the product of factors is too large to be exact")

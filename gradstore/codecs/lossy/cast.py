@@ -15,7 +15,8 @@ _ALIASES = {"float8": "float8_e4m3fn", "float8_e4m3": "float8_e4m3fn"}
 class Cast(LossyCodec):
     """Rounds to the narrower float type `dtype`, ties to even. Example: `"cast:dtype=float16"`.
 
-    For float8, the tensor is first scaled to the type's range. Parts: `values`, and for float8 `scale`.
+    `dtype` is float16, bfloat16, float8_e4m3fn or float8_e5m2. For float8, the tensor is first scaled to the type's
+    range. Parts: `values`, and for float8 `scale`.
     """
 
     dtype: str = "bfloat16"

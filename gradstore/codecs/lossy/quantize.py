@@ -63,7 +63,7 @@ def _extremes(values: Array, block: int, low: Array, high: Array) -> None:
 def _round(
     values: Array, block: int, levels: int, tiny: float, most: float, low: Array, scale: Array, codes: Array
 ) -> bool:
-    """On entry, `scale` holds each block's maximum. Returns False if a block's range overflows the float type."""
+    """At first, `scale` holds each block's maximum. Returns False if a block's range overflows the float type."""
     for b in range(len(low)):
         source, target = values[b * block : (b + 1) * block], codes[b * block : (b + 1) * block]
         least = np.float64(low[b])
