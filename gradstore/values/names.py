@@ -60,5 +60,5 @@ def select(patterns: Iterable[str], names: Collection[str], where: str) -> set[s
 
 def suggestion(wrong: str, names: Collection[str]) -> str:
     """The end of an error message that offers the nearest name, if one is near."""
-    close = get_close_matches(wrong, names, n=1) if len(names) <= 5000 else []
+    close = get_close_matches(wrong, names, n=1) if len(names) <= 5000 and len(wrong) <= 500 else []
     return f"; did you mean {close[0]!r}?" if close else ""
