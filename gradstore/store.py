@@ -198,7 +198,7 @@ class Store:
         `since` leaves out what a store with that history has. `depth` takes only the newest so many versions, with
         the bases that they need.
         """
-        from gradstore.transfer.verbs import export_car
+        from gradstore.transfer.export_car import export_car
 
         return export_car(self._database, revisions, file, since, depth, progress)
 
@@ -209,7 +209,7 @@ class Store:
 
         A ref that exists moves only forward, unless forced. `to` gives the file's one history another name.
         """
-        from gradstore.transfer.verbs import import_car
+        from gradstore.transfer.import_car import import_car
 
         return import_car(self._database, file, to, force, progress)
 
@@ -227,7 +227,7 @@ class Store:
         `revisions` may hold patterns, such as "run/*"; None means all refs. The remote's ref moves only forward,
         unless forced.
         """
-        from gradstore.transfer.verbs import push
+        from gradstore.transfer.push import push
 
         return push(self._database, remote, revisions, to, force, progress)
 
@@ -246,7 +246,7 @@ class Store:
 
         With `repair`, it only replaces the damaged and missing blocks of these local histories, or of all.
         """
-        from gradstore.transfer.verbs import pull
+        from gradstore.transfer.pull import pull
 
         return pull(self._database, remote, revisions, to, depth, force, repair, progress)
 

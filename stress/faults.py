@@ -113,7 +113,7 @@ def attempt(work: Callable[[], object], number: int, further: int, code: int) ->
 
 
 def main(scratch: Path, quick: bool) -> None:
-    gc.BLOCKS_AT_ONCE, expire.MARKS_AT_ONCE = (16, 2) if quick else (4, 1)
+    gc.BLOCKS_AT_ONCE, expire.VERSIONS_AT_ONCE = (16, 2) if quick else (4, 1)
     build(scratch / "model")
     figures: dict[str, Counter[str]] = {name: Counter() for name in ("create", *OPERATIONS)}
     for further, code in list(MANNERS.values())[-1 if quick else 0 :]:

@@ -1,1 +1,1 @@
-"""Bytes under CIDs, and the few mutable records beside them, in LMDB."""
+"""Storage for blocks (immutable bytes under their CIDs) and records (small mutable values), locally and remotely."""

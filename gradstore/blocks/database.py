@@ -1,4 +1,4 @@
-"""What every reader works with: blocks under their links, and records, be they in LMDB, a bucket, IPFS or a CAR."""
+"""`Database`: the read interface to blocks and records, implemented for LMDB, buckets, IPFS and CAR files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from gradstore.errors import CorruptError, FormatVersionError
 from gradstore.ipld import dagcbor
-from gradstore.ipld.link import Block, Link
+from gradstore.ipld.link import MAX_BLOCK_BYTES, Block, Link
 from gradstore.runtime.cache import Cache
 
 T = TypeVar("T")
@@ -18,10 +18,23 @@ _PARSED_BYTES = 16 << 20
 
 
 class BadBlockError(CorruptError):
-    """Its arguments are the block's link, and what is wrong with it."""
+    """A block is missing or damaged. `args` is the block's link and the problem, such as "missing"."""
 
     def __str__(self) -> str:
         return "block {} is {}".format(*self.args)
+
+
+def check_size(link: Link, data: bytes | memoryview) -> None:
+    if len(data) > MAX_BLOCK_BYTES:
+        raise BadBlockError(link, f"longer than the limit of {MAX_BLOCK_BYTES} bytes")
+
+
+def verify_block(link: Link, data: memoryview, where: str) -> memoryview:
+    """Return a block that was read from `where`, after checking its size and its hash."""
+    check_size(link, data)
+    if not link.matches(data):
+        raise BadBlockError(link, f"{DAMAGED} in {where}")
+    return data
 
 
 def check_format(number: int, *what: object) -> None:
@@ -41,7 +54,7 @@ class RecordReader(Protocol):
 
 
 class Database(ABC):
-    """Reads blocks, checking each against its link."""
+    """Every block that is read is checked against its link. `where` names the database in messages."""
 
     waits = False
     """Whether reading a block may wait for a network."""
@@ -49,19 +62,19 @@ class Database(ABC):
     def __init__(self, where: str) -> None:
         self.where = where
         self.parsed: Cache[Any] = Cache(_PARSED_BYTES)
-        """What higher layers have made of blocks that many versions share, by those blocks' links."""
+        """A cache for higher layers, of parsed blocks that many versions share, such as schemas."""
 
     @abstractmethod
     def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
-        """Call `use` with blocks where they lie, without a copy; it must keep no view."""
+        """Call `use` with zero-copy views of the blocks. The views are invalid once `use` returns."""
 
     @abstractmethod
     def size(self, link: Link) -> int | None:
-        """The length of a block, or None if it is not here."""
+        """The length of a block, or None if the database lacks it."""
 
     @abstractmethod
     def records(self, work: Callable[[RecordReader], T]) -> T:
-        """Run `work` on one consistent view of the records."""
+        """Run `work` on a consistent snapshot of the records."""
 
     def get(self, link: Link) -> bytes:
         return self.borrow([link], lambda blocks: bytes(blocks[0]))
@@ -73,27 +86,27 @@ class Database(ABC):
         return self.size(link) is not None
 
     def fetch(self, links: Iterable[Link]) -> Iterator[Block]:
-        """Many blocks, in whatever order is fastest."""
+        """Read many blocks, in whatever order is fastest."""
         return ((link, self.get(link)) for link in links)
 
     def read(self, work: Callable[["Database"], T]) -> T:
-        """Run `work` on a view that no gc can change."""
+        """Run `work` on a snapshot of the database, which a concurrent gc cannot change."""
         return work(self)
 
     def sweeps(self) -> int:
-        """A number that changes whenever blocks are deleted."""
+        """A counter that increases whenever gc deletes blocks."""
         return 0
 
     def ending_in(self, ending: bytes) -> list[Link]:
-        """The links of the nodes whose binary CID ends so, as far as they can be listed."""
+        """The nodes whose binary CID ends in `ending`; none if this kind of database cannot list its blocks."""
         return []
 
     def faults(self) -> list[str]:
-        """What is wrong, apart from blocks."""
+        """Describe any damage outside the blocks, such as in records or indexes."""
         return []
 
     def disk_bytes(self) -> int:
-        """What it takes on this machine."""
+        """The size of the database's local files."""
         return 0
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
-"""Records: the small mutable values of a store. LMDB has no checksums, so each carries its own.
+"""Records: the small mutable values of a store, such as refs. LMDB has no checksums, so each record carries its own.
 
-A checksum cannot speak for a record that damage has hidden, so the record `state` keeps a tally of all the others.
+Damage can also hide a record completely. To detect that, the record `state` holds the XOR of all other checksums.
 """
 
 import struct
@@ -17,45 +17,47 @@ from gradstore.errors import CorruptError
 CHECK_BYTES = 16
 STATE_KEY = b"state"
 
-_FIRST_KEY = b"c"  # blocks lie below it, and records from it on
+_FIRST_KEY = b"c"  # block keys start with "b", so they all sort before the first record
 _STATE = struct.Struct(f"<{CHECK_BYTES}s2Q")
-_WAY_OUT = "restore the store from a copy, or let `rescue` rebuild its records"
+_ADVICE = "restore the store from a copy, or let `rescue` rebuild its records"
 
 
 class State(NamedTuple):
-    tally: bytes = bytes(CHECK_BYTES)
+    """The content of the record `state`."""
+
+    checksum: bytes = bytes(CHECK_BYTES)
     """The XOR of the checksums of all other records."""
     sweeps: int = 0
     """How many transactions have deleted blocks."""
     collector: int = 0
-    """The random number of the gc that is under way, or 0."""
+    """The random id of the running gc, or 0."""
 
     def toggled(self, sealed: bytes) -> "State":
-        """With a record added to the tally, or taken out of it."""
-        tally = int.from_bytes(self.tally) ^ int.from_bytes(sealed[-CHECK_BYTES:])
-        return State(tally.to_bytes(CHECK_BYTES), self.sweeps, self.collector)
+        """The state after a sealed record has been added or removed."""
+        checksum = int.from_bytes(self.checksum) ^ int.from_bytes(sealed[-CHECK_BYTES:])
+        return State(checksum.to_bytes(CHECK_BYTES), self.sweeps, self.collector)
 
 
 def seal(key: bytes, value: bytes) -> bytes:
-    """`value` with a checksum that also ties it to its key."""
+    """Append a checksum to `value`. It covers the key too, so that a value under the wrong key is detected."""
     return value + blake3(len(key).to_bytes(2, "little") + key + value).digest(CHECK_BYTES)
 
 
 def unseal(key: bytes, sealed: bytes) -> bytes:
     value = sealed[:-CHECK_BYTES]
     if seal(key, value) != sealed:
-        raise CorruptError(f"the record {key.decode(errors='backslashreplace')!r} fails its checksum; {_WAY_OUT}")
+        raise CorruptError(f"the record {key.decode(errors='backslashreplace')!r} fails its checksum; {_ADVICE}")
     return value
 
 
 def first_records(key: bytes, value: bytes) -> dict[bytes, bytes]:
-    """The keys and values of a database that holds one record, and its tally."""
+    """The keys and values for a new database: one record, and the matching `state`."""
     sealed = seal(key, value)
     return {key: sealed, STATE_KEY: seal(STATE_KEY, _STATE.pack(*State().toggled(sealed)))}
 
 
 class Records:
-    """The records as one transaction sees them. One that changes them ends with `save`."""
+    """The records within one LMDB transaction. After changing any, call `save` before the commit."""
 
     def __init__(self, txn: lmdb.Transaction) -> None:
         self._txn = txn
@@ -72,7 +74,7 @@ class Records:
             self.state = self.state.toggled(bytes(old))
 
     def delete(self, key: bytes) -> bool:
-        """Whether it was there."""
+        """Return whether the record existed."""
         if (old := self._txn.pop(key)) is not None:
             self.state = self.state.toggled(bytes(old))
         return old is not None
@@ -87,7 +89,7 @@ class Records:
     def state(self) -> State:
         if self._state is None:
             if len(packed := self.get(STATE_KEY) or b"") != _STATE.size:
-                raise CorruptError(f"the record 'state' is missing; {_WAY_OUT}")
+                raise CorruptError(f"the record 'state' is missing; {_ADVICE}")
             self._state = State._make(_STATE.unpack(packed))
         return self._state
 
@@ -100,38 +102,39 @@ class Records:
             self._txn.put(STATE_KEY, seal(STATE_KEY, _STATE.pack(*self.state)))
 
     def faults(self) -> list[CorruptError]:
-        """Each record that is damaged. If none is, whether one is hidden."""
-        damaged, found = self._survey()
+        """An error for each damaged record; if there is none, an error if some record is hidden."""
+        damaged, found = self._scan()
         if damaged:
             return list(damaged.values())
         try:
-            if found.tally != self.state.tally or any(self._txn.get(key) is None for key, _ in self._items()):
-                raise CorruptError(f"the records do not add up: a ref, head or expiry mark is lost; {_WAY_OUT}")
+            if found.checksum != self.state.checksum or any(self._txn.get(key) is None for key, _ in self._items()):
+                raise CorruptError(f"the records do not add up: a ref, head or expiry record is lost; {_ADVICE}")
         except CorruptError as error:
             return [error]
         return []
 
     def check(self) -> None:
-        """Before anything is let go on the word of the records."""
+        """Raise the first fault. Call this before deleting anything because no record refers to it."""
         if faults := self.faults():
             raise faults[0]
 
     def kinds(self) -> set[bytes]:
-        """What the keys begin with, up to and with their colons."""
+        """The prefixes of all keys, such as b"ref:"."""
         return {b"".join(key.partition(b":")[:2]) for key, _ in self._items()}
 
     def rebuild(self) -> list[bytes]:
-        """Delete the damaged records, whose keys it returns, and take the rest for all that there are."""
-        damaged, found = self._survey()
+        """Delete the damaged records, recompute `state` from the others, and return the deleted keys."""
+        damaged, found = self._scan()
         for key in damaged:
             self._txn.delete(key)
         sweeps = 0
         with suppress(CorruptError):
             sweeps = self.state.sweeps
-        self.state = State(found.tally, sweeps + 1)  # a put under way checks its blocks again, and a gc stops
+        self.state = State(found.checksum, sweeps + 1)  # makes a running put recheck its blocks, and a gc stop
         return list(damaged)
 
-    def _survey(self) -> tuple[dict[bytes, CorruptError], State]:
+    def _scan(self) -> tuple[dict[bytes, CorruptError], State]:
+        """The damaged records, and the state that the intact ones add up to."""
         damaged, found = {}, State()
         for key, sealed in self._items():
             try:

@@ -1,1 +1,1 @@
-"""The DAG, without decoding a tensor: version nodes, revisions and refs."""
+"""The version DAG: nodes, refs and revisions. Nothing in this layer decodes a tensor."""

@@ -1,4 +1,7 @@
-"""Walk and search a version's line of first parents. In a partial history it ends where they are left out."""
+"""Walk and search a version's *line*: the version, its first parent, that one's first parent, and so on.
+
+Skip links make each search take O(log n) reads. In a partial history the line ends at the boundary.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -16,8 +19,8 @@ def line(node: Node | None) -> Iterator[Node]:
 
 
 def first_height(node: Node) -> int:
-    """Of the oldest version on the line of `node`: 0, unless the history is partial."""
-    for height in sorted(_heights_left_out(node.database), reverse=True):
+    """The height of the oldest version on the line of `node`: 0, unless the history is partial."""
+    for height in sorted(_outline_heights(node.database), reverse=True):
         if height < node.height:
             node = _oldest_where(node, lambda each: True, height + 1)
             if not node.parent():
@@ -25,8 +28,8 @@ def first_height(node: Node) -> int:
     return 0
 
 
-def _heights_left_out(database: Database) -> set[int]:
-    """From the outlines alone: asking for the versions would send a remote looking for those of other histories."""
+def _outline_heights(database: Database) -> set[int]:
+    """Read only the outline records. Asking for the versions would make a remote search for other histories' blocks."""
 
     def read(records: RecordReader) -> Iterator[int]:
         for key in records.keys(OUTLINES.prefix):
@@ -39,19 +42,19 @@ def _heights_left_out(database: Database) -> set[int]:
     return database.records(lambda records: set(read(records)))
 
 
-def oldest_where(node: Node, holds: Callable[[Node], bool]) -> Node:
-    """The oldest version on the line of `node` for which `holds` is true, in O(log n) reads.
+def oldest_where(node: Node, predicate: Callable[[Node], bool]) -> Node:
+    """The oldest version on the line of `node` for which `predicate` is true.
 
-    It must hold for `node` and for every version down to the result, and for none below.
+    This is a binary search: `predicate` must be true from `node` down to the result, and false for all older versions.
     """
-    return _oldest_where(node, holds, first_height(node))
+    return _oldest_where(node, predicate, first_height(node))
 
 
-def _oldest_where(node: Node, holds: Callable[[Node], bool], lowest: int) -> Node:
+def _oldest_where(node: Node, predicate: Callable[[Node], bool], lowest: int) -> Node:
     while node.parents and node.height > lowest:
-        if node.skip and (not lowest or skip_height(node.height) >= lowest) and holds(far := node.far()):
+        if node.skip and (not lowest or skip_height(node.height) >= lowest) and predicate(far := node.skip_ancestor()):
             node = far
-        elif (parent := node.parent()) and holds(parent):
+        elif (parent := node.parent()) and predicate(parent):
             node = parent
         else:
             break
@@ -64,7 +67,7 @@ def newest_before(node: Node, step: int) -> Node | None:
 
 
 def at_height(node: Node, height: int) -> Node:
-    """The version of that height on the line of `node`, or the nearest to it."""
+    """The version at `height` on the line of `node`, or the nearer end of the line if `height` is outside it."""
     return oldest_where(node, lambda each: each.height >= height)
 
 
@@ -73,27 +76,27 @@ def is_on_line(ancestor: Node, node: Node) -> bool:
 
 
 def onward(node: Node, height: int = 0) -> Iterator[Node]:
-    """The line of `node` from `height` up, oldest first. It reads each version once, and holds O(log n) of them.
+    """Yield the line of `node` from `height` up, oldest first. `height` must be at least `first_height(node)`.
 
-    `height` must not be below its `first_height`. Skip links make the line a row of binary trees, of which this is
-    the walk in postorder.
+    Skip links arrange the line as a row of binary trees, and this is their postorder walk. It reads each version once
+    and keeps O(log n) of them in memory.
     """
-    waiting = [node] if height <= node.height else []
-    while waiting:
-        if (top := waiting[-1]).height == height:
-            yield waiting.pop()
+    stack = [node] if height <= node.height else []
+    while stack:
+        if (top := stack[-1]).height == height:
+            yield stack.pop()
             height += 1
             continue
-        lower = top.far() if top.skip and skip_height(top.height) >= height else top.parent()
+        lower = top.skip_ancestor() if top.skip and skip_height(top.height) >= height else top.parent()
         if not lower or not height <= lower.height < top.height:
             raise CorruptError(f"the height of version {top.link} does not fit its ancestors")
-        waiting.append(lower)
+        stack.append(lower)
 
 
 def shared_length(a: Node, b: Node, identity: Callable[[Node], object]) -> int:
-    """For how many versions from their roots two lines agree, in O(log n) reads.
+    """The length of the common prefix of two lines, comparing versions by `identity`.
 
-    `identity` must cover a version's first parents, as its link and its history digest do. It gives 0 where partial
+    Equal identities must imply equal first parents, as links and history digests do. The result is 0 if two partial
     histories already differ at the oldest height that both have.
     """
     lowest = max(first_height(a), first_height(b))
@@ -102,9 +105,9 @@ def shared_length(a: Node, b: Node, identity: Callable[[Node], object]) -> int:
     a, b = at_height(a, b.height), at_height(b, a.height)
     if identity(a) == identity(b):
         return a.height + 1
-    while a.height > lowest:  # at one height, both skip links lead equally far
+    while a.height > lowest:  # versions of equal height have skip links of equal length
         may_skip = a.skip and b.skip and skip_height(a.height) >= lowest
-        if may_skip and identity(far_a := a.far()) != identity(far_b := b.far()):
+        if may_skip and identity(far_a := a.skip_ancestor()) != identity(far_b := b.skip_ancestor()):
             a, b = far_a, far_b
         elif (parent_a := a.parent()) and (parent_b := b.parent()) and identity(parent_a) != identity(parent_b):
             a, b = parent_a, parent_b

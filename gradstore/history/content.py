@@ -1,7 +1,10 @@
-"""One stored value: a version's own, or an attachment. Its blocks are read when first needed."""
+"""Write and read one stored value, which is a version's main value or an attachment.
+
+A stored value is a digest and four stored lists: the schema, the scalars, and a summary and a payload entry per array.
+"""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -23,18 +26,18 @@ from gradstore.values.forms import Form
 from gradstore.values.scalars import Scalar
 from gradstore.values.schema import Schema
 
-PARSED_TOKEN_BYTES = 1000
+PARSED_TOKEN_BYTES = 1000  # the memory that one schema token takes once it is parsed
 LISTS = ("schema", "summary", "payload", "scalars")
-_RECORD = struct.Struct("<32s3d2Q")
+_SUMMARY = struct.Struct("<32s3d2Q")
 
 SUMMARY_DTYPE = np.dtype(
     [("digest", "<u8", 4), ("norm", "<f8"), ("mean", "<f8"), ("max_abs", "<f8"), ("zeros", "<u8"), ("nonfinite", "<u8")]
 )
-"""The same record, for reading many at once."""
+"""The layout of a `Summary`, for reading many at once with NumPy."""
 
 
 class Summary(NamedTuple):
-    """The three floats cover the finite values only, so that one NaN does not hide the rest."""
+    """An array's digest and statistics, which survive expiry. `norm`, `mean` and `max_abs` ignore NaN and infinity."""
 
     digest: bytes
     norm: float
@@ -44,24 +47,22 @@ class Summary(NamedTuple):
     nonfinite: int
 
 
-def pack_summaries(summaries: Iterable[Summary]) -> bytes:
-    return b"".join(_RECORD.pack(*summary) for summary in summaries)
-
-
 def checked_summaries(data: bytes, count: int) -> bytes:
-    """`data`, if it is the summary of `count` arrays."""
-    if len(data) != count * _RECORD.size:
+    """Return `data` after checking that it holds the summaries of `count` arrays."""
+    if len(data) != count * _SUMMARY.size:
         raise CorruptError(f"a summary has {len(data)} bytes for {count} arrays")
     return data
 
 
-def unpack_summaries(data: bytes, count: int) -> list[Summary]:
-    return list(map(Summary._make, _RECORD.iter_unpack(checked_summaries(data, count))))
-
-
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """What is known of a tensor without decoding it. `norm`, `mean` and `max_abs` cover its finite values."""
+    """A stored tensor's description and statistics, available without decoding it.
+
+    `digest` and the statistics describe the tensor that was put, even under a lossy codec. `norm` (L2), `mean` and
+    `max_abs` cover its finite values; `zeros` and `nonfinite` are counts.
+
+    >>> store.info("run@7").tensors["fc.weight"].norm
+    """
 
     name: str
     dtype: str
@@ -74,21 +75,22 @@ class TensorInfo:
     zeros: int
     nonfinite: int
     codec: str
-    """As it was asked for, with its options."""
+    """The codec that was requested, with its options."""
     delta: bool
-    """Whether it is coded against a base."""
+    """Whether the tensor is coded as a delta against an earlier tensor."""
     raw_bytes: int
     stored_bytes: int
-    """The length of its chunks, which other versions may share."""
+    """The total length of its chunks. Other versions may share them."""
     stored_as: str
-    """The id of the codec that decodes it: the choice of `adaptive`, or `lossless` for a keyframe."""
+    """The id of the codec that was used, such as the one that `adaptive` chose, or `lossless` for a keyframe."""
     decoded_digest: str
-    """Of what `get` returns. All of the above describes what was put."""
+    """The digest of the tensor that `get` returns. It differs from `digest` only under a lossy codec."""
     error: float = 0.0
     """The measured L2 error, relative to `norm`."""
     max_error: float = 0.0
-    """The largest error of one value."""
+    """The largest absolute error of any element."""
     feedback: str | None = None
+    """The error feedback that was used: "ef21", "residual" or None."""
 
 
 def write_content(
@@ -98,11 +100,11 @@ def write_content(
     summaries: Sequence[Summary],
     entries: Sequence[Entry],
 ) -> dict[str, Any]:
-    """The field of a version node that describes one value."""
+    """Write a value's lists, and return the field that stands for the value in a version node."""
     field = {
         "digest": schema.digest([summary.digest for summary in summaries], values),
         "schema": write_list(batch, schema.tokens),
-        "summary": write_bytes(batch, pack_summaries(summaries)),
+        "summary": write_bytes(batch, b"".join(_SUMMARY.pack(*summary) for summary in summaries)),
         "payload": write_list(batch, [entry.to_node() for entry in entries]),
     }
     if values:
@@ -111,7 +113,7 @@ def write_content(
 
 
 class Content:
-    """Reads what `write_content` wrote."""
+    """Reads the field that `write_content` returned. Each list is loaded on first use."""
 
     def __init__(self, database: Database, field: Any) -> None:
         self._database = database
@@ -132,30 +134,31 @@ class Content:
 
     @lazy
     def summaries(self) -> list[Summary]:
-        return unpack_summaries(self.stored_list("summary").joined(), len(self.schema.arrays))
+        data = checked_summaries(self.stored_list("summary").joined(), len(self.schema.arrays))
+        return list(map(Summary._make, _SUMMARY.iter_unpack(data)))
 
     @lazy
     def scalars(self) -> list[Scalar]:
         with parsing("a list of scalars"):
             values = dagcbor.decode_own(self.stored_list("scalars").joined()) if "scalars" in self._field else []
             if len(typed(values, list)) != len(self.schema.scalars):
-                raise ValueError("the schema has another number of them")
+                raise ValueError("its length does not match the schema")
             return [scalars.decode(value) for value in values]
 
     def entry(self, array: int) -> Entry:
-        return Entry.from_node(self._payload[array])
+        return Entry.from_node(self._checked_payload[array])
 
     @lazy
     def tensors(self) -> Mapping[str, TensorInfo]:
         return MappingProxyType({name: self._info(name, *tensor) for name, tensor in self.schema.tensors.items()})
 
     def links(self) -> list[Link]:
-        """The blocks of its four lists."""
+        """The blocks that hold the value's lists."""
         return [link for key in LISTS if key in self._field for link in self.stored_list(key).links()]
 
     @lazy
     def payload(self) -> StoredList:
-        """Its entries, which can be read without the schema."""
+        """The payload entries. Unlike `entry`, this does not load the schema."""
         return self.stored_list("payload")
 
     def check_lengths(self) -> None:
@@ -163,7 +166,7 @@ class Content:
             raise CorruptError(f"a payload has {len(self.payload)} entries for {len(self.schema.arrays)} arrays")
 
     @lazy
-    def _payload(self) -> StoredList:
+    def _checked_payload(self) -> StoredList:
         self.check_lengths()
         return self.payload
 

@@ -1,7 +1,7 @@
-"""Lists of any length in blocks of bounded size.
+"""Store lists of any length in blocks of bounded size.
 
 A stored list is an array of its items, or `{"pages": index}`, where the index is itself a stored list of
-`[item count, link]` and each link leads to an array of items.
+`[item count, link]` and each link points to a *page*: a block with an array of items.
 """
 
 from bisect import bisect_right
@@ -16,17 +16,18 @@ from gradstore.ipld.link import Link
 
 PAGE_BYTES = 1 << 18
 INLINE_BYTES = 256
-MAX_ITEMS = 1 << 23  # above the arrays of the largest value, and the chunks of the largest array
+MAX_ITEMS = 1 << 23  # more than the largest value has arrays, or the largest array has chunks
 MAX_JOINED_BYTES = 1 << 31
 MAX_INDEX_LEVELS = 16
 
 
-class Sink(Protocol):
+class BlockWriter(Protocol):
     def add(self, link: Link, data: bytes) -> Link: ...
 
 
-def write_list(batch: Sink, items: list[Any], inline_bytes: int = INLINE_BYTES) -> Any:
-    """The field that stands for `items`: the items themselves, if they encode to at most `inline_bytes`."""
+def write_list(batch: BlockWriter, items: list[Any], inline_bytes: int = INLINE_BYTES) -> Any:
+    """Return the node field for `items`: the list itself if it encodes to at most `inline_bytes`, else its pages."""
+    _check_length(len(items))
     data = dagcbor.encode(items)
     if len(data) <= inline_bytes:
         return items
@@ -34,10 +35,15 @@ def write_list(batch: Sink, items: list[Any], inline_bytes: int = INLINE_BYTES) 
     return {"pages": write_list(batch, index, inline_bytes)}
 
 
-def write_bytes(batch: Sink, data: bytes) -> Any:
-    """A stored list of the slices of `data`."""
+def write_bytes(batch: BlockWriter, data: bytes) -> Any:
+    """Store `data` as a list of page-sized slices."""
     _check_joined(len(data))
     return write_list(batch, [data[at : at + PAGE_BYTES] for at in range(0, len(data), PAGE_BYTES)])
+
+
+def _check_length(count: int) -> None:
+    if count > MAX_ITEMS:
+        raise LimitError(f"a stored list declares {count} items, over the limit of {MAX_ITEMS}")
 
 
 def _check_joined(size: int) -> None:
@@ -58,9 +64,9 @@ def _pages(items: list[Any], data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 class StoredList:
-    """Reads a stored list, a page at a time as its items are asked for.
+    """Reads a stored list, loading each page on first use.
 
-    An index may name one page many times, so that a few blocks declare a huge list. Each is read and kept only once.
+    A forged index can name one page many times to declare a huge list, so pages are cached by link and held only once.
     """
 
     def __init__(self, database: Database, field: Any, level: int = 0) -> None:
@@ -79,21 +85,20 @@ class StoredList:
             index = self._index.items()
             self._links = [typed(link, Link) for _, link in index]
             self._starts = [0, *accumulate(natural(count) for count, _ in index)]
-        if self._starts[-1] > MAX_ITEMS:
-            raise LimitError(f"a stored list declares {self._starts[-1]} items, over the limit of {MAX_ITEMS}")
+        _check_length(self._starts[-1])
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, place: int) -> Any:
-        page = bisect_right(self._starts, place) - 1
-        return self._page(page)[place - self._starts[page]]
+    def __getitem__(self, index: int) -> Any:
+        page = bisect_right(self._starts, index) - 1
+        return self._page(page)[index - self._starts[page]]
 
     def items(self) -> list[Any]:
         return [item for page in range(len(self._starts) - 1) for item in self._page(page)]
 
     def joined(self) -> bytes:
-        """Undo `write_bytes`."""
+        """The bytes that were given to `write_bytes`."""
         with parsing("a list of bytes"):
             _check_joined(sum(map(len, slices := self.items())))
             return b"".join(slices)
@@ -109,12 +114,12 @@ class StoredList:
             with parsing("a page of a list"):
                 self._pages[link] = typed(self._database.node(link), list)
         if len(items := self._pages[link]) != self._starts[page + 1] - self._starts[page]:
-            raise CorruptError(f"the page {link} of a list has another length than its index gives")
+            raise CorruptError(f"the page {link} of a list does not have the length that its index declares")
         return items
 
 
 def read_lists(database: Database, fields: Sequence[Any]) -> Iterator[list[Any]]:
-    """The items of each list. Most have a single page, and those pages are fetched together."""
+    """Yield the items of many stored lists. Single-page lists share one transaction, which costs more than a page."""
     pages = list(map(_only_page, fields))
     links = [page[1] for page in pages if page]
     blocks = iter(database.borrow(links, lambda found: list(map(bytes, found))) if links else ())

@@ -1,4 +1,4 @@
-"""Version nodes: read one, and build one on its parents."""
+"""Version nodes: parse them, follow their links, and build new ones. docs/format.md lists the fields."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ from blake3 import blake3
 
 from gradstore.blocks.database import FORMAT, BadBlockError, Database, check_format
 from gradstore.errors import CorruptError, NotFoundError, natural, parsing, typed
+from gradstore.history.arguments import brief
 from gradstore.history.content import Content
 from gradstore.history.version_records import EXPIRED, OUTLINES, is_unexpired
 from gradstore.ipld import dagcbor
@@ -20,13 +21,13 @@ MAX_ATTACHMENTS = 256
 
 
 class Node:
-    """A version as it is stored. Making one reads a single block."""
+    """A stored version. The constructor reads and validates one block; the rest is read on demand."""
 
     def __init__(self, database: Database, link: Link, outline: bytes | None = None) -> None:
         self.database = database
         self.link = link
         self.is_outline = outline is not None
-        """If so, a partial history leaves this version out, and nothing but its node is here."""
+        """True if a partial history leaves this version out, so that the store has only its node."""
         self.fields = fields = dagcbor.decode_own(database.get(link) if outline is None else outline)
         if type(fields) is not dict or "gradstore" not in fields:
             raise NotFoundError(f"{link} is a block of this store, but not a version")
@@ -50,17 +51,16 @@ class Node:
 
     @property
     def contents(self) -> dict[str | None, Content]:
-        """Its own value under None, and its attachments by name."""
+        """The version's value under the key None, and its attachments by name."""
         return {None: self.value, **self.attachments}  # type: ignore[dict-item]
 
     def content(self, attachment: str | None, where: str) -> Content:
-        """The version's own value, or the named attachment."""
+        """The version's value, or the named attachment. `where` names the version in the error message."""
         if attachment is None:
             return self.value
         if not isinstance(attachment, str) or attachment not in self.attachments:
-            raise NotFoundError(
-                f"{where} has no attachment {attachment!r}{suggestion(str(attachment), self.attachments)}"
-            )
+            hint = suggestion(attachment, self.attachments) if isinstance(attachment, str) else ""
+            raise NotFoundError(f"{where} has no attachment {brief(attachment)}{hint}")
         return self.attachments[attachment]
 
     def to_bytes(self) -> bytes:
@@ -70,20 +70,20 @@ class Node:
         """The first parent, unless a partial history leaves it out."""
         return parent if self.parents and not (parent := self.ancestor(self.parents[0])).is_outline else None
 
-    def far(self) -> "Node":
+    def skip_ancestor(self) -> "Node":
         """The ancestor at `skip_height`, or its outline."""
-        return self.ancestor(self.far_link())
+        return self.ancestor(self.skip_target())
 
-    def far_link(self) -> Link:
-        """A node leaves `skip` out where that is its first parent."""
+    def skip_target(self) -> Link:
+        """The link to the ancestor at `skip_height`. A node omits `skip` if that ancestor is its first parent."""
         if not self.skip and not self.parents:
-            raise CorruptError(f"version {self.link} has no parent, which its descendants' heights call for")
+            raise CorruptError(f"version {self.link} has no parent, but its descendants' heights require one")
         return self.skip or self.parents[0]
 
-    def leads_to(self) -> list[Link]:
-        """The versions that must be here, whole or as outlines, for as long as this one is."""
+    def linked_versions(self) -> list[Link]:
+        """The versions that the store must keep, complete or as outlines, while it has this one."""
         if self.is_outline:
-            return [self.far_link()] if self.parents else []
+            return [self.skip_target()] if self.parents else []
         return [self.skip, *self.parents] if self.skip else self.parents
 
     def is_boundary(self) -> bool:
@@ -93,17 +93,14 @@ class Node:
         )
 
     def is_expired(self) -> bool:
-        """As of now, for it may change."""
+        """Not cached, since `expire` or a pull can change the answer."""
         return self.database.records(lambda records: bool(EXPIRED.get(records, self.link)))
 
     def has_payload(self) -> bool:
-        """Whether it is still here, and has not expired. Then so is all that it leads to."""
-        return self.database.read(
-            lambda view: view.records(lambda records: is_unexpired(records, self.link)) and view.has(self.link)
-        )
+        return self.database.read(lambda view: has_payload(view, self.link))
 
     def ancestor(self, link: Link) -> "Node":
-        """One of those that it leads to."""
+        """Read one of `linked_versions`."""
         try:
             return node_or_outline(self.database, link)
         except CorruptError:
@@ -118,17 +115,22 @@ def node_or_outline(database: Database, link: Link) -> Node:
     except BadBlockError:
         if outline := database.records(lambda records: OUTLINES.get(records, link)):
             return Node(database, link, outline)
-    return Node(database, link)  # it fails again, unless a pull has just brought it
+    return Node(database, link)  # raises again, unless a pull has just replaced the outline
+
+
+def has_payload(database: Database, version: Link) -> bool:
+    """Whether the version is present and has not expired, in which case all of its blocks are present too."""
+    return database.records(lambda records: is_unexpired(records, version)) and database.has(version)
 
 
 def check_present(database: Database, version: Link) -> None:
-    """gc deletes a version before all that it leads to. So where it is gone, a missing block is no damage."""
+    """Call this after finding a block missing: gc deletes a version before its blocks, and that is not damage."""
     if not database.has(version):
         raise NotFoundError(f"version {version} has been dropped, and gc has removed it") from None
 
 
 def skip_height(height: int) -> int:
-    """Where a version's skip link leads: its height less the last term of that height's skew-binary form."""
+    """The height that a skip link points to: `height` minus the last term of its skew-binary representation."""
     rest = term = height
     while rest:
         term = (1 << (rest + 1).bit_length() - 1) - 1
@@ -137,20 +139,20 @@ def skip_height(height: int) -> int:
 
 
 def skip_link(parent: Node) -> Link | None:
-    """The skip link of a child of `parent`: none, or the skip of the parent's skip."""
+    """The `skip` field for a child of `parent`: two skips back from `parent`, or None if it would be `parent`."""
     if skip_height(parent.height + 1) == parent.height:
         return None
-    return parent.far().far_link()
+    return parent.skip_ancestor().skip_target()
 
 
 def history_digest(parent: Node | None, step: int, value: Any, attachments: Mapping[str, Any]) -> bytes:
-    """Chains what was computed, whatever its codec. Meta and unchained attachments stay out."""
+    """Hash a step onto its parent's history digest. Codecs, meta and unchained attachments do not affect it."""
     chained = {name: field["digest"] for name, field in attachments.items() if field.get("chained")}
     return blake3(dagcbor.encode([parent.history if parent else None, step, value["digest"], chained])).digest()
 
 
 def check_lineage(node: Node, parent: Node | None, skip: Link | None) -> None:
-    """The fields that follow from a version's first parent must do so. `skip` is that parent's `skip_link`."""
+    """Check the fields that derive from the first parent. `skip` is `skip_link(parent)`."""
     with parsing("version", node.link):
         history = history_digest(parent, node.step, node.fields["value"], node.fields.get("attachments", {}))
     checks = {
@@ -159,7 +161,7 @@ def check_lineage(node: Node, parent: Node | None, skip: Link | None) -> None:
         "skip link": node.skip == skip,
         "history digest": node.history == history,
     }
-    if wrong := [field for field, holds in checks.items() if not holds]:
+    if wrong := [field for field, is_right in checks.items() if not is_right]:
         raise CorruptError(f"its {' and '.join(wrong)} cannot follow from its parent")
 
 
@@ -175,6 +177,6 @@ def build_node(
         "history": history_digest(parent, step, value, attachments),
         "value": value,
     }
-    # Kubo walks links in key order, and only because "skip" sorts before "parents" is its walk shallow.
+    # Kubo follows links depth first, in encoded key order. "skip" sorts before "parents", which keeps that shallow.
     optional = {"skip": parent and skip_link(parent), "meta": meta, "attachments": attachments}
     return node | {key: field for key, field in optional.items() if field}

@@ -1,4 +1,4 @@
-"""Payload entries: where a stored array's chunks lie, and what they were coded against."""
+"""Payload entries: the codec of a stored array, the blocks that hold its chunks, and the base it is coded against."""
 
 import struct
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from gradstore.errors import CorruptError
 from gradstore.history.lists import StoredList, write_list
 from gradstore.ipld.link import Link
 
-OWN_BLOCK_BYTES = 1 << 16  # LMDB wastes half a page on each value, so smaller chunks share a block
+OWN_BLOCK_BYTES = 1 << 16  # LMDB wastes half a page per value on average, so smaller chunks share a block
 PACK_BYTES = 1 << 18
 INLINE_CHUNKS_BYTES = 1 << 14
 
@@ -19,7 +19,7 @@ _FEEDBACKS = (None, "ef21", "residual")
 
 
 class Chunk(NamedTuple):
-    """A tile's bytes, or a piece of a lossy payload: a slice of a raw block."""
+    """A slice of a raw block that holds one encoded tile, or one piece of a lossy payload."""
 
     block: Link
     offset: int
@@ -35,10 +35,10 @@ class Chunk(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """What became of an array under a lossy codec."""
+    """The measured effect of a lossy codec on an array."""
 
     digest: bytes
-    """Of what it decodes to."""
+    """The digest of the decoded array."""
     error: float
     max_error: float
     feedback: str | None
@@ -49,17 +49,18 @@ class Entry(NamedTuple):
 
     codec: str
     chunks: Any = None
-    """A stored list of chunks; None where the codec keeps no payload."""
+    """A stored list of chunks; None for a fingerprint, which has no payload."""
     cost: int = 0
-    """Of decoding this array and all its bases."""
+    """The cost of decoding this array and its chain of bases."""
     base: Link | None = None
     probe: bytes = b""
+    """A small sample of the array, from which a later put estimates whether it is a useful base."""
     label: str = ""
-    """The codec as it was asked for, with its options, where that says more than its id."""
+    """The requested codec with its options; empty if that is the same as `codec`."""
     loss: Loss | None = None
 
     def as_base(self) -> dict[str, Any]:
-        """Just what decoding needs: the node that a later array links to."""
+        """The node that a later entry's `base` links to. It has only the fields that decoding needs."""
         node: dict[str, Any] = {"codec": self.codec}
         if self.chunks is not None:
             node |= {"chunks": self.chunks, "cost": self.cost}
@@ -79,7 +80,7 @@ class Entry(NamedTuple):
 
     @staticmethod
     def from_node(node: Any) -> "Entry":
-        if type(node) is dict:  # checked without `parsing`, which would double the time for each tensor
+        if type(node) is dict:  # `parsing` would double the time per tensor, so the types are checked by hand
             codec, cost, base, probe = node.get("codec"), node.get("cost", 0), node.get("base"), node.get("probe", b"")
             label, loss = node.get("label", ""), _loss(node["loss"]) if "loss" in node else None
             is_typed = type(codec) is str and type(cost) is int and type(probe) is bytes and type(label) is str
@@ -98,13 +99,13 @@ class Entry(NamedTuple):
     def read_base(self, database: Database) -> "Entry":
         assert self.base
         base = Entry.from_node(database.node(self.base))
-        if base.cost >= self.cost or base.chunks is None:  # falling costs bound the chain's length
+        if base.cost >= self.cost or base.chunks is None:  # strictly decreasing costs bound the chain's length
             raise CorruptError(f"block {self.base} cannot be a base")
         return base
 
-    def links(self, database: Database) -> list[Link]:
-        """The nodes that it leads to directly: its base, and the pages of its chunk list."""
-        return ([self.base] if self.base else []) + StoredList(database, self.chunks or []).links()
+    def page_links(self, database: Database) -> list[Link]:
+        """The blocks that hold the list of chunks, if it is too long to be inline."""
+        return StoredList(database, self.chunks or []).links()
 
 
 def _loss(data: object) -> Loss:
@@ -119,12 +120,12 @@ def write_chunk_list(batch: Batch, chunks: list[Chunk]) -> Any:
 
 
 def own_link(data: bytes) -> Link | None:
-    """The link of a chunk that is large enough for a block of its own."""
+    """Hash a chunk that is large enough for a block of its own; return None for a smaller one."""
     return Link.to_raw(data) if len(data) >= OWN_BLOCK_BYTES else None
 
 
 class ChunkWriter:
-    """Puts chunks into blocks, small ones together. A small chunk's place is known only after `finish`."""
+    """Writes chunks into blocks, packing small ones together. Their locations are known only after `finish`."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -134,7 +135,7 @@ class ChunkWriter:
         self._pack_bytes = 0
 
     def add(self, data: bytes, link: Link | None) -> int:
-        """Take a chunk and its `own_link`; return its number."""
+        """Add a chunk, with `link = own_link(data)`. Return its key in the result of `finish`."""
         number, self._count = self._count, self._count + 1
         if link:
             self._chunks[number] = Chunk(self._batch.add(link, data), 0, len(data))
@@ -147,7 +148,7 @@ class ChunkWriter:
         return number
 
     def finish(self) -> dict[int, Chunk]:
-        """The place of every chunk, by number."""
+        """Write the last shared block, and return the location of every chunk."""
         if self._pack:
             self._close_pack()
         return self._chunks

@@ -1,4 +1,4 @@
-"""Refs and unnamed heads: the records from which every version can be reached."""
+"""Refs and unnamed heads, together called *roots*: the records from which every kept version is reachable."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,11 +9,12 @@ from multiformats import CID
 from gradstore.blocks.database import Database, RecordReader
 from gradstore.blocks.records import Records
 from gradstore.errors import ConflictError, InvalidInputError, NotFoundError
+from gradstore.history.arguments import brief
 from gradstore.ipld.link import Link
 
 REF_PREFIX = b"ref:"
 HEAD_PREFIX = b"head:"
-POLICY_PREFIX = b"policy:"  # followed by the key of a ref or head
+POLICY_PREFIX = b"policy:"  # followed by a root's key; holds the policy of that root's last `expire`
 MAX_NAME_BYTES = 255
 
 _RULES = {
@@ -26,8 +27,12 @@ _RULES = {
 
 
 def name_problem(name: object) -> str | None:
-    """Why `name` cannot name a ref. The rules are git's, and "@" is kept for steps."""
-    return _text_problem(str.__str__(name)) if isinstance(name, str) else "it is not a string"
+    """The reason why `name` cannot name a ref, or None. The rules are git's, and "@" is reserved for steps."""
+    if not isinstance(name, str):
+        return "it is not a string"
+    if len(name) > MAX_NAME_BYTES or len(name.encode(errors="ignore")) > MAX_NAME_BYTES:
+        return f"it is longer than {MAX_NAME_BYTES} bytes"
+    return _text_problem(str.__str__(name))
 
 
 @lru_cache(256)  # a run checks the same name at every step
@@ -35,14 +40,12 @@ def _text_problem(name: str) -> str | None:
     for problem, pattern in _RULES.items():
         if re.search(pattern, name):
             return problem
-    if len(name.encode()) > MAX_NAME_BYTES:
-        return f"it is longer than {MAX_NAME_BYTES} bytes"
     return "it is a CID" if Link.parse(name) else None
 
 
 def check_name(name: str) -> None:
     if problem := name_problem(name):
-        raise InvalidInputError(f"{name!r:.80} cannot name a ref: {problem}")
+        raise InvalidInputError(f"{brief(name, 80)} cannot name a ref: {problem}")
 
 
 def read_root(records: RecordReader, key: bytes) -> Link | None:
@@ -52,6 +55,11 @@ def read_root(records: RecordReader, key: bytes) -> Link | None:
 
 def read_ref(records: RecordReader, name: str) -> Link | None:
     return read_root(records, ref_key(name))
+
+
+def find_ref(database: Database, name: str) -> Link | None:
+    """The version of the ref `name`; None if there is no such ref, or the name is not valid."""
+    return None if name_problem(name) else database.records(lambda records: read_ref(records, name))
 
 
 def ref_names(records: RecordReader) -> list[str]:
@@ -77,11 +85,18 @@ def root_name(key: bytes) -> str:
 
 
 def move_ref(records: Records, name: str, expected: Link | None, target: Link) -> None:
-    """Compare and swap. The caller sees to it that `expected` stays reachable."""
+    """Compare and swap. Unless `target` descends from `expected`, the caller must also call `keep_abandoned`."""
     if (current := read_ref(records, name)) != expected:
         raise conflict(name, current, expected)
     records.put(ref_key(name), target.binary)
-    forget_heads(records, [target])
+    remove_heads(records, [target])
+
+
+def keep_abandoned(records: Records, name: str, old: Link) -> None:
+    """After the ref `name` has left the history of `old`, keep `old` as an unnamed head unless a ref points at it."""
+    records.delete(POLICY_PREFIX + ref_key(name))
+    if all(read_ref(records, other) != old for other in ref_names(records)):
+        add_head(records, old)
 
 
 def conflict(name: str, current: Link | None, expected: Link | None) -> ConflictError:
@@ -90,12 +105,12 @@ def conflict(name: str, current: Link | None, expected: Link | None) -> Conflict
     return ConflictError(f"the ref {name!r} {found}, but was expected {wanted}")
 
 
-def keep_as_head(records: Records, link: Link) -> None:
+def add_head(records: Records, link: Link) -> None:
     records.put(head_key(link), link.binary)
 
 
-def forget_heads(records: Records, links: Iterable[Link]) -> None:
-    """For versions that something else now leads to."""
+def remove_heads(records: Records, links: Iterable[Link]) -> None:
+    """Remove the unnamed heads, if any, of versions that a ref or a child now keeps reachable."""
     for link in links:
         remove_root(records, head_key(link))
 
@@ -120,9 +135,8 @@ class Refs(Mapping[str, CID]):
         self._database = database
 
     def __getitem__(self, name: str) -> CID:
-        link = None if name_problem(name) else self._database.records(lambda records: read_ref(records, name))
-        if not link:
-            raise NotFoundError(f"there is no ref {name!r}")
+        if not (link := find_ref(self._database, name)):
+            raise NotFoundError(f"there is no ref {brief(name)}")
         return link.cid()
 
     def __iter__(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Count raw and stored bytes, by run, tensor and codec, from nodes alone."""
+"""`Store.stats`: count raw and stored bytes by run, tensor and codec, without reading any payload."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from gradstore.ipld.link import Link
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What was put and has not expired, and what that takes. Bytes that several versions share count once."""
+    """The raw size of unexpired tensors, and the bytes that store them. Bytes that versions share count once."""
 
     versions: int
     raw_bytes: int
@@ -30,7 +30,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """`total` and `runs` count nodes and chunks; `tensors` and `codecs` count chunks only."""
+    """The result of `Store.stats`. `total` and `runs` count nodes and chunks; `tensors` and `codecs` only chunks."""
 
     total: Usage
     runs: dict[str, Usage]
@@ -39,13 +39,13 @@ class Stats:
     """By name; an attachment's tensors are `attachment:name`."""
     codecs: dict[str, Usage]
     disk_bytes: int
-    """Of the whole store's files, with LMDB's own pages; 0 for a remote."""
+    """The size of the whole store's files, including LMDB's overhead; 0 for a remote."""
     expired: int
     """How many of the versions have expired."""
 
 
 @dataclass(slots=True)
-class _Tally:
+class _Counter:
     versions: set[Link] = field(default_factory=set)
     raw_bytes: int = 0
     pieces: set[Chunk] = field(default_factory=set)
@@ -57,7 +57,7 @@ class _Tally:
         self.pieces.update(pieces)
 
     def add_bases(self, base: Link | None, read: Callable[[Link], tuple[Link | None, list[Chunk]]]) -> None:
-        """Their own versions may have expired, or belong to another run."""
+        """Count a chain of bases, since the versions that wrote them may have expired or belong to another run."""
         while base and base not in self.bases:
             self.bases.add(base)
             base, pieces = read(base)
@@ -69,26 +69,26 @@ class _Tally:
 
 def count_usage(database: Database, runs: Mapping[str, Link] | None, progress: Progress | None) -> Stats:
     """The usage of the histories of `runs`, or of every ref and unnamed head."""
-    check_progress(progress)
+    progress = check_progress(progress)
     try:
         return _count(runs, progress, database)
-    except CorruptError:  # once more on one view, in case a gc took a dropped history away meanwhile
+    except CorruptError:  # a gc may have deleted a dropped history meanwhile, so retry in one transaction
         return database.read(partial(_count, runs, progress))
 
 
-def _count(runs: Mapping[str, Link] | None, progress: Progress | None, database: Database) -> Stats:
+def _count(runs: Mapping[str, Link] | None, progress: Progress, database: Database) -> Stats:
     if runs is None:
         runs = {refs.root_name(key): link for key, link in database.records(refs.read_roots).items()}
-    members: dict[Link, list[_Tally]] = defaultdict(list)
-    total, by_run = _Tally(), {name: _Tally() for name in runs}
+    members: dict[Link, list[_Counter]] = defaultdict(list)
+    total, by_run = _Counter(), {name: _Counter() for name in runs}
     for name, head in runs.items():
         for link in reachable(database, [head]):
             members[link].append(by_run[name])
-    by_tensor: dict[str, _Tally] = defaultdict(_Tally)
-    by_codec: dict[str, _Tally] = defaultdict(_Tally)
+    by_tensor: dict[str, _Counter] = defaultdict(_Counter)
+    by_codec: dict[str, _Counter] = defaultdict(_Counter)
     read_base, expired = lru_cache(16)(partial(_read_base, database)), 0
-    for done, (link, run_tallies) in enumerate(members.items(), 1):
-        node, tallies = Node(database, link), (total, *run_tallies)
+    for done, (link, run_counters) in enumerate(members.items(), 1):
+        node, counters = Node(database, link), (total, *run_counters)
         nodes, raw_bytes, pieces, is_expired = [link], 0, [], node.is_expired()
         expired += is_expired
         for attachment, content in node.contents.items():
@@ -96,34 +96,33 @@ def _count(runs: Mapping[str, Link] | None, progress: Progress | None, database:
             for name, (_, arrays) in content.schema.tensors.items():
                 for array in arrays:
                     entry, size = content.entry(array), content.schema.arrays[array].nbytes
-                    nodes += entry._replace(base=None).links(database)
+                    nodes += entry.page_links(database)
                     if is_expired:
                         continue
                     chunks = entry.read_chunks(database)
-                    for tally in (by_tensor[f"{attachment}:{name}" if attachment else name], by_codec[entry.codec]):
-                        tally.add(link, size, chunks)
-                        tally.add_bases(entry.base, partial(read_base, with_nodes=False))
-                    for tally in tallies:
-                        tally.add_bases(entry.base, partial(read_base, with_nodes=True))
+                    for counter in (by_tensor[f"{attachment}:{name}" if attachment else name], by_codec[entry.codec]):
+                        counter.add(link, size, chunks)
+                        counter.add_bases(entry.base, partial(read_base, with_nodes=False))
+                    for counter in counters:
+                        counter.add_bases(entry.base, partial(read_base, with_nodes=True))
                     raw_bytes += size
                     pieces += chunks
-        pieces += _whole(database, nodes)
-        for tally in tallies:
-            tally.add(link, raw_bytes, pieces)
-        if progress:
-            progress(done, len(members))
+        pieces += _as_chunks(database, nodes)
+        for counter in counters:
+            counter.add(link, raw_bytes, pieces)
+        progress(done, len(members))
     return Stats(total.usage(), _usages(by_run), _usages(by_tensor), _usages(by_codec), database.disk_bytes(), expired)
 
 
 def _read_base(database: Database, base: Link, with_nodes: bool) -> tuple[Link | None, list[Chunk]]:
     entry = Entry.from_node(database.node(base))
-    nodes = [base, *entry._replace(base=None).links(database)] if with_nodes else []
-    return entry.base, entry.read_chunks(database) + _whole(database, nodes)
+    nodes = [base, *entry.page_links(database)] if with_nodes else []
+    return entry.base, entry.read_chunks(database) + _as_chunks(database, nodes)
 
 
-def _whole(database: Database, nodes: list[Link]) -> list[Chunk]:
+def _as_chunks(database: Database, nodes: list[Link]) -> list[Chunk]:
     return [Chunk(link, 0, database.size(link) or 0) for link in nodes]
 
 
-def _usages(tallies: Mapping[str, _Tally]) -> dict[str, Usage]:
-    return {name: tally.usage() for name, tally in tallies.items()}
+def _usages(counters: Mapping[str, _Counter]) -> dict[str, Usage]:
+    return {name: counter.usage() for name, counter in counters.items()}

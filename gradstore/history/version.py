@@ -1,4 +1,4 @@
-"""Versions, as users see them."""
+"""`Version`: the public, read-only description of a stored version."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -24,7 +24,7 @@ def _tensors(node: Node, content: Content) -> Mapping[str, TensorInfo]:
 
 
 class AttachmentInfo:
-    """What is known of an attachment without decoding it."""
+    """An attachment's `digest` and `tensors`, available without decoding it."""
 
     def __init__(self, node: Node, content: Content) -> None:
         self._node, self._content = node, content
@@ -39,7 +39,12 @@ class AttachmentInfo:
 
 
 class Version:
-    """One step of a history. Its tensors, attachments and expiry state are read from the store when first used."""
+    """One step of a history, as returned by `Store.info` and `Store.log`. It can be passed wherever a revision can.
+
+    Tensors, attachments and expiry state are read from the store on first use, and then cached.
+
+    >>> [(version.step, version.meta["loss"]) for version in store.log("run")]
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -58,7 +63,7 @@ class Version:
 
     @property
     def height(self) -> int:
-        """How many first parents lie behind it."""
+        """The number of ancestors along first parents."""
         return self._node.height
 
     @lazy
@@ -67,12 +72,12 @@ class Version:
 
     @property
     def digest(self) -> str:
-        """Names the value's content, whatever its codec, dict order or machine."""
+        """A hash of the value. It does not depend on the codec, the order of dict keys or the machine."""
         return self._node.value.digest.hex()
 
     @property
     def history_digest(self) -> str:
-        """Names the steps and values of this version and of all its first parents."""
+        """A hash of the steps and values of this version and of all its ancestors along first parents."""
         return self._node.history.hex()
 
     @lazy
@@ -86,12 +91,12 @@ class Version:
 
     @lazy
     def expired(self) -> bool:
-        """Whether `expire` had let its payload go when this was first asked."""
+        """Whether `expire` has released the version's payload."""
         return self._node.is_expired()
 
     @lazy
     def boundary(self) -> bool:
-        """Whether the history was partial here when this was first asked: the store lacks a parent, and knows it."""
+        """Whether a partial history begins here: a transfer with `depth` left out a parent of this version."""
         return self._node.is_boundary()
 
     def __eq__(self, other: object) -> bool:
@@ -112,7 +117,7 @@ def node_of(version: Version) -> Node:
 
 
 def loaded_version(node: Node) -> Version:
-    """A version that has read all it describes, and so outlives its store."""
+    """A `Version` with every lazy attribute loaded, so that it stays usable after the store is closed."""
     version = Version(node)
     _ = version.expired, version.boundary, version.tensors
     _ = [attachment.tensors for attachment in version.attachments.values()]

@@ -1,1 +1,1 @@
-"""Let versions and payloads go, and free their blocks. docs/reliability.md says why that is safe beside writers."""
+"""Drop versions, expire payloads and free their blocks. docs/reliability.md explains how writers stay safe."""

@@ -1,37 +1,43 @@
-"""Let the older payloads of a ref or head go. Their blocks stay until a gc."""
+"""`Store.expire`: release the older payloads of a root (a ref or unnamed head). Their blocks stay until a gc.
 
-import operator
+Every root needs the payloads of its whole history, except those that its own last `expire` released; that is its
+*policy*. A version expires only when no root needs it.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.errors import ConflictError, InvalidInputError
 from gradstore.history import refs
-from gradstore.history.ancestry import first_height, is_on_line, oldest_where
-from gradstore.history.node import MAX_STEP, Node
-from gradstore.history.revisions import Revision
+from gradstore.history.ancestry import at_height, first_height, is_on_line
+from gradstore.history.arguments import checked_count
+from gradstore.history.node import MAX_STEP, Node, node_or_outline
+from gradstore.history.revisions import Revision, find_root
 from gradstore.history.version_records import EXPIRED
-from gradstore.ipld.link import Link
-from gradstore.retention.marking import Marker
-from gradstore.retention.needs import Claim, Graph, Policy, read_policy, write_policy
-from gradstore.retention.roots import root_key, weigh
+from gradstore.ipld.link import LINK_BYTES, Link
+from gradstore.retention.marking import estimate_freed
+from gradstore.runs.attachments import SNAPSHOT, is_recorded
 
-MARKS_AT_ONCE = 1000
+VERSIONS_AT_ONCE = 1000  # per write transaction
 
 
 @dataclass(frozen=True, slots=True)
 class ExpireReport:
+    """The result of `Store.expire`."""
+
     expired: int
-    """How many versions this call let go."""
+    """How many versions this call expired."""
     spared: int
-    """How many it would have let go, but that other refs or heads need."""
+    """How many old versions were kept because other refs or heads need them."""
     spared_for: tuple[str, ...]
-    """Refs and heads that between them need those."""
+    """The refs and heads that need the spared versions."""
     replayed: int
-    """How many it would have let go, but that restoring a kept step of a recorded run replays."""
+    """How many old versions were kept because restoring a kept step of a recorded run replays them."""
     freed_bytes: int | None = None
-    """By the next gc, because of this call. Only a dry run counts them, since that takes reading every history."""
+    """How many bytes the next gc will free because of this call. Only a dry run sets it, by reading every history."""
 
 
 def expire(
@@ -40,86 +46,149 @@ def expire(
     database.check_writable(dry_run)
     if keep_last is None and keep_every is None:
         raise InvalidInputError("say what to keep: give keep_last, keep_every or both")
-    counts = _count("keep_last", keep_last, least=0, default=1), _count("keep_every", keep_every, least=1, default=0)
-    if not (plan := database.read(lambda view: _plan(view, root_key(view, revision, "expire"), *counts))):
+    last = checked_count("keep_last", 1 if keep_last is None else keep_last, 0, MAX_STEP) or 0
+    every = checked_count("keep_every", keep_every, 1, MAX_STEP) or 0
+
+    def prepare(view: View) -> _Expiry | None:
+        root = find_root(view, revision, "expire")
+        view.txn_records.check()  # a ref that damage has hidden would lose the payloads it needs
+        tip = Node(view, refs.read_roots(view.txn_records)[root])
+        if last > tip.height - first_height(tip):
+            return None
+        return _Expiry(view, root, tip.link, _Policy(at_height(tip, tip.height - last).link, every))
+
+    if not (expiry := database.read(prepare)):
         return ExpireReport(0, 0, (), 0, 0 if dry_run else None)
     if dry_run:
-        chosen = set(plan.unneeded(plan.let_go))
-        marker = Marker(database, as_expired=chosen)
-        marker.add(database.records(refs.read_roots).values())
-        return plan.report(chosen, weigh(database, marker, chosen)[1])
-    starts = range(0, len(plan.let_go) or 1, MARKS_AT_ONCE)  # at least one, to write the policy
-    return plan.report({link for start in starts for link in database.change(partial(plan.mark, start))}, None)
+        expired = set(expiry.unneeded(expiry.candidates))
+        roots = database.records(refs.read_roots).values()
+        return expiry.report(expired, estimate_freed(database, roots, expired=expired)[1])
+    starts = range(0, len(expiry.candidates) or 1, VERSIONS_AT_ONCE)  # at least one transaction, to store the policy
+    return expiry.report({link for start in starts for link in database.change(partial(expiry.apply, start))}, None)
 
 
-def _count(name: str, value: Any, least: int, default: int) -> int:
-    if value is None:
-        return default
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= MAX_STEP:
-        raise InvalidInputError(f"{name} must be an integer from {least} to {MAX_STEP}, not {value!r:.40}")
-    return operator.index(value)
+class _Policy(NamedTuple):
+    """Releases `newest` and its ancestors, except the steps that are multiples of `keep_every` (unless that is 0)."""
+
+    newest: Link
+    keep_every: int
+
+    def to_bytes(self) -> bytes:
+        return self.newest.binary + self.keep_every.to_bytes(8, "little")
+
+    @staticmethod
+    def from_bytes(data: bytes | None) -> "_Policy | None":
+        return _Policy(Link(data[:LINK_BYTES]), int.from_bytes(data[LINK_BYTES:], "little")) if data else None
+
+    def keeps(self, step: int) -> bool:
+        return bool(self.keep_every) and step % self.keep_every == 0
 
 
-def _plan(view: View, root: bytes, keep_last: int, keep_every: int) -> "_Plan | None":
-    view.txn_records.check()  # a hidden ref could not ask to be spared
-    tip = Node(view, refs.read_roots(view.txn_records)[root])
-    if keep_last > tip.height - first_height(tip):
-        return None
-    edge = oldest_where(tip, lambda node: node.height >= tip.height - keep_last)
-    return _Plan(view, root, tip.link, Policy(edge.link, keep_every))
+class _Vertex(NamedTuple):
+    parents: list[Link]
+    step: int
+    needs_parent: bool
+    """True for a recorded step without a snapshot, which is restored by replaying it on the step before."""
 
 
-class _Plan:
-    """What one root lets go, and what the others need. Each transaction first catches up with those that moved."""
+class _Graph:
+    """Caches the shape of the DAG across transactions. `view` must be set to the current transaction."""
 
-    def __init__(self, view: View, root: bytes, tip: Link, policy: Policy) -> None:
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.vertices: dict[Link, _Vertex] = {}
+
+    def vertex(self, link: Link) -> _Vertex | None:
+        """None for a version that a partial history leaves out. That is not cached, since a pull can change it."""
+        if link not in self.vertices and not (node := node_or_outline(self.view, link)).is_outline:
+            needs_parent = bool(node.parents) and SNAPSHOT not in node.attachments and is_recorded(node)
+            self.vertices[link] = _Vertex(node.parents, node.step, needs_parent)
+        return self.vertices.get(link)
+
+    def walk(self, start: Link, seen: set[Link]) -> Iterator[Link]:
+        """Yield `start` and its ancestors, stopping at versions in `seen`, and add them to `seen`."""
+        pending = [start]
+        while pending:
+            if (link := pending.pop()) not in seen and (vertex := self.vertex(link)):
+                pending += vertex.parents
+                seen.add(link)
+                yield link
+
+
+class _Needs:
+    """The versions whose payloads are needed by the roots that share one policy. The set only grows."""
+
+    def __init__(self, graph: _Graph, policy: _Policy | None) -> None:
+        self._graph, self._seen = graph, set[Link]()
+        self.versions: set[Link] = set()
+        self.old = list(graph.walk(policy.newest, self._seen)) if policy else []
+        """The versions that the policy covers, newest first."""
+        for link in self.old:
+            if policy and policy.keeps(graph.vertices[link].step):
+                self._need(link)
+
+    def add_root(self, tip: Link) -> list[Link]:
+        """Add the history of `tip`, and return the versions that were not needed before."""
+        return [added for link in self._graph.walk(tip, self._seen) for added in self._need(link)]
+
+    def _need(self, link: Link) -> list[Link]:
+        added = []
+        while link not in self.versions:
+            self.versions.add(link)
+            added.append(link)
+            if (vertex := self._graph.vertex(link)) and vertex.needs_parent:
+                link = vertex.parents[0]
+        return added
+
+
+class _Expiry:
+    """One `expire` call. Roots may move between its transactions, so each transaction reads them again."""
+
+    def __init__(self, view: View, root: bytes, tip: Link, policy: _Policy) -> None:
         self._root, self._tip, self._policy = root, tip, policy
-        self._graph = Graph(view)
-        self._own = Claim(self._graph, policy)
-        self._own.extend(tip)
-        self.let_go = [
-            link
-            for link in reversed(self._own.old)
-            if link not in self._own.needed and not EXPIRED.get(view.txn_records, link)
-        ]
-        self._at_stake = set(self.let_go)
-        self._claims: dict[Policy | None, Claim] = {}
-        self._known: set[tuple[bytes, Link]] = set()
+        self._graph = _Graph(view)
+        self._own = _Needs(self._graph, policy)
+        self._own.add_root(tip)
+        released = (link for link in reversed(self._own.old) if link not in self._own.versions)
+        self.candidates = [link for link in released if not EXPIRED.get(view.txn_records, link)]
+        self._candidate_set = set(self.candidates)
+        self._others: dict[_Policy | None, _Needs] = {}
+        self._seen_roots: set[tuple[bytes, Link]] = set()
         self._spared: set[Link] = set()
         self._spared_for: dict[str, None] = {}
-        self._catch_up(view)
+        self._read_roots(view)
 
     def unneeded(self, links: list[Link]) -> list[Link]:
-        return [link for link in links if link not in self._spared and link not in self._own.needed]
+        return [link for link in links if link not in self._spared and link not in self._own.versions]
 
-    def mark(self, start: int, view: View) -> list[Link]:
-        self._catch_up(view)
-        write_policy(view.txn_records, self._root, self._policy)
-        for link in (chosen := self.unneeded(self.let_go[start : start + MARKS_AT_ONCE])):
+    def apply(self, start: int, view: View) -> list[Link]:
+        """Expire the next batch of candidates, from index `start`, and return those that expired."""
+        self._read_roots(view)
+        view.txn_records.put(refs.POLICY_PREFIX + self._root, self._policy.to_bytes())
+        for link in (expired := self.unneeded(self.candidates[start : start + VERSIONS_AT_ONCE])):
             EXPIRED.add(view.txn_records, link)
-        return chosen
+        return expired
 
     def report(self, expired: set[Link], freed_bytes: int | None) -> ExpireReport:
-        every, facts = self._policy.keep_every, self._graph.facts
-        kept = (link for link in self._own.old if link in self._own.needed)
-        replayed = sum(not every or facts(link).step % every != 0 for link in kept)
+        kept = self._own.versions.intersection(self._own.old)
+        replayed = sum(not self._policy.keeps(self._graph.vertices[link].step) for link in kept)
         return ExpireReport(len(expired), len(self._spared - expired), tuple(self._spared_for), replayed, freed_bytes)
 
-    def _catch_up(self, view: View) -> None:
-        self._graph.database, roots = view, refs.read_roots(view.txn_records)
+    def _read_roots(self, view: View) -> None:
+        self._graph.view, roots = view, refs.read_roots(view.txn_records)
         tip = roots.pop(self._root, None)
         if not tip or not is_on_line(Node(view, self._tip), Node(view, tip)):
             raise ConflictError(f"{refs.root_name(self._root)} was moved or dropped while it was being expired")
-        self._own.extend(tip)
+        self._own.add_root(tip)
         for root, link in roots.items():
-            if (root, link) not in self._known:
-                self._known.add((root, link))
-                self._spare_for(root, link, read_policy(view.txn_records, root))
+            if (root, link) not in self._seen_roots:
+                self._seen_roots.add((root, link))
+                self._spare_for(root, link, _Policy.from_bytes(view.txn_records.get(refs.POLICY_PREFIX + root)))
 
-    def _spare_for(self, root: bytes, tip: Link, policy: Policy | None) -> None:
-        is_new = policy not in self._claims
-        claim = self._claims[policy] = self._claims.get(policy) or Claim(self._graph, policy)
-        added = claim.extend(tip)
-        if spared := self._at_stake.intersection(claim.needed if is_new else added) - self._spared:
+    def _spare_for(self, root: bytes, tip: Link, policy: _Policy | None) -> None:
+        is_new = policy not in self._others
+        needs = self._others[policy] = self._others.get(policy) or _Needs(self._graph, policy)
+        added = needs.add_root(tip)
+        if spared := self._candidate_set.intersection(needs.versions if is_new else added) - self._spared:
             self._spared |= spared
             self._spared_for[refs.root_name(root)] = None

@@ -1,7 +1,11 @@
-"""gc: delete the blocks to which nothing leads, beside live writers.
+"""`Store.gc`: a mark-and-sweep garbage collector that runs beside live writers.
 
-Two rules make that safe. Each transaction that deletes first marks from what the journal says has moved. And versions
-go before all other blocks, children before parents, so a version that is here is whole even if the gc is killed.
+Two rules make that safe:
+
+1. While a gc runs, writers record in a journal each version that they make reachable. Every transaction that deletes
+   blocks first marks from that journal.
+2. Versions are deleted before all other blocks, and children before parents. So a version that is present has all its
+   blocks, even if the gc is killed.
 """
 
 import secrets
@@ -11,8 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from gradstore.blocks.lmdb import leases, locks
-from gradstore.blocks.lmdb.folder import DATA_FILE
+from gradstore.blocks.lmdb import leases
 from gradstore.blocks.lmdb.local import FORMAT_KEY, LocalDatabase, View
 from gradstore.blocks.records import STATE_KEY, Records
 from gradstore.errors import ConflictError, CorruptError, FormatVersionError, GradStoreError, StorageError
@@ -23,18 +26,18 @@ from gradstore.history.walk import Progress, check_progress, children_first
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import Marker, versions_among
 
-BLOCKS_AT_ONCE = 500
+BLOCKS_AT_ONCE = 500  # the limits of one write transaction
 BYTES_AT_ONCE = 64 << 20
 MARKING_SECONDS = 0.01
-PAUSE_SECONDS = 0.001  # LMDB's lock is not fair
+PAUSE_SECONDS = 0.001  # between transactions; LMDB's write lock is not fair, so writers could starve
 
-_KINDS = {FORMAT_KEY, STATE_KEY, refs.REF_PREFIX, refs.HEAD_PREFIX, refs.POLICY_PREFIX}
-_KINDS |= {EXPIRED.prefix, OUTLINES.prefix, JOURNAL.prefix}
+_KNOWN_RECORDS = {FORMAT_KEY, STATE_KEY, refs.REF_PREFIX, refs.HEAD_PREFIX, refs.POLICY_PREFIX}
+_KNOWN_RECORDS |= {EXPIRED.prefix, OUTLINES.prefix, JOURNAL.prefix}
 
 
 @dataclass(frozen=True, slots=True)
 class GcReport:
-    """What was deleted. New versions use its room; `compact` gives that back to the file system."""
+    """What `Store.gc` deleted. New versions reuse the freed space; `Store.compact` returns it to the file system."""
 
     versions: int
     blocks: int
@@ -42,65 +45,67 @@ class GcReport:
 
 
 def gc(database: LocalDatabase, dry_run: bool, progress: Progress | None) -> GcReport:
-    check_progress(progress)
+    progress = check_progress(progress)
     database.check_writable(dry_run)
-    with locks.exclusive(database.folder / DATA_FILE):  # one gc waits for another
+    with database.gc_lock():
         try:
             database.check_pages()
             if dry_run:
                 return _Collector(database).estimate()
             database.clear_leftovers()
-            with _journal_kept(database) as number:
-                return _Collector(database).sweep(number, progress)
+            with _journaling(database) as gc_id:
+                return _Collector(database).sweep(gc_id, progress)
         except CorruptError as error:
-            raise CorruptError(f"gc does not sweep a damaged store, which `verify` describes: {error}") from error
+            raise CorruptError(f"gc does not sweep a damaged store; run `verify` for details: {error}") from error
 
 
 @contextmanager
-def _journal_kept(database: LocalDatabase) -> Iterator[int]:
-    number = secrets.randbits(63) + 1
+def _journaling(database: LocalDatabase) -> Iterator[int]:
+    """Make writers keep the journal during the block. Yields the random id under which this gc owns the journal."""
+    gc_id = secrets.randbits(63) + 1
 
-    def reset(collector: int, view: View) -> bool:
-        """Empty the journal, a part at a time, and then hand it to `collector`."""
-        if not collector and view.txn_records.state.collector not in (0, number):
+    def try_to_set(owner: int, view: View) -> bool:
+        """Delete part of the journal. Once it is empty, set its owner (0 for nobody) and return True."""
+        records = view.txn_records
+        if not owner and records.state.collector not in (0, gc_id):  # another gc has taken over
             return True
-        is_empty = len(_take_journal(view.txn_records, BLOCKS_AT_ONCE)) < BLOCKS_AT_ONCE
-        view.txn_records.state = view.txn_records.state._replace(collector=collector if is_empty else 0)
+        is_empty = len(_pop_journal(records)) < BLOCKS_AT_ONCE
+        records.state = records.state._replace(collector=owner if is_empty else 0)
         return is_empty
 
-    def hand_to(collector: int) -> None:
-        while not database.change(partial(reset, collector)):
+    def set_owner(owner: int) -> None:
+        while not database.change(partial(try_to_set, owner)):
             time.sleep(PAUSE_SECONDS)
 
     try:
-        hand_to(number)
-        yield number
+        set_owner(gc_id)
+        yield gc_id
     except BaseException:
-        with suppress(GradStoreError):  # the next gc does it too
-            hand_to(0)
+        with suppress(GradStoreError):  # if this fails, the next gc clears the journal
+            set_owner(0)
         raise
-    hand_to(0)
+    set_owner(0)
 
 
-def _take_journal(records: Records, most: int) -> list[Link]:
+def _pop_journal(records: Records) -> list[Link]:
+    """Remove up to `BLOCKS_AT_ONCE` versions from the journal, and return them."""
     versions = []
-    for key in records.keys(JOURNAL.prefix, most):
+    for key in records.keys(JOURNAL.prefix, BLOCKS_AT_ONCE):
         versions.append(Link(records.get(key) or b""))
         records.delete(key)
     return versions
 
 
-def _roots(records: Records) -> list[Link]:
+def _checked_roots(records: Records) -> list[Link]:
+    """All refs and heads. A lost record, or one of an unknown kind, might keep blocks alive, so either is an error."""
     records.check()
-    if unknown := records.kinds() - _KINDS:
-        raise FormatVersionError(
-            f"this release does not know what the records {min(unknown)!r} keep; upgrade gradstore"
-        )
+    if unknown := records.kinds() - _KNOWN_RECORDS:
+        raise FormatVersionError(f"this release does not know records of the kind {min(unknown)!r}; upgrade gradstore")
     return list(refs.read_roots(records).values())
 
 
 class _Collector:
-    """Making one marks from the roots, and lists the garbage in the order in which it may go."""
+    """The constructor marks from the roots, and lists the unmarked blocks in a safe order for deletion."""
 
     def __init__(self, database: LocalDatabase) -> None:
         self._database, self._marker = database, Marker(database)
@@ -110,11 +115,11 @@ class _Collector:
         self._sizes = database.sizes(lambda blocks: {link: size for link, size in blocks if link not in live})
         self._versions = versions_among(database, self._sizes)
         graph, left_out = dict(self._versions), database.records(OUTLINES.versions)
-        if left_out:  # across a gap, only skip links tell which must go first
+        if left_out:  # across a gap in a partial history, only skip links give the order of deletion
             unneeded = [link for link in left_out if not self._is_kept(link)]
             self._sizes |= dict.fromkeys(unneeded, 0)
             for link in (*unneeded, *(link for link, parents in self._versions.items() if parents)):
-                graph[link] = node_or_outline(database, link).leads_to()
+                graph[link] = node_or_outline(database, link).linked_versions()
         self._order = children_first(graph) + [link for link in self._sizes if link not in graph]
 
     def estimate(self) -> GcReport:
@@ -122,14 +127,14 @@ class _Collector:
         self._mark_roots()
         return self._report([link for link in self._order if not self._is_kept(link) and link not in spared])
 
-    def sweep(self, number: int, progress: Progress | None) -> GcReport:
+    def sweep(self, gc_id: int, progress: Progress) -> GcReport:
         deleted: list[Link] = []
         done, most = 0, BLOCKS_AT_ONCE
         while done < len(self._order):
-            part = self._part(done, most)
+            batch = self._next_batch(done, most)
             try:
-                gone = self._database.change(partial(self._delete, number, part))
-            except StorageError:  # deleting takes free pages too, and on a full disk there are few until it has begun
+                gone = self._database.change(partial(self._delete, gc_id, batch))
+            except StorageError:  # deleting needs free pages too, so on a full disk start with one block at a time
                 if most == 1 or self._is_marking:
                     raise
                 most = 1
@@ -139,10 +144,9 @@ class _Collector:
             else:
                 deleted += gone
                 if sum(map(self._sizes.__getitem__, gone)) >= BYTES_AT_ONCE // 2:
-                    self._database.unmap()  # deleting a block maps the pages around its first
-                done, most = done + len(part), min(2 * most, BLOCKS_AT_ONCE)
-            if progress:
-                progress(done, len(self._order))
+                    self._database.unmap()  # deleting a block maps its pages, which inflates the resident size
+                done, most = done + len(batch), min(2 * most, BLOCKS_AT_ONCE)
+            progress(done, len(self._order))
             time.sleep(PAUSE_SECONDS)
         return self._report(deleted)
 
@@ -150,30 +154,33 @@ class _Collector:
         return link in self._marker.live or (link in self._marker.skipped_to and link not in self._versions)
 
     def _mark_roots(self) -> None:
-        self._marker.add(root for root in self._database.records(_roots) if root not in self._marker.versions)
+        self._marker.add(root for root in self._database.records(_checked_roots) if root not in self._marker.versions)
         self._marker.finish()
 
-    def _part(self, start: int, most: int) -> list[Link]:
-        part, size = [], 0
+    def _next_batch(self, start: int, most: int) -> list[Link]:
+        batch, size = [], 0
         for link in self._order[start : start + most]:
-            part.append(link)
+            batch.append(link)
             if (size := size + self._sizes[link]) >= BYTES_AT_ONCE:
                 break
-        return part
+        return batch
 
-    def _delete(self, number: int, part: list[Link], view: View) -> list[Link] | None:
-        """Those of `part` that it deleted; None if so much has moved that marking must go on while writers work."""
+    def _delete(self, gc_id: int, batch: list[Link], view: View) -> list[Link] | None:
+        """Mark from the journal, then delete the blocks of `batch` that are still garbage, and return those.
+
+        Returns None, with nothing deleted, if there is too much to mark while holding the write lock.
+        """
         records = view.txn_records
-        if records.state.collector != number:
-            raise ConflictError("this gc has stopped, because another one, or a rescue, has begun")
-        self._marker.add(moved := _take_journal(records, BLOCKS_AT_ONCE))
+        if records.state.collector != gc_id:
+            raise ConflictError("this gc has stopped because another one, or a rescue, has started")
+        self._marker.add(moved := _pop_journal(records))
         self._is_marking = True
         is_marked = self._marker.advance(view, MARKING_SECONDS)
         self._is_marking = False
         if not is_marked or len(moved) == BLOCKS_AT_ONCE:
             return None
-        spared = leases.leased(view.folder).difference(link for link in part if link in self._versions)
-        garbage = [link for link in part if not self._is_kept(link) and link not in spared]
+        spared = leases.leased(view.folder).difference(link for link in batch if link in self._versions)
+        garbage = [link for link in batch if not self._is_kept(link) and link not in spared]
         for link in self._marker.skipped_to.intersection(garbage):
             OUTLINES.add(records, link, view.get(link))
         gone = [link for link in garbage if view.delete(link) or OUTLINES.remove(records, link)]

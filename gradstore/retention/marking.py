@@ -1,48 +1,50 @@
-"""Find the blocks that versions keep alive: their ancestors, and what each of those holds."""
+"""The mark phase of gc: find every version and block that is reachable from some versions."""
 
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 
 from gradstore.blocks.database import Database
+from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import CorruptError, LimitError, NotFoundError
-from gradstore.history.holdings import Holdings
 from gradstore.history.node import Node, node_or_outline
+from gradstore.history.walk import BlockSet
 from gradstore.ipld.link import Link
 
-SPELL_SECONDS = 0.05  # a transaction that stays open keeps writers from using freed pages again
+TRANSACTION_SECONDS = 0.05  # a long read transaction stops writers from reusing freed pages
 
 
 class Marker:
-    """Give it versions with `add`, and then call `finish`."""
+    """An incremental mark phase. Queue versions with `add`, then call `advance` or `finish`."""
 
-    def __init__(self, database: Database, as_expired: Container[Link] = ()) -> None:
-        self._database, self._holdings = database, Holdings()
-        self.as_expired = as_expired
-        """Versions to take for expired, beyond those that are."""
-        self.live = self._holdings.blocks
+    def __init__(self, database: Database) -> None:
+        self._database, self._blocks = database, BlockSet()
+        self.as_expired: Collection[Link] = ()
+        """Versions to treat as expired although they are not, for a dry run."""
+        self.live = self._blocks.blocks
+        """All marked blocks, including version nodes."""
         self.versions: set[Link] = set()
         self.outlines: set[Link] = set()
-        """Those of the versions that a partial history leaves out."""
+        """The members of `versions` that a partial history leaves out."""
         self.skipped_to: set[Link] = set()
-        """Those beyond a gap, to which only skip links lead. Their outlines are all that is needed."""
+        """Versions that are reachable only by skip links across a gap in the history. Only their outlines are live."""
         self._pending: list[Link] = []
-        self._far: set[Link] = set()
+        self._skip_targets: set[Link] = set()
 
     def add(self, versions: Iterable[Link]) -> None:
-        """One that has been marked is looked at again, since it may no longer be expired or absent."""
+        """A version that is already marked is visited again, because a put or pull may have restored its payload."""
         self._pending += (fresh := set(versions))
         self.versions |= fresh
 
-    def finish(self, past_damage: bool = False) -> None:
-        while self._pending or self._far:
+    def finish(self, ignore_damage: bool = False) -> None:
+        while self._pending or self._skip_targets:
             try:
                 self._database.read(self.advance)
             except (CorruptError, LimitError):
-                if not past_damage:
+                if not ignore_damage:
                     raise
 
-    def advance(self, view: Database, seconds: float = SPELL_SECONDS) -> bool:
-        """WeightDigest for a short spell, and tell whether that was all."""
+    def advance(self, view: Database, seconds: float = TRANSACTION_SECONDS) -> bool:
+        """Mark for about `seconds`, and return whether marking is complete."""
         end = time.monotonic() + seconds
         while self._pending and time.monotonic() < end:
             self.live.add(link := self._pending.pop())
@@ -50,26 +52,47 @@ class Marker:
                 self.outlines.add(link)
             else:
                 self.add(parent for parent in node.parents if parent not in self.versions)
-                self._holdings.add(node, with_payload=link not in self.as_expired and not node.is_expired())
-        while self._far and time.monotonic() < end:
-            if (link := self._far.pop()) not in self.versions and link not in self.skipped_to:
+                self._blocks.add(node, with_payload=link not in self.as_expired and not node.is_expired())
+        while self._skip_targets and time.monotonic() < end:
+            if (link := self._skip_targets.pop()) not in self.versions and link not in self.skipped_to:
                 self.skipped_to.add(link)
                 self._visit(view, link)
-        return not self._pending and not self._far
+        return not self._pending and not self._skip_targets
 
     def _visit(self, view: Database, link: Link) -> Node:
-        self._far.discard(link)
+        self._skip_targets.discard(link)
         try:
             node = node_or_outline(view, link)
         except NotFoundError as error:
             raise CorruptError(str(error)) from None
         if node.parents:
-            self._far.add(node.far_link())
+            self._skip_targets.add(node.skip_target())
         return node
 
 
+def estimate_freed(
+    database: LocalDatabase, roots: Iterable[Link], dropped: Iterable[Link] = (), expired: Collection[Link] = ()
+) -> tuple[int, int]:
+    """How many more versions and bytes a gc would free with `roots` kept, `dropped` gone and `expired` expired.
+
+    Damaged blocks are ignored, since dropping a history is one way to get rid of damage.
+    """
+    marker = Marker(database)
+    marker.as_expired = expired
+    marker.add(roots)
+    marker.finish(ignore_damage=True)
+    kept, kept_versions = set(marker.live), len(marker.versions - marker.outlines)
+    marker.as_expired = ()
+    marker.add([*dropped, *expired])
+    marker.finish(ignore_damage=True)
+    freed = marker.live - kept
+    database.check_pages()
+    freed_bytes = database.sizes(lambda blocks: sum(size for link, size in blocks if link in freed))
+    return len(marker.versions - marker.outlines) - kept_versions, freed_bytes
+
+
 def versions_among(database: Database, links: Iterable[Link]) -> dict[Link, list[Link] | None]:
-    """The parents of each that is a version; None for a node that cannot be read, and so may be one."""
+    """Map each of `links` that is a version to its parents. An unreadable node may be a version, and maps to None."""
     found: dict[Link, list[Link] | None] = {}
     for link in links:
         try:
@@ -77,6 +100,6 @@ def versions_among(database: Database, links: Iterable[Link]) -> dict[Link, list
                 found[link] = Node(database, link).parents
         except CorruptError:
             found[link] = None
-        except NotFoundError:  # a list that holds that word
+        except NotFoundError:  # not a version, just a list that contains the word "gradstore"
             continue
     return found

@@ -1,11 +1,9 @@
-"""Rebuild the records after damage. No block is touched, and every version in the store is kept."""
+"""`Store.rescue`: rebuild damaged records. It changes no block, and makes every version in the store reachable."""
 
 from dataclasses import dataclass
 
 from multiformats import CID
 
-from gradstore.blocks.lmdb import locks
-from gradstore.blocks.lmdb.folder import DATA_FILE
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.history import refs
 from gradstore.retention.marking import versions_among
@@ -13,15 +11,17 @@ from gradstore.retention.marking import versions_among
 
 @dataclass(frozen=True, slots=True)
 class RescueReport:
+    """The result of `Store.rescue`."""
+
     removed: tuple[str, ...]
     """The keys of the records that failed their checksums, such as `ref:main`."""
     heads: tuple[CID, ...]
-    """The new unnamed heads: the versions to which nothing led."""
+    """The new unnamed heads: the versions that no ref, head or child pointed at."""
 
 
 def rescue(database: LocalDatabase) -> RescueReport:
     database.check_writable()
-    with locks.exclusive(database.folder / DATA_FILE):  # keeps gc out
+    with database.gc_lock():
         database.check_pages()
         versions = versions_among(database, database.sizes(lambda blocks: [link for link, _ in blocks if link.is_node]))
         tips = {link for link, parents in versions.items() if parents is not None}
@@ -31,7 +31,7 @@ def rescue(database: LocalDatabase) -> RescueReport:
             removed = view.txn_records.rebuild()
             heads = sorted(tips.difference(refs.read_roots(view.txn_records).values()))
             for link in heads:
-                refs.keep_as_head(view.txn_records, link)
+                refs.add_head(view.txn_records, link)
             names = tuple(key.decode(errors="backslashreplace") for key in removed)
             return RescueReport(names, tuple(link.cid() for link in heads))
 

@@ -1,1 +1,1 @@
-"""Carry histories between stores: through CAR files, object stores and IPFS."""
+"""Copy histories between stores: through CAR files, object stores, shared folders and IPFS."""

@@ -1,15 +1,18 @@
-"""Manifests: the nodes in which refs, expiry marks and the boundary of a partial history travel with their blocks."""
+"""Manifests: the root nodes of CAR files and of refs on IPFS. They carry what a local store keeps in records."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from gradstore.blocks.database import FORMAT, Database, check_format
+from gradstore.blocks.database import FORMAT, BadBlockError, Database, check_format
 from gradstore.blocks.lmdb.batch import node_block
 from gradstore.errors import InvalidInputError, LimitError, natural, parsing, typed
 from gradstore.history import refs
 from gradstore.history.lists import StoredList, write_list
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
+from gradstore.transfer.external import ExternalDatabase
+
+T = TypeVar("T")
 
 _LISTS = ("heads", "expired", "outlines", "requires")
 
@@ -19,14 +22,18 @@ class Manifest:
     refs: dict[str, Link] = field(default_factory=dict)
     heads: Sequence[Link] = ()
     expired: Sequence[Link] = ()
-    """The versions that travel without their payloads."""
+    """Versions that are sent without their payloads."""
     outlines: Sequence[Link] = ()
-    """The versions of which only the nodes travel."""
+    """Versions of which only the node is sent."""
     requires: Sequence[Link] = ()
-    """The versions that the receiver must have, with their histories."""
+    """Versions that the receiver must already have, with their histories."""
 
-    def blocks(self) -> dict[Link, bytes]:
-        """Its own node comes first."""
+    @property
+    def tips(self) -> list[Link]:
+        return [*self.refs.values(), *self.heads]
+
+    def to_blocks(self) -> dict[Link, bytes]:
+        """The manifest node first, and then the pages of its lists."""
         pages = _Pages()
         lists = {key: write_list(pages, list(links)) for key in _LISTS if (links := getattr(self, key))}
         link, data = node_block({"manifest": FORMAT, "refs": self.refs, **lists})
@@ -42,26 +49,27 @@ class _Pages(dict[Link, bytes]):
 
 
 def check_roots(roots: Sequence[Link], where: str) -> None:
-    """As far as their links tell."""
+    """Refuse roots that cannot be manifests or versions, judging by their CIDs alone."""
     if not roots:
         raise InvalidInputError(f"{where} holds no gradstore history: it has no root")
-    for root in roots:
-        if not root.is_node:
-            check_root(root, None, where)
+    if wrong := [root for root in roots if not root.is_node]:
+        raise _no_history(wrong[0], where)
 
 
-def check_root(root: Link, node: Any, where: str) -> None:
-    if type(node) is not dict or not node.keys() & {"manifest", "gradstore"}:
-        raise InvalidInputError(f"{where} holds no gradstore history: {root} is no manifest or version")
+def _no_history(root: Link, where: str) -> InvalidInputError:
+    return InvalidInputError(f"{where} holds no gradstore history: {root} is neither a manifest nor a version")
 
 
-def read_manifest(database: Database, roots: Sequence[Link]) -> Manifest:
-    """All that `roots` say together. One that is a version, as IPFS tools export it, stands for an unnamed head."""
+def parse_manifest(database: Database, roots: Mapping[Link, Any], read_pages: bool = True) -> Manifest:
+    """Merge decoded root nodes into one manifest. A root that is a version, as IPFS tools export, is an unnamed head.
+
+    Without `read_pages`, no block is read, and lists that are too long to be inline count as empty.
+    """
     names: dict[str, Link] = {}
     lists: dict[str, list[Link]] = {key: [] for key in _LISTS}
-    check_roots(roots, database.where)
-    for root in roots:
-        check_root(root, node := database.node(root), database.where)
+    for root, node in roots.items():
+        if type(node) is not dict or not node.keys() & {"manifest", "gradstore"}:
+            raise _no_history(root, database.where)
         if "gradstore" in node:
             lists["heads"].append(root)
             continue
@@ -73,5 +81,43 @@ def read_manifest(database: Database, roots: Sequence[Link]) -> Manifest:
                 if names.setdefault(name, typed(link, Link)) != link:  # an earlier root has taken the name
                     lists["heads"].append(link)
             for key, links in lists.items():
-                links += [typed(link, Link) for link in StoredList(database, node.get(key, [])).items()]
+                if type(stored := node.get(key, [])) is list or read_pages:
+                    links += [typed(link, Link) for link in StoredList(database, stored).items()]
     return Manifest(names, **{key: list(dict.fromkeys(links)) for key, links in lists.items()})
+
+
+class ManifestDatabase(ExternalDatabase):
+    """An external database whose refs, expired versions and outlines are listed in manifests."""
+
+    def reset(self) -> None:
+        super().reset()
+        self.refs: dict[str, Link] = {}
+        self.requires: list[Link] = []
+        self._expired: set[Link] = set()
+
+    def load_manifest(self, roots: Sequence[Link]) -> Manifest:
+        check_roots(roots, self.where)
+        manifest = parse_manifest(self, {root: self.node(root) for root in roots})
+        self.refs |= manifest.refs
+        self.heads += manifest.heads
+        self.requires += manifest.requires
+        self._expired.update(manifest.expired)
+        self.outlines |= {link: bytes(self.read_block(link)) for link in manifest.outlines}
+        for link in manifest.outlines:
+            self.cache.pop(link)
+        return manifest
+
+    def tip(self, name: str) -> Link | None:
+        return self.refs.get(name)
+
+    def ref_names(self) -> list[str]:
+        return list(self.refs)
+
+    def is_expired(self, version: Link) -> bool:
+        return version in self._expired
+
+    def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
+        for link in links:
+            if link in self.outlines:  # the node exists, but its blocks do not, so it must not pass for a version
+                raise BadBlockError(link, f"left out of {self.where}")
+        return super().borrow(links, use)

@@ -1,54 +1,83 @@
-"""Pull: copy what a store lacks of another's histories."""
+"""`Store.pull`: copy the versions and blocks that a store lacks from a remote, a CAR file or another store."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import closing
 
 from gradstore.blocks.database import Database
-from gradstore.blocks.lmdb.local import LocalDatabase
+from gradstore.blocks.lmdb.local import LocalDatabase, local
+from gradstore.errors import InvalidInputError
+from gradstore.history.arguments import checked_count
 from gradstore.history.node import node_or_outline
-from gradstore.history.revisions import Revisions
+from gradstore.history.revisions import Revision, Revisions
 from gradstore.history.version_records import OUTLINES
-from gradstore.history.walk import Progress
+from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
-from gradstore.transfer.commit_versions import land, plan
-from gradstore.transfer.receive_blocks import arriving
-from gradstore.transfer.remote import Remote
-from gradstore.transfer.report import Tally
-from gradstore.transfer.selection import check_depth, check_renaming, everything, expanded, named, select
+from gradstore.transfer.addresses import Address
+from gradstore.transfer.commit_versions import commit_versions
+from gradstore.transfer.connect import connect
+from gradstore.transfer.external import Remote
+from gradstore.transfer.manifest import ManifestDatabase
+from gradstore.transfer.receive_blocks import receiving
+from gradstore.transfer.repair import repair_blocks
+from gradstore.transfer.report import Totals, TransferReport
+from gradstore.transfer.selection import check_new_name, expand, resolve_named, revision_list, select
 
 
-def pull_histories(
-    store: LocalDatabase,
-    source: Database,
+def pull(
+    database: Database,
+    address: Address,
     revisions: Revisions,
     to: str | None,
     depth: int | None,
     force: bool,
-    tally: Tally,
+    repair: bool,
+    progress: Progress | None,
+) -> TransferReport:
+    (store := local(database)).check_writable()
+    progress, depth = check_progress(progress), checked_count("depth", depth, 1)
+    if repair and (to is not None or depth is not None or force):
+        raise InvalidInputError("a repair moves no ref and adds no version, so it takes no `to`, `depth` or `force`")
+    check_new_name(to, len(revision_list(revisions)))  # before connecting, which may scan a whole CAR file
+    with closing(connect(address, to_pull=not repair)) as source:
+        if repair:
+            return repair_blocks(store, source, revisions, progress)
+        return copy_histories(store, source, expand(source, revisions, with_heads=True), to, depth, force, progress)
+
+
+def copy_histories(
+    store: LocalDatabase,
+    source: Database,
+    revisions: list[Revision],
+    to: str | None,
+    depth: int | None,
+    force: bool,
     progress: Progress,
-) -> None:
-    """Each history arrives whole or not at all, one after the other."""
-    check_depth(depth)
-    chosen = everything(source) if revisions is None else expanded(source, revisions)
-    check_renaming(to, len(chosen))
-    for revision in chosen:
+) -> TransferReport:
+    """Copy one history after another, each in a transaction of its own."""
+    check_new_name(to, len(revisions))
+    totals = Totals()
+    for revision in revisions:
         if isinstance(source, Remote):
-            source.forget()
-        name, tip = named(source, revision, to)
-        with arriving(store, tally) as arrival, arrival.trusting_nothing():
-            arrival.source = source
-            arrival.check_required()
-            selection = select(arrival, [tip.link], _stop(store, source, depth), depth)
+            source.reset()
+        name, tip = resolve_named(source, revision, to)
+        with receiving(store, source, totals) as receiver:
+            receiver.check_required(source.requires if isinstance(source, ManifestDatabase) else ())
+            selection = select(receiver, [tip.link], _stop_condition(store, source, depth), depth)
             names, heads = ({name: tip.link}, []) if name else ({}, [tip.link])
-            land(arrival, plan(arrival, selection, names, heads, depth is not None, force), progress)
+            commit_versions(receiver, selection, names, heads, progress, revive=depth is not None, force=force)
+    return totals.report()
 
 
-def _stop(store: LocalDatabase, source: Database, depth: int | None) -> Callable[[Link], bool]:
-    """At what the store has; but if a gap or an expired payload may lie behind that, only at the source's boundary."""
+def _stop_condition(store: LocalDatabase, source: Database, depth: int | None) -> Callable[[Link], bool]:
+    """Normally the walk stops at versions that the store has.
+
+    If the pull may fill a gap or restore an expired payload behind those, it continues to the source's own boundary.
+    """
     if depth is None and not store.records(OUTLINES.may_exist):
         return store.has
 
     def is_left_out(link: Link) -> bool:
-        return bool(source.records(partial(OUTLINES.get, version=link))) and node_or_outline(source, link).is_outline
+        has_outline = source.records(lambda records: OUTLINES.get(records, link))
+        return bool(has_outline) and node_or_outline(source, link).is_outline
 
     return lambda link: is_left_out(link) and store.has(link)

@@ -1,20 +1,20 @@
-"""Take blocks from elsewhere into a store, checked and unseen. `landing.py` then makes their history visible."""
+"""Validate incoming blocks and write them to a store. They stay invisible until `commit_versions` runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gradstore.blocks.database import BadBlockError, Database, RecordReader
+from gradstore.blocks.database import BadBlockError, Database, RecordReader, check_size
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import CorruptError, NotFoundError
 from gradstore.history.version_records import EXPIRED
 from gradstore.ipld import dagcbor
-from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
+from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.transfer.foreign import Manifested
-from gradstore.transfer.report import Tally
+from gradstore.transfer.report import Totals
 
 T = TypeVar("T")
 
@@ -22,50 +22,61 @@ COMMIT_BYTES = 32 << 20
 _RECENT_BYTES = 64 << 20
 
 
-class _UnmetError(NotFoundError):
-    """The store lacks what the sender took it to have."""
+class MissingPrerequisiteError(NotFoundError):
+    """The store lacks something that an export with `since` assumed it has."""
 
 
-def checked_node(link: Link, data: bytes) -> Any:
-    """Our readers take the canonical form for granted, so a node from elsewhere is held to it here."""
+def decode_untrusted(link: Link, data: bytes | memoryview) -> Any:
+    """Decode an incoming node strictly. Readers of stored nodes assume canonical DAG-CBOR, so it is enforced here."""
     try:
-        return dagcbor.decode(data)
+        return dagcbor.decode(bytes(data))
     except CorruptError as error:
         raise BadBlockError(link, str(error)) from None
 
 
-class Arrival(Database):
-    """The store as it would be with all that `source` has. A node that only `source` has is taken as it is read."""
+class Receiver(Database):
+    """The union of `store` and `source`. Reading a node that only `source` has also copies it into the store."""
 
-    def __init__(self, store: LocalDatabase, batch: Batch, tally: Tally) -> None:
+    def __init__(self, store: LocalDatabase, source: Database, batch: Batch, totals: Totals) -> None:
         super().__init__(store.where)
-        self.store, self.tally, self._batch = store, tally, batch
-        self.source: Database = store
+        self.store, self.source, self.totals, self._batch = store, source, totals, batch
         self.versions: dict[Link, bytes] = {}
-        """They wait for the last transaction, since a version that is in a store is whole."""
+        """Version nodes wait here for the final transaction, because a version in a store must have all its blocks."""
         self.sweeps_before = store.sweeps()
-        self._taken: set[Link] = set()
-        self._recent: Cache[bytes] = Cache(_RECENT_BYTES)
+        self.required: list[Link] = []
+        self._added: set[Link] = set()
+        self._recent_nodes: Cache[bytes] = Cache(_RECENT_BYTES)
 
-    def take(self, link: Link, data: bytes | memoryview) -> None:
-        """`data` has been checked against `link`."""
-        if len(data) > MAX_BLOCK_BYTES:
-            raise BadBlockError(link, f"longer than the limit of {MAX_BLOCK_BYTES} bytes")
+    def add(self, link: Link, data: bytes | memoryview) -> None:
+        """Accept a block that the caller has checked against `link`."""
+        check_size(link, data)
         if link.is_node:
-            if type(node := checked_node(link, data := bytes(data))) is dict and "gradstore" in node:
+            if type(node := decode_untrusted(link, data := bytes(data))) is dict and "gradstore" in node:
                 self.versions[link] = data
                 return
-            self._recent.add(link, data, len(data))
-        if link not in self._taken:
-            self._taken.add(link)
-            self.tally.count([] if self.store.has(link) else [len(data)])
-            self._batch.add(link, data)  # even so, which mends a damaged copy
+            self._recent_nodes.add(link, data, len(data))
+        if link not in self._added:
+            self._added.add(link)
+            self.totals.add_blocks([] if self.store.has(link) else [len(data)])
+            self._batch.add(link, data)  # even if the store has the block, since that repairs a damaged copy
 
     def lacks(self, link: Link) -> bool:
-        return link not in self._taken and not self.store.has(link)
+        return link not in self._added and not self.store.has(link)
 
     def flush(self) -> None:
         self._batch.flush()
+
+    def source_has_payload(self, version: Link) -> bool:
+        return not self.source.records(lambda records: EXPIRED.get(records, version))
+
+    def check_required(self, versions: Iterable[Link]) -> None:
+        """Check that the store has the versions that a manifest requires."""
+        self.required = list(versions)
+        if missing := next((link for link in self.required if not self.store.has(link)), None):
+            raise MissingPrerequisiteError(
+                f"{self.source.where} holds only what is new since version {missing}, which {self.where} lacks; "
+                "import that version first"
+            )
 
     def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
         return use([memoryview(self._block(link)) for link in links])
@@ -74,77 +85,43 @@ class Arrival(Database):
         return len(self.versions[link]) if link in self.versions else self.store.size(link)
 
     def records(self, work: Callable[[RecordReader], T]) -> T:
-        return self.source.records(lambda theirs: self.store.records(lambda ours: work(_Outlines(theirs, ours))))
-
-    @contextmanager
-    def trusting_nothing(self) -> Iterator[None]:
-        """Here a link that should lead to a version, and does not, is not the caller's mistake."""
-        try:
-            yield
-        except _UnmetError:
-            raise
-        except NotFoundError as error:
-            raise CorruptError(f"{self.source.where} holds no sound history: {error}") from None
-
-    def check_required(self) -> None:
-        if lacking := next((link for link in self._requires() if not self.store.has(link)), None):
-            raise _UnmetError(
-                f"{self.source.where} holds only what is new since version {lacking}, which {self.where} lacks; "
-                "import that first"
-            )
-
-    def _requires(self) -> list[Link]:
-        return self.source.requires if isinstance(self.source, Manifested) else []
-
-    @contextmanager
-    def counting_on_store(self) -> Iterator[None]:
-        """What `since` left out may have expired here, which is no damage."""
-        try:
-            yield
-        except BadBlockError as error:
-            if not self._requires() or not error.args[1].startswith("missing"):
-                raise
-            raise _UnmetError(
-                f"{self.source.where} holds only what is new since version {self._requires()[0]}, and counts on block "
-                f"{error.args[0]}, which {self.where} lacks; if that history has expired or is partial there, export "
-                "without `since`"
-            ) from None
-
-    def has_payload_of(self, version: Link) -> bool:
-        """Whether the source does."""
-        return not self.source.records(lambda records: EXPIRED.get(records, version))
+        return self.source.records(lambda theirs: self.store.records(lambda ours: work(_RecordUnion(theirs, ours))))
 
     def _block(self, link: Link) -> bytes:
-        if data := self.versions.get(link) or self._recent.get(link):
+        if data := self.versions.get(link) or self._recent_nodes.get(link):
             return data
         with suppress(BadBlockError):
             return self.store.get(link)
-        self.take(link, data := self.source.get(link))
+        self.add(link, data := self.source.get(link))
         return data
 
 
-class _Outlines:
-    """The only records that a walk asks for."""
+@dataclass(frozen=True, slots=True)
+class _RecordUnion:
+    """The records of both sides. That is meaningful only for outlines, which are all that a walk reads."""
 
-    def __init__(self, *sides: RecordReader) -> None:
-        self._sides = sides
+    theirs: RecordReader
+    ours: RecordReader
 
     def get(self, key: bytes) -> bytes | None:
-        return next(filter(None, (side.get(key) for side in self._sides)), None)
+        return self.theirs.get(key) or self.ours.get(key)
 
     def keys(self, prefix: bytes) -> list[bytes]:
-        return [key for side in self._sides for key in side.keys(prefix)]
+        return self.theirs.keys(prefix) + self.ours.keys(prefix)
 
     def may_hold(self, prefix: bytes) -> bool:
-        return any(side.may_hold(prefix) for side in self._sides)
+        return self.theirs.may_hold(prefix) or self.ours.may_hold(prefix)
 
 
 @contextmanager
-def arriving(store: LocalDatabase, tally: Tally) -> Iterator[Arrival]:
+def receiving(store: LocalDatabase, source: Database, totals: Totals) -> Iterator[Receiver]:
     with no_fork(), Batch(store, True, COMMIT_BYTES) as batch:
         try:
-            yield Arrival(store, batch, tally)
-        except BaseException:
-            with suppress(Exception):  # the next try need not fetch these again
+            yield Receiver(store, source, batch, totals)
+        except BaseException as error:
+            with suppress(Exception):  # keep the blocks received so far, so that a retry need not fetch them
                 batch.flush()
+            if isinstance(error, NotFoundError) and not isinstance(error, MissingPrerequisiteError):
+                # A link that should point at a version does not. That is the source's fault, not the caller's.
+                raise CorruptError(f"{source.where} does not hold a valid history: {error}") from None
             raise

@@ -1,6 +1,6 @@
-"""What a transfer did."""
+"""The report of an export, import, push or pull."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from multiformats import CID
@@ -10,23 +10,25 @@ from gradstore.ipld.link import Link
 
 @dataclass(frozen=True, slots=True)
 class TransferReport:
+    """The result of `Store.export_car`, `import_car`, `push` or `pull`."""
+
     refs: dict[str, CID] = field(default_factory=dict)
-    """The refs that travelled, under their names and at their versions on the receiving side."""
+    """The transferred refs, with the names and versions that they now have on the receiving side."""
     heads: tuple[CID, ...] = ()
-    """The versions that travelled without a name."""
+    """The versions that were transferred as unnamed heads."""
     versions: int = 0
-    """How many travelled."""
+    """How many versions were transferred."""
     blocks: int = 0
-    """How many the receiving side lacked, or had damaged."""
+    """How many blocks the receiving side lacked, or had only in a damaged copy."""
     moved_bytes: int = 0
-    """Of those blocks."""
+    """The total size of those blocks."""
     roots: tuple[CID, ...] = ()
-    """The manifests, by which IPFS tools know a CAR file, or each ref that was pushed to IPFS."""
+    """The CIDs that IPFS tools need: the manifest of a CAR file, or of each ref that was pushed to IPFS."""
 
 
 @dataclass(slots=True)
-class Tally:
-    """A report in the making."""
+class Totals:
+    """Accumulates a `TransferReport` during a transfer."""
 
     refs: dict[str, Link] = field(default_factory=dict)
     heads: list[Link] = field(default_factory=list)
@@ -35,14 +37,9 @@ class Tally:
     moved_bytes: int = 0
     roots: list[Link] = field(default_factory=list)
 
-    def count(self, sizes: Iterable[int]) -> None:
-        for size in sizes:
-            self.blocks += 1
-            self.moved_bytes += size
-
-    def name(self, refs: Mapping[str, Link], heads: Iterable[Link] = ()) -> None:
-        self.refs.update(refs)
-        self.heads += heads
+    def add_blocks(self, sizes: Collection[int]) -> None:
+        self.blocks += len(sizes)
+        self.moved_bytes += sum(sizes)
 
     def report(self) -> TransferReport:
         refs = {name: link.cid() for name, link in self.refs.items()}

@@ -1,6 +1,5 @@
-"""Choose what travels: which refs, which of their versions, and which outlines of those that stay behind."""
+"""Choose what to transfer: the refs, their versions and blocks, and outlines for the versions that are left out."""
 
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,85 +11,85 @@ from gradstore.blocks.database import BadBlockError, Database
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError, NotFoundError
 from gradstore.history import refs
 from gradstore.history.ancestry import is_on_line
-from gradstore.history.holdings import Holdings
+from gradstore.history.arguments import brief
 from gradstore.history.node import Node, node_or_outline
-from gradstore.history.revisions import Revision, Revisions, label, resolve
-from gradstore.history.walk import children_first
+from gradstore.history.revisions import MAX_REVISION_CHARS, Revision, Revisions, parse, resolve
+from gradstore.history.walk import BlockSet, children_first
 from gradstore.ipld.link import Link
 
 
-def expanded(database: Database, revisions: Revisions) -> list[Revision]:
-    """With each pattern replaced by the refs that match it. None means all refs."""
+def revision_list(revisions: Revisions) -> list[Revision]:
+    """A `revisions` argument as a list, with its syntax checked. None becomes the pattern for all refs."""
+    given: Any = revisions if isinstance(revisions, list | tuple) else ["*" if revisions is None else revisions]
+    if not given:
+        raise InvalidInputError("the list of revisions is empty; None stands for all refs")
+    for revision in given:
+        if not _is_pattern(revision):
+            parse(revision)
+    return list(given)
+
+
+def _is_pattern(revision: object) -> bool:
+    return isinstance(revision, str) and len(revision) <= MAX_REVISION_CHARS and bool(re.search(r"[*?\[]", revision))
+
+
+def expand(database: Database, revisions: Revisions, with_heads: bool = False) -> list[Revision]:
+    """Replace each pattern by the refs that match it. None means all refs and, if `with_heads`, all unnamed heads."""
+    if revisions is None and with_heads and (heads := database.records(refs.read_heads)):
+        return [*database.records(refs.ref_names), *map(str, heads)]
     result: list[Revision] = []
-    for each in revisions if isinstance(revisions, list | tuple) else ["*" if revisions is None else revisions]:
-        if not isinstance(each, str) or not re.search(r"[*?\[]", each):
-            result.append(each)  # type: ignore[arg-type]
-        elif names := [name for name in database.records(refs.ref_names) if fnmatchcase(name, each)]:
+    for each in revision_list(revisions):
+        if not _is_pattern(each):
+            result.append(each)
+        elif names := [name for name in database.records(refs.ref_names) if fnmatchcase(name, str(each))]:
             result += names
         else:
-            raise NotFoundError(f"{database.where} has no ref{'' if each == '*' else f' that matches {each!r}'}")
-    if not result:
-        raise InvalidInputError("the list of revisions is empty; None stands for all refs")
+            raise NotFoundError(f"{database.where} has no ref{'' if each == '*' else f' that matches {brief(each)}'}")
     return result
 
 
-def everything(source: Database) -> list[Revision]:
-    """Its refs and unnamed heads."""
-    heads = list(map(str, source.records(refs.read_heads)))
-    return [*source.records(refs.ref_names), *heads] if heads else expanded(source, None)
+def resolve_named(database: Database, revision: Revision, to: str | None = None) -> tuple[str | None, Node]:
+    """A revision's name on the receiving side (`to`, or else the ref that it starts with), and its version."""
+    node, (name, _) = resolve(database, revision), parse(revision)
+    return to or (name if refs.find_ref(database, name) else None), node
 
 
-def named(database: Database, revision: Revision, to: str | None = None) -> tuple[str | None, Node]:
-    """A revision's version, and the name that it travels under: `to`, or else the ref that it begins with."""
-    node, name = resolve(database, revision), re.split("[~@]", label(revision))[0]
-    return to or (name if not refs.name_problem(name) and ref_at(database, name) else None), node
-
-
-def ref_at(database: Database, name: str) -> Link | None:
-    return database.records(lambda records: refs.read_ref(records, name))
-
-
-def check_renaming(to: str | None, count: int) -> None:
+def check_new_name(to: str | None, histories: int = 1) -> None:
     if to is not None:
         refs.check_name(to)
-        if count != 1:
-            raise InvalidInputError(f"only one history can take the name {to!r}, and there are {count}")
-
-
-def check_depth(depth: Any) -> None:
-    if depth is not None and (isinstance(depth, bool) or not hasattr(depth, "__index__") or operator.index(depth) < 1):
-        raise InvalidInputError(f"depth must be an integer from 1 up, not {depth!r:.40}")
+        if histories != 1:
+            raise InvalidInputError(f"only one history can take the name {to!r}, and there are {histories}")
 
 
 @dataclass(frozen=True, slots=True)
 class Selection:
     versions: list[Link]
-    """Parents first."""
-    beyond: set[Link]
-    """What they lead to, but is not among them."""
+    """Parents before children."""
+    frontier: set[Link]
+    """The tips, parents and skip targets that were not selected."""
 
 
 def select(
     database: Database, tips: Iterable[Link], stop: Callable[[Link], bool] | None = None, depth: int | None = None
 ) -> Selection:
-    """`tips` and their ancestors, as far as `depth` generations, up to those at which to `stop`, and that are here."""
+    """Select up to `depth` generations from `tips`, stopping before outlines and versions for which `stop` is true."""
     parents: dict[Link, list[Link]] = {}
     generation, count = list(dict.fromkeys(tips)), 0
-    led_to, seen = set(generation), set(generation)
+    linked, seen = set(generation), set(generation)
     while generation and (depth is None or count < depth):
         nodes = (node_or_outline(database, link) for link in generation if not (stop and stop(link)))
         older = []
         for node in (each for each in nodes if not each.is_outline):
             parents[node.link] = node.parents
-            led_to.update(node.leads_to())
+            linked.update(node.linked_versions())
             older += [link for link in dict.fromkeys(node.parents) if link not in seen]
             seen.update(node.parents)
         generation, count = older, count + 1
-    return Selection(children_first(parents)[::-1], led_to - parents.keys())
+    return Selection(children_first(parents)[::-1], linked - parents.keys())
 
 
 def descends(node: Node, link: Link) -> bool:
-    """Whether `link` is `node` or one of its ancestors, as far as its history is here."""
+    """Whether `link` is `node` or an ancestor of it. Ancestors beyond a gap in a partial history do not count."""
     try:
         if is_on_line(Node(node.database, link), node):
             return True
@@ -99,48 +98,44 @@ def descends(node: Node, link: Link) -> bool:
     return link in select(node.database, [node.link]).versions
 
 
-def outlines(database: Database, beyond: Iterable[Link], is_there: Callable[[Link], bool]) -> dict[Link, bytes]:
-    """The nodes of those of `beyond` that will not be there, and of all that their skip links lead to."""
-    found, pending = dict[Link, bytes](), sorted(beyond)
+def outlines(database: Database, frontier: Iterable[Link], will_exist: Callable[[Link], bool]) -> dict[Link, bytes]:
+    """The nodes of the `frontier` versions that the receiver will lack, and of the versions that those skip to."""
+    found, pending = dict[Link, bytes](), sorted(frontier)
     while pending:
-        if (link := pending.pop()) not in found and not is_there(link):
+        if (link := pending.pop()) not in found and not will_exist(link):
             node = node_or_outline(database, link)
             found[link] = node.to_bytes()
-            pending += [node.far_link()] if node.parents else []
+            pending += [node.skip_target()] if node.parents else []
     return found
 
 
 @dataclass(frozen=True, slots=True)
-class Cargo:
-    """What a sender sends."""
+class Outgoing:
+    """The content of an export or a push."""
 
     versions: list[Link]
     expired: set[Link]
-    held: list[Link]
-    """The blocks that the versions hold, oldest first, but for those that the receiver is known to have."""
+    blocks: list[Link]
+    """The blocks that the versions need, oldest first, without those that the receiver is known to have."""
     outlines: Mapping[Link, bytes]
 
 
-def cargo_of(database: Database, versions: list[Link], left_out: Mapping[Link, bytes], known: Holdings) -> Cargo:
-    expired, held = set(), []
+def collect(database: Database, versions: list[Link], left_out: Mapping[Link, bytes], known: BlockSet) -> Outgoing:
+    """List the blocks of `versions`, skipping those in `known`, to which the others are added."""
+    expired, blocks = set(), []
     for link in versions:
         if (node := Node(database, link)).is_expired():
             expired.add(link)
-        held += known.add(node, with_payload=link not in expired)
-    return Cargo(versions, expired, held, left_out)
+        blocks += known.add(node, with_payload=link not in expired)
+    return Outgoing(versions, expired, blocks, left_out)
 
 
 @contextmanager
-def beside_gc(database: Database) -> Iterator[None]:
-    """A sender holds nothing back from gc, so a block that goes missing meanwhile need not be damage."""
-    sweeps = database.sweeps()
+def gc_as_conflict(database: Database, sweeps: int) -> Iterator[None]:
+    """Report a missing block as a conflict instead of damage, if gc has deleted blocks since the count was `sweeps`."""
     try:
         yield
     except CorruptError as error:
         if database.sweeps() == sweeps:
             raise
-        raise swept(database, error) from None
-
-
-def swept(database: Database, error: CorruptError) -> ConflictError:
-    return ConflictError(f"a gc of {database.where} has come between ({error}); try again")
+        raise ConflictError(f"a gc of {database.where} ran during the transfer ({error}); try again") from None

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
 @pytest.fixture
 def value(store, rng):
-    """What stays, in a store that is mostly free pages."""
+    """Fill a store, free most of its pages, and return the data that remains."""
     store.drop(store.put(gradient(rng, (1000, 1000))))
     store.put(kept := gradient(rng), ref="run")
     store.gc()
@@ -46,7 +46,7 @@ def test_compact_names_the_process_that_has_the_store_open(store, value):
     assert store.compact().freed_bytes
 
 
-def test_a_handle_that_a_fork_has_put_to_rest_writes_to_the_compacted_file(store, value):
+def test_a_handle_that_a_fork_has_closed_reopens_the_compacted_file(store, value):
     if not (child := os.fork()):
         os._exit(0)
     os.waitpid(child, 0)
@@ -65,7 +65,7 @@ for n in range(40):
 """
 
 
-def test_no_put_of_a_thread_or_of_a_process_that_comes_and_goes_is_lost_to_compaction(store, value):
+def test_compaction_loses_no_put_of_another_thread_or_a_short_lived_process(store, value):
     with ThreadPoolExecutor(2) as pool:
         work = [
             pool.submit(python, OPENER, store.path),
@@ -81,7 +81,7 @@ def test_no_put_of_a_thread_or_of_a_process_that_comes_and_goes_is_lost_to_compa
     assert (store.info("opener").step, store.info("a").step, store.verify().problems) == (39, 98, [])
 
 
-def test_a_data_file_that_is_a_link_stays_one(store, value, tmp_path):
+def test_compaction_keeps_a_symlinked_data_file_a_symlink(store, value, tmp_path):
     store.close()
     (store.path / "data.mdb").symlink_to((store.path / "data.mdb").rename(tmp_path / "elsewhere"))
     with gradstore.open(store.path) as linked:

@@ -10,7 +10,8 @@ import pytest
 
 import gradstore
 from gradstore import CorruptError, FormatVersionError, InvalidInputError, NotFoundError, StorageError
-from gradstore.blocks.lmdb import data_file, mounts
+from gradstore.blocks.lmdb import data_file
+from gradstore.blocks.lmdb import folder as store_folder
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.blocks.records import seal
 from tests.helpers import assert_same, first_block, gradient, overwrite, python
@@ -186,7 +187,7 @@ def test_a_file_cut_anywhere_is_refused_or_has_lost_only_free_pages(store, rng):
     assert refused >= len(data) // 4096 - 3
 
 
-def test_a_file_that_is_cut_under_one_handle_is_refused_to_the_next(store, rng):
+def test_a_file_truncated_while_open_is_refused_by_the_next_open(store, rng):
     store.put(gradient(rng))
     os.truncate(store.path / "data.mdb", 12288)
     with pytest.raises(CorruptError, match="cut short"):
@@ -218,12 +219,12 @@ def test_a_network_file_system_gets_a_warning_that_says_what_to_do(tmp_path, mon
         "25 1 0:9999 / /home rw,relatime shared:1 - nfs server:/home rw\n"
         f"26 1 {os.major(device)}:{os.minor(device)} / /my\\040scratch rw shared:2 master:1 - {kind} server:/x rw\n"
     )
-    monkeypatch.setattr(mounts, "MOUNTS", table)
-    monkeypatch.setattr(mounts, "_network_kind", mounts._network_kind.__wrapped__)
+    monkeypatch.setattr(store_folder, "MOUNTS", table)
+    monkeypatch.setattr(store_folder, "_network_kind", store_folder._network_kind.__wrapped__)
     gradstore.open(tmp_path / "store").put(1)
     found = [each for each in recwarn if "network file system" in str(each.message)]
     assert [each.filename for each in found] == ([__file__] if name else [])
-    assert all(f"lies on {name}," in str(each.message) and "local disk" in str(each.message) for each in found)
+    assert all(f"is on {name}," in str(each.message) and "local disk" in str(each.message) for each in found)
 
 
 def test_a_reader_without_the_lock_file_checks_and_uses_a_copy_of_a_block(store, monkeypatch):

@@ -23,7 +23,7 @@ def test_the_onward_walk_reads_each_version_once_from_any_height_to_any(store, l
             assert len(reads) == max(top - start, 0)
 
 
-def test_two_lines_share_what_lies_below_their_fork(store, line):
+def test_shared_length_counts_the_versions_up_to_the_fork(store, line):
     for fork in (0, 1, 5, 6, 31, 62, 68):
         tip = line[fork]
         for length in range(1, 12):

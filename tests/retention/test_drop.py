@@ -19,7 +19,7 @@ def test_a_dropped_ref_stays_readable_until_a_gc_and_shared_history_stays_after(
     assert_same([value for _, value in cold(store).replay("early")], values[:2])
 
 
-def test_heads_go_by_cid_by_its_end_or_all_at_once(store):
+def test_heads_are_dropped_by_cid_by_cid_suffix_or_all_at_once(store):
     a, b, c, d = (store.put(n) for n in range(4))
     named = store.put(4, ref="run")
     assert store.drop(a, str(b)[-8:]).dropped == {str(a): a, str(b): b}
@@ -75,7 +75,7 @@ def test_a_history_that_has_lost_its_versions_can_be_dropped_and_then_gc_works_a
     assert store.verify().ok
 
 
-def test_a_walk_that_a_gc_overtakes_is_told_of_the_drop_and_not_of_damage(store, rng):
+def test_a_walk_of_a_history_that_gc_deletes_reports_the_drop_and_not_damage(store, rng):
     for _ in range(3):
         store.put({str(n): gradient(rng)[0] for n in range(20)}, ref="run")
     log, replay = store.log("run"), store.replay("run")

@@ -31,7 +31,7 @@ def kept(store, revision="run"):
         ({"keep_last": 10}, list(range(10))),
     ],
 )
-def test_what_is_kept_reads_whatever_its_bases_and_the_rest_says_that_it_expired(store, steps, options, expected):
+def test_kept_versions_decode_although_their_bases_expired_and_expired_ones_raise(store, steps, options, expected):
     assert store.info("run").tensors["w"].delta
     assert store.expire("run", **options).expired == 10 - len(expected)
     for _ in ("before a gc", "after"):
@@ -48,7 +48,7 @@ def test_what_is_kept_reads_whatever_its_bases_and_the_rest_says_that_it_expired
     assert store.expire("run", **options).expired == 0
 
 
-def test_all_but_the_arrays_outlives_expiry(store, steps):
+def test_everything_but_the_arrays_survives_expiry(store, steps):
     before = [(each.cid, each.meta, each.history_digest, dict(each.tensors)) for each in store.log("run")]
     store.expire("run", keep_every=4)
     store.gc()
@@ -82,7 +82,7 @@ def test_verify_tells_missing_from_expired(store, steps):
         cold(store).get("run")
 
 
-def test_shared_history_goes_only_when_each_ref_and_head_has_let_it_go(store, steps):
+def test_shared_history_expires_only_after_every_ref_and_head_is_expired(store, steps):
     store.set_ref("best", "run@5")
     head = store.put(0, "run@1")
     report = store.expire("run", keep_last=1)
@@ -111,7 +111,7 @@ def test_what_was_merged_expires_with_the_version_that_merged_it(store):
 
 
 @pytest.mark.parametrize("options", [{}, {"codec": "topk:ratio=0.1", "feedback": "ef21"}])
-def test_a_put_leans_on_no_expired_payload_whether_or_not_a_gc_has_run(store, steps, options):
+def test_a_put_uses_no_expired_base_whether_or_not_a_gc_has_run(store, steps, options):
     store.expire("run", keep_last=0)
     attachments = {"g": gradstore.Attachment(steps[3]["g"][0], against="run@3")}
     early = store.put(steps[9], "run", attachments=attachments, **options)
@@ -133,7 +133,7 @@ def test_putting_an_expired_version_again_brings_it_back(store, rng):
     assert_same(cold(store).get(first), value)
 
 
-def test_a_get_that_expiry_and_gc_overtake_is_not_told_of_damage(store, steps, monkeypatch):
+def test_a_get_that_races_with_expire_and_gc_reports_expiry_and_not_damage(store, steps, monkeypatch):
     run = get.Decoder.run
 
     def overtaken(*arguments):
@@ -159,7 +159,7 @@ def test_verify_beside_expiry_and_gc_finds_nothing(store, steps):
 
 
 def test_refs_that_move_during_an_expire_are_heeded(store, steps, monkeypatch):
-    monkeypatch.setattr(expire, "MARKS_AT_ONCE", 2)
+    monkeypatch.setattr(expire, "VERSIONS_AT_ONCE", 2)
     change, moves = store._database.change, []
 
     def meddling(work):

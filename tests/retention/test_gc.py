@@ -87,7 +87,7 @@ def test_a_base_outlives_the_run_that_it_came_from(store, rng):
     assert_same(cold(store).get("new", attachment="w"), second)
 
 
-def test_gc_needs_no_codec_that_it_does_not_know(store, rng, monkeypatch):
+def test_gc_works_on_versions_with_an_unknown_codec(store, rng, monkeypatch):
     store.put(gradient(rng), ref="run", codec="sign")
     monkeypatch.delitem(gradstore.codecs.registry._KINDS, "sign")
     assert store.gc().blocks == 0

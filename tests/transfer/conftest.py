@@ -31,7 +31,7 @@ def minio(tmp_path_factory):
 
 @pytest.fixture
 def own_minio(tmp_path):
-    """One that the test may kill."""
+    """A MinIO server that the test may kill."""
     need("minio")
     with servers.Minio(tmp_path / "minio") as server:
         yield server
@@ -61,7 +61,7 @@ def ipfs(kubo):
 
 @pytest.fixture
 def use_s3(monkeypatch):
-    """Point the environment at a port, and give a new URL there."""
+    """A function that points the AWS variables at a local port, and returns an unused URL there."""
 
     def use(port):
         for name in [name for name in os.environ if name.startswith("AWS_")]:

@@ -1,4 +1,4 @@
-"""Histories to carry about, and a way to tell that they have arrived."""
+"""Histories for the transfer tests, and checks that a copy is complete."""
 
 import io
 
@@ -23,7 +23,7 @@ def bulky(store, rng, count, ref="run", megabytes=1):
 
 
 def assert_copy(copy, store, revision="run"):
-    """It is sound, and has the same versions with the same values and marks."""
+    """`copy` verifies, and has the same versions, values, expiry state and boundaries as `store`."""
     assert copy.verify(deep=True).problems == []
     for ours, theirs in zip(copy.log(revision), store.log(revision), strict=True):
         assert (ours.cid, ours.expired, ours.boundary) == (theirs.cid, theirs.expired, theirs.boundary)

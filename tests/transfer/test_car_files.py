@@ -60,7 +60,7 @@ def test_blocks_may_come_in_any_order_twice_and_in_version_2(store, other, rng, 
     assert_copy(other, store)
 
 
-def test_it_streams_through_a_pipe_that_stays_one(store, other, rng, tmp_path):
+def test_an_export_streams_through_a_named_pipe_without_replacing_it(store, other, rng, tmp_path):
     bulky(store, rng, 3)
     os.mkfifo(pipe := tmp_path / "pipe")
     (writer := threading.Thread(target=store.export_car, args=("run", pipe))).start()
@@ -195,19 +195,19 @@ def test_a_failed_export_leaves_the_old_file_alone(store, rng, tmp_path):
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
 
 
-def test_a_gc_that_takes_what_an_import_counts_on_is_noticed(store, other, rng, monkeypatch):
+def test_an_import_raises_a_conflict_if_a_gc_deletes_blocks_that_it_relies_on(store, other, rng, monkeypatch):
     grow(store, rng, 5)
     other.import_car(io.BytesIO(exported(store, "run@3")), to="old")
-    flush, calls = receive_blocks.Arrival.flush, []
+    flush, calls = receive_blocks.Receiver.flush, []
 
-    def sweep_at_last(arrival):
-        flush(arrival)
-        calls.append(arrival)
+    def sweep_at_last(receiver):
+        flush(receiver)
+        calls.append(receiver)
         if len(calls) == 2:
             other.drop("old")
             other.gc()
 
-    monkeypatch.setattr(receive_blocks.Arrival, "flush", sweep_at_last)
+    monkeypatch.setattr(receive_blocks.Receiver, "flush", sweep_at_last)
     with pytest.raises(ConflictError, match=r"gc .* try again"):
         other.import_car(io.BytesIO(exported(store)))
     assert is_empty(other)
@@ -272,7 +272,7 @@ def test_a_car_of_something_else_is_known_by_its_root_wherever_that_is(other):
         other.import_car(io.BytesIO(joined([root[0]], [(Link.to_raw(large), large), root])))
 
 
-def test_of_two_manifests_that_give_one_name_neither_is_lost(store, other):
+def test_two_manifests_with_the_same_ref_name_both_keep_their_history(store, other):
     cids = [store.put(1, ref="run")]
     first = sections(exported(store))
     store.drop("run")
@@ -282,7 +282,7 @@ def test_of_two_manifests_that_give_one_name_neither_is_lost(store, other):
     assert [other.refs["run"], *other.heads] == cids
 
 
-def test_unfit_streams_get_our_errors(store, other, rng):
+def test_truncated_closed_and_non_blocking_streams_raise_gradstore_errors(store, other, rng):
     store.put(rng.bytes(300_000), ref="run")
     with pytest.raises(CorruptError, match="cut"), gzip.open(io.BytesIO(gzip.compress(exported(store))[:999])) as file:
         other.import_car(file)
@@ -303,7 +303,7 @@ STRAYS = {
 
 
 @pytest.mark.parametrize("fault", STRAYS)
-def test_a_block_that_no_history_could_hold_matters_only_if_one_leads_to_it(store, other, rng, fault):
+def test_an_invalid_block_is_an_error_only_if_a_root_leads_to_it(store, other, rng, fault):
     grow(store, rng, 2)
     roots, blocks = sections(exported(store))
     forged = node_block({"manifest": 1, "refs": {"run": STRAYS[fault][0]}})

@@ -150,7 +150,7 @@ def test_a_whole_history_that_is_forced_over_a_partial_one_is_pinned_by_its_mani
         (None, StorageError),
     ],
 )
-def test_the_usual_port_does_not_stand_in_for_the_node_that_was_named(tmp_path, monkeypatch, written, meant):
+def test_ipfs_path_never_falls_back_to_the_default_port(tmp_path, monkeypatch, written, meant):
     monkeypatch.setenv("IPFS_PATH", str(tmp_path))
     if written:
         (tmp_path / "api").write_text(written)

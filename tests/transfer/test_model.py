@@ -146,5 +146,5 @@ def test_no_sequence_of_transfers_loses_a_version_or_a_payload(tmp_path, folder,
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SEEDS, 4))
-def test_nor_does_one_through_ipfs(tmp_path, ipfs, seed):
+def test_no_sequence_of_ipfs_transfers_loses_a_version_or_a_payload(tmp_path, ipfs, seed):
     play(tmp_path, ipfs, seed, 50)

@@ -16,8 +16,7 @@ import gradstore
 from gradstore import CorruptError, InvalidInputError, NotFoundError, StorageError
 from gradstore import tensorlogic as tl
 from gradstore.blocks.remote import bucket, index, packs
-from gradstore.blocks.remote.objects import Folder
-from gradstore.blocks.remote.ranges import Ranges
+from gradstore.blocks.remote.objects import Folder, RangeReader
 from gradstore.ipld.link import Link
 from stress import servers
 from tests.helpers import ROOT, python
@@ -263,7 +262,7 @@ def test_an_obstore_store_serves_as_a_remote(store, other, rng, minio):
         assert_copy(there, store)
 
 
-def test_a_forked_child_reads_on_or_is_told_why_not(store, s3):
+def test_a_forked_child_is_told_to_use_spawn_and_the_parent_reads_on(store, s3):
     store.put(7, ref="run")
     store.push(s3, "run")
     code = """
@@ -286,11 +285,11 @@ print(there.get("run"))
 
 
 def test_the_index_finds_every_block_and_stays_a_few_segments(tmp_path, rng):
-    table, segments, known = index.Index(Ranges(Folder(tmp_path))), [], {}
+    table, segments, known = index.Index(RangeReader(Folder(tmp_path))), [], {}
     for number in range(120):
         links = [Link.to_raw(rng.bytes(8)) for _ in range(3000 if number == 5 else rng.integers(1, 30))]
-        known |= (new := {link: index.Place(rng.bytes(16), at, number) for at, link in enumerate(links)})
-        table.segments = segments = table.extended(segments, new)
+        known |= (new := {link: index.Location(rng.bytes(16), at, number) for at, link in enumerate(links)})
+        table.segments = segments = table.extend(segments, new)
         assert len(segments) <= math.log2(len(known)) + 2
     assert {link: table.find(link) for link in list(known)[::7]} == dict(list(known.items())[::7])
     assert table.find_all([*known, Link.to_raw(b"")]) == known
@@ -351,7 +350,7 @@ def test_ctrl_c_ends_a_push_to_a_silent_server(store, watched_s3, silent_from):
             push.kill()
 
 
-def test_an_upload_may_take_longer_than_a_server_may_be_silent(store, rng, watched_s3, monkeypatch, few_retries):
+def test_a_large_upload_is_not_subject_to_the_read_timeout(store, rng, watched_s3, monkeypatch, few_retries):
     url, proxy = watched_s3
     monkeypatch.setitem(bucket.TIMEOUTS, "read_timeout", "100ms")
     proxy.edit = lambda data: time.sleep(0.3) or data  # to the client, like a request that is long on its way
@@ -362,7 +361,7 @@ def test_an_upload_may_take_longer_than_a_server_may_be_silent(store, rng, watch
         objects.read("pack")
 
 
-def test_the_environment_sets_the_options_of_the_client(store, minio, use_s3, monkeypatch):
+def test_environment_variables_set_the_options_of_the_client(store, minio, use_s3, monkeypatch):
     store.put(1, ref="run")
     with servers.Proxy(minio.port) as proxy:
         url = use_s3(minio.port)
@@ -383,7 +382,7 @@ def test_the_environment_sets_the_options_of_the_client(store, minio, use_s3, mo
         ("AWS_TIMEOUT", "soon", "cannot use s3://"),
     ],
 )
-def test_an_unfit_setting_is_named(store, s3, minio, monkeypatch, name, value, words):
+def test_an_invalid_environment_variable_is_named(store, s3, minio, monkeypatch, name, value, words):
     store.put(1, ref="run")
     monkeypatch.setenv(name, value.format(port=minio.port))
     with pytest.raises(InvalidInputError, match=words):

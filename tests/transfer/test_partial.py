@@ -14,7 +14,7 @@ from gradstore import report as reports
 from gradstore import tensorlogic as tl
 from gradstore.history.version_records import OUTLINES
 from gradstore.retention import gc
-from gradstore.transfer.packed import Packed
+from gradstore.transfer.object_store import ObjectStoreRemote
 from tests.helpers import assert_same, block_key, overwrite
 from tests.transfer.histories import assert_copy, exported, grow
 
@@ -64,7 +64,7 @@ def test_the_analyses_cover_what_is_there(store, other, values, tmp_path):
         other.recompress("run", "copy")
 
 
-def test_diverge_finds_a_parting_within_and_doubts_one_at_the_boundary(store, other, values):
+def test_diverge_works_on_a_partial_history_and_warns_at_its_boundary(store, other, values):
     assert tl.diverge(other, "run", "run", other=store) is None
     for name, fork in (("late", 36), ("early", 10)):
         store.set_ref(name, f"run@{fork}")
@@ -95,14 +95,14 @@ def test_retention_works_and_clears_the_boundary_with_its_history(other, values)
     assert (other.gc().versions, outlines(other)) == (5, [])
 
 
-def test_a_lost_version_is_not_excused(other, values):
+def test_a_lost_version_is_damage_even_in_a_partial_history(other, values):
     overwrite(other, block_key(other.info("run@37").cid), None)
     assert not other.verify().ok
     with pytest.raises(CorruptError, match="missing"):
         list(other.log("run"))
 
 
-def test_a_partial_history_travels_on_and_is_made_whole(store, other, values, remote, tmp_path):
+def test_a_partial_history_can_be_transferred_and_completed(store, other, values, remote, tmp_path):
     other.push(remote, "run")
     other.put(1, ref="run")
     other.push(remote, "run")
@@ -218,7 +218,7 @@ def test_a_partial_store_hides_nothing_that_the_remote_has(store, other, rng, re
         assert (len(list(there.log("run"))), there.verify().boundary) == (10, ())
 
 
-def test_a_new_ref_may_run_into_the_partial_history_of_its_relative(store, other, rng, folder, tmp_path):
+def test_a_new_ref_may_share_the_index_of_a_related_partial_history(store, other, rng, folder, tmp_path):
     grow(store, rng, 9)
     other.pull(store.path, "run", depth=3)
     other.push(folder, "run")
@@ -235,8 +235,10 @@ def test_a_remote_is_not_asked_for_what_other_histories_leave_out(store, other, 
     store.push(folder, "unrelated~1")
     other.pull(folder)
     store.push(folder, "unrelated")
-    asked, read_block = [], Packed.read_block
-    monkeypatch.setattr(Packed, "read_block", lambda self, link: asked.append(link) or read_block(self, link))
+    asked, read_block = [], ObjectStoreRemote.read_block
+    monkeypatch.setattr(
+        ObjectStoreRemote, "read_block", lambda self, link: asked.append(link) or read_block(self, link)
+    )
     other.pull(folder)
     assert cids.intersection(link.cid() for link in asked)
     assert not set(asked).intersection(outlines(other))

@@ -15,7 +15,7 @@ from gradstore import report as reports
 from gradstore import tensorlogic as tl
 from gradstore.blocks.lmdb import locks
 from gradstore.blocks.remote.reflog import RefLog
-from gradstore.transfer import relatives
+from gradstore.transfer import push as pushing
 from tests.helpers import assert_same, block_key, first_block, flip, overwrite, snapshot
 from tests.transfer.histories import assert_copy, bulky, grow
 
@@ -161,7 +161,7 @@ def test_repair_replaces_every_kind_of_block(store, other, rng, source, request,
     assert store.pull(address, "run", repair=True).blocks == 0
 
 
-def test_repair_mends_what_it_can_and_names_what_it_cannot(store, rng, folder):
+def test_repair_replaces_what_it_can_and_names_what_it_cannot(store, rng, folder):
     grow(store, rng, 3)
     store.push(folder, "run")
     grow(store, rng, 1)
@@ -183,7 +183,7 @@ def test_repair_mends_what_it_can_and_names_what_it_cannot(store, rng, folder):
         ("http://127.0.0.1:1", r"write ipfs\+http://127.0.0.1:1"),
         ("s3://", "names no remote"),
         ("ipfs+http://127.0.0.1:port", "malformed"),
-        ("ipfs+http://127.0.0.1:1/nonsense", "is no CID"),
+        ("ipfs+http://127.0.0.1:1/nonsense", "is not a CID"),
         ("file://relative/path", "three slashes"),
         ("file://[", "three slashes"),
         ("file://localhost/proc/runs#2", "escaped"),
@@ -223,7 +223,7 @@ def test_a_folder_of_other_things_is_no_remote(store, tmp_path):
 
 
 @pytest.mark.parametrize("files", [["packs/sounds.zip"], ["packs/.keep", "train.py"]])
-def test_a_folder_is_no_remote_just_for_having_packs(store, folder, files):
+def test_a_subfolder_named_packs_does_not_make_a_remote(store, folder, files):
     store.put(1, ref="run")
     (folder / "packs").mkdir(parents=True)
     for name in files:
@@ -282,11 +282,11 @@ def test_many_new_branches_send_their_trunk_once_and_are_not_all_compared(store,
     bulky(store, rng, 1, ref="a")
     for number in range(40):
         store.put(number, "a" if number == 0 else "b0", ref=f"b{number}")
-    compared, shared_length = [], relatives.shared_length
-    monkeypatch.setattr(relatives, "shared_length", lambda *each: compared.append(each) or shared_length(*each))
-    monkeypatch.setattr(relatives, "COMPARISONS", 1)
+    compared, shared_length = [], pushing.shared_length
+    monkeypatch.setattr(pushing, "shared_length", lambda *each: compared.append(each) or shared_length(*each))
+    monkeypatch.setattr(pushing, "COMPARISONS", 1)
     assert store.push(folder).moved_bytes < 1.5 * 2**20
-    assert len(compared) <= 40 * relatives.FEWEST_COMPARISONS
+    assert len(compared) <= 40 * pushing.FEWEST_COMPARISONS
 
 
 def test_a_repair_keeps_gc_out(store, rng, folder):

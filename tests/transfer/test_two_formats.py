@@ -88,7 +88,7 @@ print(json.dumps(list(map(outcome, sys.argv[1:]))))
     return lambda *calls: json.loads(subprocess.check_output([sys.executable, "-c", program, *calls], cwd=folder))
 
 
-def test_a_format_1_store_is_marked_only_when_a_version_is_added(old, other, in_old_release, tmp_path):
+def test_a_format_1_store_is_upgraded_only_when_a_version_is_added(old, other, in_old_release, tmp_path):
     count = f"len(gradstore.open('{old.path}').refs)"
     before = snapshot(old)
     old.get("weights"), old.verify(deep=True), old.export_car(None, tmp_path / "all.car")

@@ -12,8 +12,8 @@ from gradstore.runtime.mutex import Monitor
 from gradstore.runtime.threads import submit
 
 MIN_COMMIT_BYTES = 1 << 19
-MAX_COMMIT_BYTES = 8 << 20  # LMDB holds a copy of a transaction until it commits
-UNLEASED_BYTES = 16 << 20  # a smaller put is seldom met by a gc, and is soon done again
+MAX_COMMIT_BYTES = 8 << 20  # LMDB keeps a transaction's pages in memory until it commits
+UNLEASED_BYTES = 16 << 20  # a smaller put takes no lease: it rarely overlaps a gc, and is cheap to repeat
 
 
 def node_block(node: Any) -> tuple[Link, bytes]:
@@ -22,7 +22,7 @@ def node_block(node: Any) -> tuple[Link, bytes]:
 
 
 class Batch:
-    """Use it in a `with` block, inside `no_fork`. Blocks reach the disk early; nothing leads to them until `commit`."""
+    """Use in a `with` block, inside `no_fork`. Blocks are written early, but are unreachable until `commit`."""
 
     def __init__(
         self, database: LocalDatabase, leased_at_once: bool = False, commit_bytes: int = MAX_COMMIT_BYTES

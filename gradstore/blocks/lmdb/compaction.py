@@ -1,4 +1,4 @@
-"""Give free pages back to the file system: copy the used ones to a new file, and rename that over the old."""
+"""`Store.compact`: shrink the data file by copying its used pages to a new file, and renaming that over it."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ import lmdb
 
 from gradstore.blocks.lmdb import locks, pages
 from gradstore.blocks.lmdb.data_file import DataFile
-from gradstore.blocks.lmdb.folder import ASIDE_PREFIX, DATA_FILE, LOCK_FILE, remove_asides
+from gradstore.blocks.lmdb.folder import DATA_FILE, LOCK_FILE, TEMP_PREFIX, remove_temp_folders
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import ConflictError, StorageError
 from gradstore.runtime.disk import sync
@@ -22,7 +22,7 @@ from gradstore.runtime.disk import sync
 
 @dataclass(frozen=True, slots=True)
 class CompactReport:
-    """The size of the data file."""
+    """The result of `Store.compact`: the size of the data file before and after."""
 
     before_bytes: int
     after_bytes: int
@@ -36,20 +36,20 @@ def compact(database: LocalDatabase, dry_run: bool) -> CompactReport:
     database.check_writable(dry_run)
     if dry_run:
         return database.transact(lambda txn: _sizes(database.folder / DATA_FILE, txn.stat()))
-    return database.alone(_replace)
+    return database.file.exclusively(_replace)
 
 
 def _sizes(data: Path, tree: Mapping[str, Any]) -> CompactReport:
-    used = 2 + tree["branch_pages"] + tree["leaf_pages"] + tree["overflow_pages"]  # the header takes two
+    used = 2 + tree["branch_pages"] + tree["leaf_pages"] + tree["overflow_pages"]  # 2 pages of header
     return CompactReport(size := data.stat().st_size, min(size, used * tree["psize"]))
 
 
-def _replace(environment: DataFile) -> CompactReport:
-    folder = environment.folder
+def _replace(file: DataFile) -> CompactReport:
+    folder = file.folder
     data = (folder / DATA_FILE).resolve()
     _refuse_others(folder)
-    remove_asides(folder)
-    pages.check_pages(str(data))  # LMDB's copy would follow a damaged page anywhere
+    remove_temp_folders(folder)
+    pages.check_pages(str(data))  # LMDB trusts its pages, so copying a damaged file could crash or lose data
     with lmdb.open(str(folder), readonly=True, lock=False, create=False) as source:
         report = _sizes(data, source.stat())
         if not report.freed_bytes:
@@ -57,15 +57,15 @@ def _replace(environment: DataFile) -> CompactReport:
         if (free := shutil.disk_usage(data).free) < report.after_bytes:
             raise StorageError(
                 f"the disk is too full to compact {folder}: the copy takes {report.after_bytes} bytes, and {free} are "
-                "free. New versions use the room that gc has made inside the store all the same"
+                "free. Even without compacting, new versions reuse the space that gc has freed"
             )
-        with tempfile.TemporaryDirectory(prefix=ASIDE_PREFIX, dir=data.parent) as aside:
-            source.copy(aside, compact=True)
-            copy = Path(aside, DATA_FILE)
+        with tempfile.TemporaryDirectory(prefix=TEMP_PREFIX, dir=data.parent) as temp:
+            source.copy(temp, compact=True)
+            copy = Path(temp, DATA_FILE)
             pages.check_pages(str(copy))
             _copy_permissions(data, copy)
             sync(copy)
-            _refuse_others(folder)  # another program does not wait at our gate
+            _refuse_others(folder)  # again, since programs other than gradstore ignore the folder's lock
             os.replace(copy, data)
             sync(data.parent)
     return report
@@ -78,7 +78,7 @@ def _refuse_others(folder: Path) -> None:
 
 def _copy_permissions(source: Path, target: Path) -> None:
     status = source.stat()
-    for owner in (-1, status.st_uid):  # anyone in the group may set that; only root the owner
+    for owner in (-1, status.st_uid):  # any member of the group may set the group, but only root the owner
         with suppress(PermissionError):
             os.chown(target, owner, status.st_gid)
     target.chmod(stat.S_IMODE(status.st_mode))

@@ -1,4 +1,8 @@
-"""One LMDB environment for each store in a process, shared by all its handles and closed around a fork."""
+"""The open LMDB files of a store.
+
+LMDB allows a process to open a store only once, and not to carry it across a fork. So all handles on a store share one
+`DataFile`, which closes LMDB before every fork and reopens it on the next transaction.
+"""
 
 import errno
 import os
@@ -20,7 +24,7 @@ from gradstore.runtime.mutex import Mutex
 
 T = TypeVar("T")
 
-MAP_BYTES = 1 << 36  # address space only; it doubles when it is full
+MAP_BYTES = 1 << 36  # the initial memory map; it takes only address space, and doubles when full
 CAPPED_MAP_BYTES = 1 << 26
 MAX_READERS = 2048
 READER_BYTES = 64
@@ -38,13 +42,13 @@ _DAMAGE = (
 
 
 class DataFile:
-    """Runs transactions. Get one from `attach`, and give it back with `detach`."""
+    """Runs LMDB transactions. Get one from `attach`, and release it with `detach`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.handles = 0
-        self.holds_pages = True
-        """Whether a transaction keeps writers off its pages. That takes the right to write to the lock file."""
+        self.has_lock_file = True
+        """False without write access to the lock file. Then writers may reuse the pages that a reader is reading."""
         self._folder_identity = _identity(folder)
         self._data_identity = (0, 0)
         self._lmdb: lmdb.Environment | None = None
@@ -57,9 +61,9 @@ class DataFile:
         return os.access(os.path.join(self.folder, DATA_FILE), os.W_OK) and self._lockable()
 
     def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
-        """Run `work` in one transaction, and again if the map had to grow. No buffer may outlive it.
+        """Run `work` in one transaction, repeating it if the map had to grow. Buffers are invalid once it returns.
 
-        Until a `durable` write has followed it, a power cut may undo a write, though only whole.
+        A power cut can undo a whole write transaction, never a part, until a `durable` one has followed it.
         """
         with no_fork():
             while True:
@@ -75,23 +79,25 @@ class DataFile:
                     self._map_bytes = 2 * map_bytes
                     self.close()
                 except (lmdb.Error, OSError) as error:
-                    _forget_locals(error)
+                    _clear_frames(error)
                     if write:  # LMDB refuses all work once it has failed to write its header
                         self.close()
                     raise _translate(error, self.folder) from error
                 except BaseException as error:
-                    _forget_locals(error)
+                    _clear_frames(error)
                     raise
 
-    def alone(self, work: Callable[["DataFile"], T]) -> T:
-        """Run `work` with the files closed, while other threads, and processes that want to open them, wait."""
+    def exclusively(self, work: Callable[["DataFile"], T]) -> T:
+        """Run `work` with LMDB closed. Other threads wait, as do processes that want to open the store."""
 
         def closed_work() -> T:
             self.close()
             try:
                 with locks.exclusive(self.folder) as is_locked:
                     if not is_locked:
-                        raise StorageError(f"the file system of {self.folder} has no locks to keep others out with")
+                        raise StorageError(
+                            f"the file system of {self.folder} has no locks, so other processes cannot be kept out"
+                        )
                     self._check_folder()
                     return work(self)
             except (lmdb.Error, OSError) as error:
@@ -101,11 +107,11 @@ class DataFile:
             return self._in_use.alone(closed_work)
 
     def free_dead_readers(self) -> None:
-        """A reader that was killed keeps its pages from being used again."""
+        """Free the reader slots of killed processes, which would stop pages from being reused."""
         self.transact(lambda _: self._open().reader_check())
 
     def serves(self, folder: Path) -> bool:
-        """Whether this is the environment of the store in `folder`. While it is closed, its file may be compacted."""
+        """Whether this object belongs to the store in `folder`. While LMDB is closed, compaction may swap the file."""
         with suppress(OSError):
             if _identity(folder) == self._folder_identity:
                 with self._opening:
@@ -115,13 +121,13 @@ class DataFile:
         return False
 
     def close(self) -> None:
-        """Let go of the files until the next transaction."""
+        """Close LMDB until the next transaction."""
         self._in_use.alone(self._disconnect)
 
     def _disconnect(self) -> None:
-        environment, self._lmdb = self._lmdb, None
-        if environment is not None:
-            environment.close()
+        env, self._lmdb = self._lmdb, None
+        if env is not None:
+            env.close()
 
     def _open(self) -> lmdb.Environment:
         if self._lmdb is None:
@@ -140,7 +146,7 @@ class DataFile:
 
     def _check_folder(self) -> None:
         if not self.handles:
-            raise closed(self.folder)
+            raise closed_error(self.folder)
         if _identity(self.folder) != self._folder_identity:
             raise StorageError(f"the store at {self.folder} was replaced by another; open it again")
 
@@ -150,19 +156,19 @@ class DataFile:
 
     def _connect(self) -> lmdb.Environment:
         data, writable = self.folder / DATA_FILE, self.writable
-        with locks.exclusive(self.folder):  # the gate: nobody opens the files while they are being compacted
+        with locks.exclusive(self.folder):  # nobody may open the files while they are being compacted
             self._check_folder()
             self._data_identity = identify(self.folder, None)
             while self._map_bytes < data.stat().st_size:
                 self._map_bytes *= 2
-            self.holds_pages = writable or self._lockable()
-            if self.holds_pages:
+            self.has_lock_file = writable or self._lockable()
+            if self.has_lock_file:
                 reserve_lock_file(self.folder, MAX_READERS * READER_BYTES)
-            environment = lmdb.open(
+            env = lmdb.open(
                 str(self.folder),
                 map_size=self._map_bytes,
                 readonly=not writable,
-                lock=self.holds_pages,
+                lock=self.has_lock_file,
                 create=False,
                 mode=0o666,
                 metasync=False,
@@ -170,11 +176,11 @@ class DataFile:
             )
         try:
             pages.check_header(str(data))
-            environment.reader_check()
+            env.reader_check()
         except BaseException:
-            environment.close()
+            env.close()
             raise
-        return environment
+        return env
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -182,12 +188,12 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def closed(folder: Path) -> InvalidInputError:
+def closed_error(folder: Path) -> InvalidInputError:
     return InvalidInputError(f"the store at {folder} is closed")
 
 
-def _forget_locals(error: BaseException | None) -> None:
-    """A traceback keeps its frames' views of the map, and a debugger that showed one after `close` would crash."""
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback's locals may be views of the memory map. A debugger that printed one after `close` would crash."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
@@ -202,17 +208,18 @@ def _address_space_is_capped() -> bool:
 
 
 def _translate(error: Exception, folder: Path) -> GradStoreError:
+    """The gradstore error for an error from LMDB or the operating system."""
     if isinstance(error, _DAMAGE):
         with suppress(OSError):
             try:
                 pages.check_header(str(folder / DATA_FILE))
-            except CorruptError as plainer:
-                return plainer
-        return CorruptError(f"{folder / DATA_FILE} is damaged, or is no LMDB file: {error}")
+            except CorruptError as clearer:
+                return clearer
+        return CorruptError(f"{folder / DATA_FILE} is damaged, or is not an LMDB file: {error}")
     cause = error.strerror if isinstance(error, OSError) else str(error)
     if os.strerror(errno.ENOSPC) in str(error) or (os.strerror(errno.EIO) in str(error) and _is_full(folder)):
         cause = "the disk is full; make room on it, or inside the store with drop or expire, and gc"
-    elif os.strerror(errno.EIO) in str(error):  # also what LMDB makes of a short write
+    elif os.strerror(errno.EIO) in str(error):  # LMDB also reports a short write as EIO
         cause = f"{cause}; is the disk failing, or a quota used up?"
     return StorageError(f"cannot use the store at {folder}: {cause}")
 
@@ -226,43 +233,43 @@ def _is_full(folder: Path) -> bool:
 _open_files: list[DataFile] = []
 _registry_lock = Mutex()
 abandoned: deque[DataFile] = deque()
-"""Environments whose handle was never closed. The collector, which may take no lock, leaves them here."""
+"""The files of handles that were never closed. Their finalizers must not take a lock, so they queue them here."""
 
 
 def attach(folder: Path, initial: Mapping[bytes, bytes] | None) -> DataFile:
-    """The environment of the store in `folder`. With `initial`, a missing store is created to hold that."""
+    """The store's shared `DataFile`. If `initial` is given, a missing store is created with those keys."""
     if abandoned:
         detach()
     with no_fork(), _registry_lock:
         try:
             identify(folder, initial)
-            if environment := next((each for each in _open_files if each.serves(folder)), None):
-                pages.check_header(str(folder / DATA_FILE))  # it may have been cut since it was opened
+            if file := next((each for each in _open_files if each.serves(folder)), None):
+                pages.check_header(str(folder / DATA_FILE))  # it may have been truncated since it was opened
             else:
-                _open_files.append(environment := DataFile(folder))
+                _open_files.append(file := DataFile(folder))
         except (lmdb.Error, OSError) as error:
             raise _translate(error, folder) from error
-        environment.folder = folder
-        environment.handles += 1
-        return environment
+        file.folder = folder
+        file.handles += 1
+        return file
 
 
-def detach(*environments: DataFile) -> None:
-    """Give environments back, along with any that were abandoned. The last handle closes one."""
-    abandoned.extend(environments)
+def detach(*files: DataFile) -> None:
+    """Release `files` and any abandoned ones. A file is closed when its last handle releases it."""
+    abandoned.extend(files)
     with no_fork(), _registry_lock:
         while abandoned:
-            environment = abandoned.popleft()
-            environment.handles -= 1
-            if not environment.handles:
-                environment.close()
-                _open_files.remove(environment)
+            file = abandoned.popleft()
+            file.handles -= 1
+            if not file.handles:
+                file.close()
+                _open_files.remove(file)
 
 
 def _close_all() -> None:
-    # A child that closes an inherited environment frees its parent's reader slots.
-    for environment in _open_files:
-        environment.close()
+    # If a child inherited an open LMDB and closed it, that would free the parent's reader slots.
+    for file in _open_files:
+        file.close()
 
 
 before_fork.append(_close_all)

@@ -1,7 +1,7 @@
-"""Leases: how a long put tells gc of the blocks that it has written, and to which nothing leads yet.
+"""Leases: a long put protects the blocks that it has written, but not yet committed, from a concurrent gc.
 
-A lease is a locked file in the store's folder that lists links. It only saves work: a put without one is still right,
-since it checks its blocks when it commits, but beside a busy gc it might have to start over and over.
+A lease is a locked file in the store's folder that lists links. It is only an optimization: a put checks its blocks
+when it commits, but without a lease a busy gc could make it start over again and again.
 """
 
 import os
@@ -22,12 +22,12 @@ class Lease:
         self._file: BinaryIO | None = None
 
     def add(self, links: Iterable[Link]) -> None:
-        """Call it before the blocks are written."""
+        """Call this before writing the blocks."""
         with suppress(OSError):
             while not self._file:
                 self._file = open(self._folder / (_PREFIX + os.urandom(8).hex()), "xb", buffering=0)  # noqa: SIM115
-                take_lock(self._file.fileno(), wait=True)  # a gc may hold it for a moment, to see whether it is held
-                if not os.path.exists(self._file.name):  # a gc found it not yet locked, and took it for abandoned
+                take_lock(self._file.fileno(), wait=True)  # a gc may hold the lock briefly, to test it
+                if not os.path.exists(self._file.name):  # a gc saw the file before it was locked, and deleted it
                     self._file.close()
                     self._file = None
             self._file.write(b"".join(link.binary for link in links))
@@ -39,7 +39,7 @@ class Lease:
 
 
 def leased(folder: Path) -> set[Link]:
-    """The blocks of the puts that are under way."""
+    """The blocks that running puts have leased."""
     lists = (file.read() for file, is_held in _leases(folder) if is_held)
     return {Link(data[at : at + LINK_BYTES]) for data in lists for at in range(0, len(data), LINK_BYTES)}
 
@@ -54,5 +54,5 @@ def remove_abandoned(folder: Path) -> None:
 def _leases(folder: Path) -> Iterator[tuple[BinaryIO, bool]]:
     for name in os.listdir(folder):
         if name.startswith(_PREFIX):
-            with suppress(OSError), open(folder / name, "rb") as file:  # its put may just have ended
+            with suppress(OSError), open(folder / name, "rb") as file:  # the put may have just ended
                 yield file, not take_lock(file.fileno(), wait=False)

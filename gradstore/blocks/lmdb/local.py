@@ -1,15 +1,16 @@
-"""A handle on the blocks and records of a store in a local folder."""
+"""`LocalDatabase`: read and write the blocks and records of a store in a local folder."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar, cast
 
 import lmdb
 
 from gradstore.blocks.database import DAMAGED, FORMAT, BadBlockError, Database, check_format
-from gradstore.blocks.lmdb import data_file, leases, locks, mounts, pages
-from gradstore.blocks.lmdb.folder import DATA_FILE, remove_asides
+from gradstore.blocks.lmdb import data_file, leases, locks, pages
+from gradstore.blocks.lmdb.folder import DATA_FILE, remove_temp_folders, warn_if_networked
 from gradstore.blocks.records import Records, first_records, keys_under
 from gradstore.errors import CorruptError, InvalidInputError, LimitError, StorageError
 from gradstore.ipld.link import LINK_BYTES, MAX_BLOCK_BYTES, Block, Link
@@ -26,7 +27,7 @@ _RESIDENT_BYTES = 32 << 20
 
 
 def _key(binary: bytes) -> bytes:
-    # Reversed, so that the CIDs with a given ending, which is how people shorten them, lie together.
+    # People shorten a CID to its suffix. Reversing the CID turns that lookup into a prefix search.
     return _BLOCK_PREFIX + binary[::-1]
 
 
@@ -42,7 +43,7 @@ def _find(txn: lmdb.Transaction, link: Link) -> memoryview:
 
 
 class LocalDatabase(Database):
-    """Write through a `Batch`."""
+    """One handle on a local store. Puts and pulls write their blocks through a `Batch`."""
 
     def __init__(self, folder: Path, writable: bool) -> None:
         super().__init__(f"the store at {folder}")
@@ -57,7 +58,7 @@ class LocalDatabase(Database):
             self._check_format()
             if writable and not self._file.writable:
                 raise StorageError(f"the store at {folder} is read-only; open it with mode='r'")
-            mounts.warn_if_remote(folder)
+            warn_if_networked(folder)
         except BaseException:
             self.close()
             raise
@@ -66,10 +67,14 @@ class LocalDatabase(Database):
         if self._attached.detach():
             data_file.detach(self._file)
 
-    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
+    @property
+    def file(self) -> data_file.DataFile:
         if not self._attached.alive:
-            raise data_file.closed(self.folder)
-        return self._file.transact(work, write, durable)
+            raise data_file.closed_error(self.folder)
+        return self._file
+
+    def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
+        return self.file.transact(work, write, durable)
 
     def check_writable(self, dry_run: bool = False) -> None:
         if not self.writable and not dry_run:
@@ -79,17 +84,16 @@ class LocalDatabase(Database):
         return self.transact(lambda txn: work(View(self, txn)))
 
     def change(self, work: Callable[["View"], T]) -> T:
-        """Run `work` while other writers wait. Its changes are made whole, and are on disk, or not at all."""
+        """Run `work` in a write transaction: atomically, while other writers wait, and synced to disk on return."""
         self.check_writable()
         return self.transact(lambda txn: View(self, txn).apply(work), write=True, durable=True)
 
-    def alone(self, work: Callable[[data_file.DataFile], T]) -> T:
-        if not self._attached.alive:
-            raise data_file.closed(self.folder)
-        return self._file.alone(work)
+    def gc_lock(self) -> AbstractContextManager[bool]:
+        """The lock that lets only one gc, rescue or repair run at a time, across processes."""
+        return locks.exclusive(self.folder / DATA_FILE)
 
     def write(self, blocks: Sequence[Block], update: Callable[["View"], None] | None = None) -> None:
-        """Add blocks and then update records, in one transaction. With an update, it and all before it are on disk."""
+        """Add blocks and run `update` in one transaction. With an `update`, this and all earlier writes are synced."""
 
         def work(txn: lmdb.Transaction) -> None:
             for link, data in blocks:
@@ -97,7 +101,7 @@ class LocalDatabase(Database):
                     raise LimitError(f"a block of {len(data)} bytes is over the limit of {MAX_BLOCK_BYTES}")
                 key = _key(link.binary)
                 if not txn.put(key, data, overwrite=False) and bytes(txn.get(key, b"")[: len(data) + 1]) != bytes(data):
-                    txn.put(key, data)  # mends a damaged copy, which the new version would otherwise inherit
+                    txn.put(key, data)  # replace a damaged copy, which the new version would otherwise inherit
             if update:
                 View(self, txn).apply(update)
 
@@ -109,7 +113,7 @@ class LocalDatabase(Database):
     def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
         def work(txn: lmdb.Transaction) -> T:
             blocks = mapped = [_find(txn, link) for link in links]
-            if not self._file.holds_pages:  # a gc and a put could change a block once it has been checked
+            if not self._file.has_lock_file:  # copy, or a gc and a put could overwrite a block after its check
                 blocks = [memoryview(bytes(block)) for block in mapped]
             for link, block in zip(links, blocks, strict=True):
                 if not link.matches(block):
@@ -118,7 +122,7 @@ class LocalDatabase(Database):
             for block in mapped:
                 self._bytes_read += len(block)
                 if self._bytes_read > _RESIDENT_BYTES and len(block) >= _UNMAP_BYTES:
-                    unmap_file_pages(block)  # or reading a large store would look like a leak
+                    unmap_file_pages(block)  # otherwise reading a large store looks like a memory leak
             return result
 
         return self.transact(work)
@@ -142,11 +146,11 @@ class LocalDatabase(Database):
         return list(dict.fromkeys(map(str, found)))
 
     def check_pages(self) -> None:
-        """Check LMDB's own pages, in which damage can hide keys, or make a write destroy others."""
+        """Check LMDB's own pages. Damage there can hide keys, or make a write destroy other data."""
         self.transact(lambda _: pages.check_pages(str(self.folder / DATA_FILE)))
 
     def sizes(self, use: Callable[[Iterator[tuple[Link, int]]], T]) -> T:
-        """Call `use` with the link and length of every block, none of which is read. Call `check_pages` first."""
+        """Call `use` with the link and length of every block, without reading any. Call `check_pages` first."""
 
         def work(txn: lmdb.Transaction) -> T:
             found = pages.sizes(str(self.folder / DATA_FILE), txn.id())
@@ -155,19 +159,19 @@ class LocalDatabase(Database):
         return self.transact(work)
 
     def clear_leftovers(self) -> None:
-        """Remove what killed processes have left, apart from blocks."""
+        """Remove the leases, temporary folders and reader slots of killed processes."""
 
         def work(_: lmdb.Transaction) -> None:
             leases.remove_abandoned(self.folder)
             with locks.exclusive(self.folder) as is_locked:
                 if is_locked:
-                    remove_asides(self.folder)
+                    remove_temp_folders(self.folder)
 
         self.transact(work)
         self._file.free_dead_readers()
 
     def unmap(self) -> None:
-        """Take the file's pages out of this process's resident size. The next transaction maps it again."""
+        """Unmap the file, to lower this process's resident size. The next transaction maps it again."""
         self._file.close()
 
     def disk_bytes(self) -> int:
@@ -181,7 +185,7 @@ class LocalDatabase(Database):
 
 
 class View(LocalDatabase):
-    """A database as one transaction sees it. It must not outlive that."""
+    """The database within one open transaction. A view is invalid once its transaction ends."""
 
     def __init__(self, database: LocalDatabase, txn: lmdb.Transaction) -> None:
         self.__dict__.update(database.__dict__)
@@ -199,24 +203,25 @@ class View(LocalDatabase):
         self.txn_records.save()
         return result
 
-    def require(self, link: Link) -> None:
-        """Fail the change unless the block is here. It asks by writing, since py-lmdb's `get` reads a block whole."""
-        if self._txn.put(_key(link.binary), b"", overwrite=False):
-            raise BadBlockError(link, "missing")
+    def require(self, links: Iterable[Link]) -> None:
+        """Raise if a block is missing; the write transaction must then abort."""
+        for link in links:
+            if self._txn.put(_key(link.binary), b"", overwrite=False):  # unlike `get`, this does not read the block
+                raise BadBlockError(link, "missing")
 
     def upgrade_format(self) -> None:
-        """Call it when a version is added, so that a release that cannot read the version refuses the store."""
+        """Call this when adding a version, so that older releases refuse the store instead of misreading it."""
         if self.txn_records.get(FORMAT_KEY) != _FORMAT_RECORD:
             self._check_format()  # a later release may have written since this handle was opened
             self.txn_records.put(FORMAT_KEY, _FORMAT_RECORD)
 
     def delete(self, link: Link) -> bool:
-        """Whether the block was here."""
+        """Return whether the block existed."""
         return bool(self._txn.delete(_key(link.binary)))
 
 
 def local(database: Database) -> LocalDatabase:
-    """For all that changes a store, or tells what changing it would do."""
+    """Return `database` if it is a local store, as every change and every dry run of one requires."""
     if not isinstance(database, LocalDatabase):
         raise InvalidInputError(f"{database.where} can only be read in place; pull from it into a local store")
     return database

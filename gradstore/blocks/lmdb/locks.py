@@ -1,4 +1,4 @@
-"""Advisory locks between processes. The kernel lets go of them when a process dies, however it dies."""
+"""Advisory locks between processes. The kernel releases them when a process dies, even by SIGKILL."""
 
 import os
 import struct
@@ -13,7 +13,7 @@ if POSIX := os.name == "posix":
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[bool]:
-    """Wait for the lock on a file or folder. It gives False, and holds nothing, where there are no such locks."""
+    """Lock a file or folder, waiting if necessary. Yields False, unlocked, if the file system has no locks."""
     descriptor, is_locked = None, False
     try:
         if POSIX:
@@ -24,7 +24,7 @@ def exclusive(path: Path) -> Iterator[bool]:
     finally:
         try:
             if is_locked and descriptor is not None:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # just closing would leave the lock held by a forked child
         finally:
             if descriptor is not None:
                 os.close(descriptor)
@@ -40,12 +40,12 @@ def take_lock(descriptor: int, wait: bool) -> bool:
 
 
 def other_user(lock_file: Path) -> str | None:
-    """A process that has the environment open: each locks the first byte of LMDB's lock file.
+    """Describe another process that has the store open, if any. Each locks the first byte of LMDB's lock file.
 
-    Ours must have closed it, for closing the file here would let go of its locks too.
+    This process must have closed LMDB first, because closing the file here releases all of the process's locks on it.
     """
     is_linux = sys.platform == "linux"
-    layout = struct.Struct("hhqqi4x" if is_linux else "qqihh")
+    layout = struct.Struct("hhqqi4x" if is_linux else "qqihh")  # struct flock
     asked = (fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0) if is_linux else (0, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
     with open(lock_file, "rb") as file:
         found = layout.unpack(fcntl.fcntl(file, fcntl.F_GETLK, layout.pack(*asked)))

@@ -1,4 +1,4 @@
-"""Named objects in S3, Google Cloud Storage or Azure, through obstore."""
+"""Objects in S3, Google Cloud Storage or Azure, through obstore, configured by environment variables."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from gradstore.blocks.remote import credentials
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
 from gradstore.runtime.lazy import lazy
 from gradstore.runtime.threads import interruptibly
@@ -22,11 +21,26 @@ RETRIES = {
 TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "60s", "timeout": "15min"}
 SMALL_BYTES = 1 << 16
 
+# By URL scheme, the prefix of the environment variables that configure it.
+VARIABLE_PREFIXES = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_"}
+VARIABLE_PREFIXES |= dict.fromkeys(("az", "azure", "abfs", "abfss"), "AZURE_")
+
+_CLIENT_OPTION = re.compile(
+    r"ALLOW_(HTTP|INVALID_CERTIFICATES)|(CONNECT_|READ_|POOL_IDLE_)?TIMEOUT|HTTP[12]_ONLY|USER_AGENT"
+    r"|PROXY_(URL|CA_CERTIFICATE|EXCLUDES)|POOL_MAX_IDLE_PER_HOST|RANDOMIZE_ADDRESSES"
+)
+_ENDPOINT = re.compile(r"AWS_ENDPOINT(_URL(_S3)?)?|AZURE_(STORAGE_)?ENDPOINT|GOOGLE_BASE_URL")
+_ONE_WORD = re.compile(r"(SECRET_)?ACCESS_KEY(_ID)?|(SESSION_|STORAGE_|BEARER_)?TOKEN|(DEFAULT_)?REGION")
+_SECRET = re.compile(r"(AWS|GOOGLE|AZURE)_.*(KEY|SECRET|TOKEN|PASSWORD|SERVICE_ACCOUNT).*", re.IGNORECASE)
+_FILE = re.compile(
+    r"(WEB_IDENTITY|CONTAINER_AUTHORIZATION|FEDERATED)_TOKEN_FILE|SERVICE_ACCOUNT(_PATH)?|APPLICATION_CREDENTIALS"
+)
 _NO_BUCKET = re.compile("<Code>(NoSuchBucket|ContainerNotFound)<")
 
 
 @cache
 def _first_process() -> int:
+    """The id of the process that first used obstore. A forked child inherits the cached value."""
     return os.getpid()
 
 
@@ -43,27 +57,25 @@ class Bucket:
 
     @lazy
     def _uploader(self) -> Any:
-        """To obstore, a server is silent for as long as a request takes to send, and a pack may take minutes."""
+        """A client without a read timeout, which in obstore includes sending. A pack may take minutes to send."""
         return self._connect({name: limit for name, limit in TIMEOUTS.items() if name != "read_timeout"})
 
     def _connect(self, timeouts: dict[str, str]) -> Any:
         if not isinstance(self._address, str):
             return self._address
-        options: dict[str, Any] = {
-            "client_options": timeouts | credentials.client_options(urlsplit(self._address).scheme),
-            "retry_config": RETRIES,
-        }
+        client, config = _read_variables(urlsplit(self._address).scheme)
+        options: dict[str, Any] = {"client_options": timeouts | client, "config": config, "retry_config": RETRIES}
         try:
             return self._obstore.store.from_url(self._address, **options)
         except (self._errors.BaseError, ValueError) as error:
             raise InvalidInputError(f"cannot use {self.where}: {_cause(error)}") from None
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> memoryview | None:
-        with self._using("read"):
+        with self._translating_errors("read"):
             try:
                 if length is None:
                     return memoryview(interruptibly(lambda: self._client.get(name).bytes()))[start:]
-                return memoryview(_ask(self._client.get_range, name, start=start, length=length) if length else b"")
+                return memoryview(_call(self._client.get_range, name, start=start, length=length) if length else b"")
             except FileNotFoundError as error:
                 if _NO_BUCKET.search(str(error)):
                     raise
@@ -74,15 +86,15 @@ class Bucket:
                 raise
 
     def size(self, name: str) -> int | None:
-        with self._using("read"):
+        with self._translating_errors("read"):
             try:
-                return int(_ask(self._client.head, name)["size"])
+                return int(_call(self._client.head, name)["size"])
             except FileNotFoundError:
                 return None
 
     def names(self, folder: str) -> list[str]:
-        with self._using("list"):
-            found = _ask(self._client.list_with_delimiter, folder)
+        with self._translating_errors("list"):
+            found = _call(self._client.list_with_delimiter, folder)
         paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
         return [path.rpartition("/")[2] for path in paths]
 
@@ -94,9 +106,9 @@ class Bucket:
 
     def _put(self, name: str, data: bytes, mode: str) -> bool:
         client = self._client if len(data) <= SMALL_BYTES else self._uploader
-        with self._using("write to"):
+        with self._translating_errors("write to"):
             try:
-                _ask(client.put, name, data, mode=mode, use_multipart=False)
+                _call(client.put, name, data, mode=mode, use_multipart=False)
             except (self._errors.AlreadyExistsError, self._errors.PreconditionError):
                 if mode == "create":
                     return False
@@ -104,15 +116,15 @@ class Bucket:
         return True
 
     @contextmanager
-    def _using(self, verb: str) -> Iterator[None]:
-        if _first_process() != os.getpid():  # its threads did not come along, and a request would wait for ever
+    def _translating_errors(self, verb: str) -> Iterator[None]:
+        if _first_process() != os.getpid():  # obstore's threads do not survive a fork, so a request would hang
             raise InvalidInputError(
                 f"cannot {verb} {self.where}: obstore does not work in a process that was forked after it was used; "
                 "start workers with spawn or forkserver"
             )
         try:
             yield
-        except BaseException as error:  # not chained, or a traceback would print it whole
+        except BaseException as error:  # the cause is never chained, since its text may hold credentials
             if isinstance(error, NotImplementedError) or type(error).__name__ == "PanicException":
                 raise InvalidInputError(f"cannot {verb} {self.where} as it is set up: {_cause(error)}") from None
             if not isinstance(error, self._errors.BaseError | OSError):
@@ -122,12 +134,45 @@ class Bucket:
             raise StorageError(f"cannot {verb} {self.where}: {_cause(error)}") from None
 
 
-def _ask(method: Callable[..., Any], *arguments: object, **options: object) -> Any:
+def _call(method: Callable[..., Any], *arguments: object, **options: object) -> Any:
     return interruptibly(lambda: method(*arguments, **options))
 
 
 def _cause(error: BaseException) -> str:
-    """In one line, with the gist of the server's XML."""
+    """An obstore error on one line, with the code and message from the server's XML answer."""
     text = str(error).partition("\n\nDebug source")[0]
     answer = [found[1] for tag in ("Code", "Message") if (found := re.search(f"<{tag}>([^<]*)<", text))]
-    return credentials.without_secrets(" ".join([*text.partition("<")[0].split(), *answer]))
+    return _without_secrets(" ".join([*text.partition("<")[0].split(), *answer]))
+
+
+def _without_secrets(text: str) -> str:
+    """Remove credentials from a message. A server's answer may quote the key, and a URL may carry a signature."""
+    text = re.sub(r"(://)[^/\s]*@|\?\S+", lambda found: found[1] or "", text)
+    for name, value in os.environ.items():
+        if len(value) >= 4 and _SECRET.fullmatch(name):
+            text = re.sub(rf"(?<![\w/.-]){re.escape(value)}(?![\w/-])", "***", text)
+    return text
+
+
+def _read_variables(scheme: str) -> tuple[dict[str, str], dict[str, str]]:
+    """Validate the environment variables for a URL scheme, and return obstore's `client_options` and `config`.
+
+    obstore reads the variables itself, but it ignores those for client options once it is given any, does not expand
+    `~` in the paths of credential files, and panics on the values that are refused here.
+    """
+    prefix, options, config = VARIABLE_PREFIXES[scheme], {}, {}
+    for name, value in os.environ.items():
+        if (key := name.removeprefix(prefix)) == name:
+            continue
+        if _CLIENT_OPTION.fullmatch(key):
+            options[key.lower()] = value
+        elif _FILE.fullmatch(key) and value.startswith("~"):
+            config[name.lower()] = os.path.expanduser(value)
+        elif _ENDPOINT.fullmatch(name):
+            if not (url := re.fullmatch(r"(https?)://\S+", value, re.IGNORECASE)):
+                raise InvalidInputError(f"{name} must be a URL that begins with https:// or http://, or else be unset")
+            if url[1].lower() == "http":
+                options.setdefault("allow_http", "true")
+        elif _ONE_WORD.fullmatch(key) and not value.isprintable():
+            raise InvalidInputError(f"{name} holds a line break or another control character; set it without that")
+    return options, config

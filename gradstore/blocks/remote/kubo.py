@@ -1,4 +1,7 @@
-"""A Kubo node, by its RPC API. A failure may come after HTTP 200, in a trailer that httpx drops: trust no answer."""
+"""A client for the RPC API of Kubo, the IPFS daemon.
+
+Kubo can report a failure after HTTP 200, in a trailer that httpx drops. So the body of every answer is checked too.
+"""
 
 import json
 import os
@@ -10,15 +13,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gradstore.blocks.database import BadBlockError
-from gradstore.blocks.remote.packs import checked
+from gradstore.blocks.database import BadBlockError, verify_block
 from gradstore.errors import CorruptError, InvalidInputError, StorageError
 from gradstore.ipld import car
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Block, Link
 
 DEFAULT_API = "http://127.0.0.1:5001"
 FILES_ROOT = "/gradstore"
-PAUSES = (0.2, 0.6, 1.8)
+PAUSES = (0.2, 0.6, 1.8)  # seconds before each retry
 CONNECT_SECONDS = 10
 ANSWER_SECONDS = 120
 PIN_SECONDS = 3600  # pinning walks the whole history before it answers
@@ -28,7 +30,7 @@ _SOCKET = "unix:"
 
 
 class RefusedError(StorageError):
-    """The node has answered with an error; its arguments are the whole message, and the node's words."""
+    """Kubo answered with an error. `args` is the full message, and Kubo's own part of it."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -38,7 +40,7 @@ class RefusedError(StorageError):
 
 
 def local_api() -> str:
-    """Where the daemon of this machine says that it listens. At the usual port may be another person's node."""
+    """The address in the local daemon's `api` file. The default port, maybe another user's node, is a last resort."""
     file = Path(os.path.expanduser(os.environ.get("IPFS_PATH") or "~/.ipfs"), "api")
     try:
         address = file.read_text(errors="replace").strip()
@@ -64,16 +66,16 @@ class Kubo:
         self._connect()
 
     def _connect(self) -> None:
-        """A cluster's HTTP_PROXY is for the way out, and would take loopback for its own."""
+        """Proxy variables are ignored for a local node, since a proxy would connect to its own loopback address."""
         url, transport = self._api, None
         if url.startswith(_SOCKET):
             url, transport = "http://localhost", self._httpx.HTTPTransport(uds=url.removeprefix(_SOCKET))
         is_local = re.fullmatch(r"localhost|127\.[0-9.]+|::1?|0\.0\.0\.0", urlsplit(url).hostname or "")
         try:
             self._client = self._httpx.Client(base_url=f"{url}/api/v0/", transport=transport, trust_env=not is_local)
-        except (self._httpx.InvalidURL, ImportError, ValueError) as error:  # its words may quote a proxy's password
+        except (self._httpx.InvalidURL, ImportError, ValueError) as error:  # its text may quote a proxy's password
             raise InvalidInputError(
-                f"cannot use {self.where}: its URL, or a proxy's in the environment, is unfit ({type(error).__name__})"
+                f"cannot use {self.where}: its URL or a proxy variable is invalid ({type(error).__name__})"
             ) from None
         self._process = os.getpid()
 
@@ -81,7 +83,7 @@ class Kubo:
         self._client.close()
 
     def get(self, link: Link) -> memoryview:
-        """From the node, or from the network that it is on."""
+        """Fetch a block from the node, which searches its network if it lacks the block."""
         try:
             data = self.call("block/get", link, timeout=f"{SEARCH_SECONDS}s")
         except RefusedError as error:
@@ -90,22 +92,22 @@ class Kubo:
             if error.says("different hash than requested"):
                 raise BadBlockError(link, f"damaged in {self.where}") from None
             raise
-        return checked(link, memoryview(data), self.where)
+        return verify_block(link, memoryview(data), self.where)
 
-    def holds(self, link: Link) -> bool:
+    def has(self, link: Link) -> bool:
         return self.call_unless("not found|could not find", "block/stat", link, offline=True) is not None
 
     def add(self, root: Link, blocks: Iterable[Block], pin: bool, seconds: int = ANSWER_SECONDS) -> None:
-        """With `pin`, no gc of the node can come between a block's arrival and its pin."""
+        """Import blocks. With `pin`, `root` is pinned in the same call, so Kubo's gc cannot run in between."""
         options: dict[str, Any] = {"pin-roots": pin, "offline": True, "stats": True, "seconds": seconds}
-        answers = self.lines(self.call("dag/import", file=b"".join(car.pieces(root, blocks)), **options))
+        answers = self.json_lines(self.call("dag/import", file=b"".join(car.pieces(root, blocks)), **options))
         outcomes = [answer["Root"].get("PinErrorMsg") for answer in answers if isinstance(answer.get("Root"), dict)]
         if any(outcomes) or (pin and not outcomes) or not any(answer.get("Stats") for answer in answers):
             raise StorageError(f"{self.where} did not take all blocks: {next(filter(None, outcomes), 'no reason')}")
 
     def pin(self, root: Link, name: str) -> None:
         name = name.encode()[:255].decode(errors="ignore")
-        answers = self.lines(self.call("pin/add", root, name=name, offline=True, seconds=PIN_SECONDS))
+        answers = self.json_lines(self.call("pin/add", root, name=name, offline=True, seconds=PIN_SECONDS))
         if not any(answer.get("Pins") for answer in answers):
             raise StorageError(f"{self.where} did not pin {root}")
 
@@ -113,7 +115,7 @@ class Kubo:
         self.call_unless("not pinned", "pin/rm", root)
 
     def call_unless(self, refusal: str, command: str, *arguments: object, **options: Any) -> bytes | None:
-        """None if the node refuses in those words."""
+        """Like `call`, but return None if Kubo's error matches the regular expression `refusal`."""
         try:
             return self.call(command, *arguments, **options)
         except RefusedError as error:
@@ -124,7 +126,7 @@ class Kubo:
     def call(
         self, command: str, *arguments: object, file: bytes | None = None, seconds: int = ANSWER_SECONDS, **options: Any
     ) -> bytes:
-        """Every call that is used here may safely be sent twice."""
+        """Send an RPC, and retry it after network errors. Every command that gradstore uses is idempotent."""
         if self._process != os.getpid():  # a forked child must not share its parent's connections
             self._connect()
         request: dict[str, Any] = {
@@ -153,14 +155,14 @@ class Kubo:
             return bytes(data)
         if response.status_code in (502, 503, 504):  # from a proxy in front of the node, which may be back soon
             raise self._httpx.HTTPError(f"HTTP {response.status_code}")
-        words = f"HTTP {response.status_code}; is that the port of its RPC API?"
+        reason = f"HTTP {response.status_code}; is that the port of its RPC API?"
         if response.status_code in (401, 403):
-            words = f"HTTP {response.status_code}; it needs authorization, so use CAR files with `ipfs --api-auth`"
+            reason = f"HTTP {response.status_code}; it needs authorization, so use CAR files with `ipfs --api-auth`"
         with suppress(ValueError, LookupError, TypeError):
-            words = str(json.loads(data)["Message"])
-        raise RefusedError(f"{self.where} refuses {command}: {words:.300}", words)
+            reason = str(json.loads(data)["Message"])
+        raise RefusedError(f"{self.where} refuses {command}: {reason:.300}", reason)
 
-    def lines(self, data: bytes) -> list[dict[str, Any]]:
+    def json_lines(self, data: bytes) -> list[dict[str, Any]]:
         with suppress(ValueError):
             answers = list(map(json.loads, data.splitlines()))
             if all(type(answer) is dict for answer in answers):
@@ -168,8 +170,8 @@ class Kubo:
         raise CorruptError(f"{self.where} gives an answer that is not JSON")
 
 
-class Files:
-    """Small named objects among the node's mutable files, which its gc spares."""
+class KuboFiles:
+    """Small objects in Kubo's mutable file system (MFS), which its gc does not delete."""
 
     def __init__(self, kubo: Kubo) -> None:
         self._kubo, self.where = kubo, kubo.where
@@ -182,13 +184,11 @@ class Files:
         return None if (data := self.read(name)) is None else len(data)
 
     def names(self, folder: str) -> list[str]:
-        answers = self._kubo.lines(
-            self._kubo.call_unless("does not exist", "files/ls", f"{FILES_ROOT}/{folder}") or b""
-        )
-        return [str(entry.get("Name")) for answer in answers for entry in answer.get("Entries") or ()]
+        listing = self._kubo.call_unless("does not exist", "files/ls", f"{FILES_ROOT}/{folder}") or b""
+        return [str(file.get("Name")) for part in self._kubo.json_lines(listing) for file in part.get("Entries") or ()]
 
     def write(self, name: str, data: bytes) -> None:
-        """For a moment it is missing, since the node cannot replace a file in one step."""
+        """The object is briefly missing, since Kubo cannot replace a file atomically."""
         self._kubo.call_unless("does not exist", "files/rm", f"{FILES_ROOT}/{name}")
         self.create(name, data)
 

@@ -1,20 +1,19 @@
-"""Packs: the CAR files in which blocks travel to an object store and back, several at a time."""
+"""Packs: CAR files of about 16 MiB that hold a remote's blocks. Several are uploaded or downloaded at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from gradstore.blocks.database import DAMAGED, BadBlockError, Database
-from gradstore.blocks.remote.index import Place, name_of
-from gradstore.blocks.remote.objects import Objects
-from gradstore.blocks.remote.ranges import Ranges
+from gradstore.blocks.database import Database, verify_block
+from gradstore.blocks.remote.index import Location, content_name
+from gradstore.blocks.remote.objects import Objects, RangeReader
 from gradstore.ipld import car
 from gradstore.ipld.link import Block, Link
 from gradstore.runtime.threads import overlapped
 
 PACK_BYTES = 16 << 20
-PROBED_BYTES = 1 << 20  # a smaller pack is sent again as fast as it is asked for
-GAP_BYTES = 1 << 18
-FIRST_RUN_BYTES = 1 << 20  # requests grow from this, so that the disk need not wait for eight whole packs
+PROBED_BYTES = 1 << 20  # sending a smaller pack again is as fast as asking whether it exists
+GAP_BYTES = 1 << 18  # the most unwanted bytes between two blocks of one request
+FIRST_REQUEST_BYTES = 1 << 20  # requests grow from this size, so that writing starts before whole packs have arrived
 
 Sizes = Mapping[Link, int]
 
@@ -23,10 +22,11 @@ def path_of(pack: bytes) -> str:
     return f"packs/{pack.hex()}.car"
 
 
-def grouped(kinds: Iterable[Sizes], limit: int) -> list[dict[Link, int]]:
-    """Each kind of block fills packs of its own, in order, so that a longer history begins with the same packs.
+def group(kinds: Iterable[Sizes], limit: int) -> list[dict[Link, int]]:
+    """Split blocks into packs of about `limit` bytes.
 
-    What is left of them goes into the last, together if it fits.
+    Each kind of block fills its own packs, in order, so a history that has grown since an interrupted push still
+    starts with the same packs. The remainders of all kinds share a last pack if they fit.
     """
     packs, rest = [], dict[Link, int]()
     for sizes in kinds:
@@ -43,62 +43,49 @@ def grouped(kinds: Iterable[Sizes], limit: int) -> list[dict[Link, int]]:
     return [*packs, rest] if rest else packs
 
 
-def upload(
-    objects: Objects, source: Database, kinds: Iterable[Sizes], sent: Callable[[Sizes, bool], None]
-) -> dict[Link, Place]:
-    """`sent` hears of each pack, and whether it had to be sent: an interrupted push may have left it there."""
-    places: dict[Link, Place] = {}
-    packs = grouped(kinds, PACK_BYTES)
-    for pack, (found, was_sent) in zip(packs, overlapped(partial(_upload, objects, source), packs), strict=True):
-        places |= found
-        sent(pack, was_sent)
-    return places
+def upload(objects: Objects, source: Database, kinds: Iterable[Sizes]) -> Iterator[tuple[dict[Link, Location], bool]]:
+    """For each pack, yield its blocks' locations, and False if an interrupted push had already uploaded it."""
+    return overlapped(partial(_upload, objects, source), group(kinds, PACK_BYTES))
 
 
-def _upload(objects: Objects, source: Database, sizes: Sizes) -> tuple[dict[Link, Place], bool]:
+def _upload(objects: Objects, source: Database, sizes: Sizes) -> tuple[dict[Link, Location], bool]:
     links = list(sizes)
-    name = name_of(b"".join(link.binary for link in links))
-    places, end = {}, len(car.header(links[:1]))
+    name = content_name(b"".join(link.binary for link in links))
+    locations, end = {}, len(car.header(links[:1]))
     for link, size in sizes.items():
-        places[link] = Place(name, end := end + len(car.block_start(link, size)), size)
+        locations[link] = Location(name, end := end + len(car.block_start(link, size)), size)
         end += size
     if end >= PROBED_BYTES and objects.size(path_of(name)) == end:
-        return places, False
+        return locations, False
     data = source.borrow(links, lambda blocks: b"".join(car.pieces(links[0], zip(links, blocks, strict=True))))
     objects.write(path_of(name), data)
-    return places, True
+    return locations, True
 
 
-def download(ranges: Ranges, places: Iterable[tuple[Link, Place]]) -> Iterator[Block]:
-    for blocks in overlapped(partial(_download, ranges), _runs(places)):
+def download(reader: RangeReader, locations: Iterable[tuple[Link, Location]]) -> Iterator[Block]:
+    for blocks in overlapped(partial(_download, reader), _requests(locations)):
         yield from blocks
 
 
-def _runs(places: Iterable[tuple[Link, Place]]) -> Iterator[list[tuple[Link, Place]]]:
-    """Neighbours in a pack, which come in one request. Each kind of block has its own packs, so a few grow at once."""
-    growing: dict[bytes, list[tuple[Link, Place]]] = {}
-    most = FIRST_RUN_BYTES
-    for link, place in places:
-        if run := growing.pop(place.pack, []):
+def _requests(locations: Iterable[tuple[Link, Location]]) -> Iterator[list[tuple[Link, Location]]]:
+    """Group adjacent blocks into range requests. Each kind of block has its own packs, so three groups grow at once."""
+    open_runs: dict[bytes, list[tuple[Link, Location]]] = {}
+    most = FIRST_REQUEST_BYTES
+    for link, location in locations:
+        if run := open_runs.pop(location.pack, []):
             first, last = run[0][1], run[-1][1]
-            if not last.offset < place.offset <= min(last.offset + last.length + GAP_BYTES, first.offset + most):
+            if not last.offset < location.offset <= min(last.offset + last.length + GAP_BYTES, first.offset + most):
                 yield run
-                run, most = [], min(most + FIRST_RUN_BYTES, PACK_BYTES)
-        run.append((link, place))
-        growing[place.pack] = run
-        if len(growing) > 3:
-            yield growing.pop(next(iter(growing)))
-    yield from growing.values()
+                run, most = [], min(most + FIRST_REQUEST_BYTES, PACK_BYTES)
+        run.append((link, location))
+        open_runs[location.pack] = run
+        if len(open_runs) > 3:
+            yield open_runs.pop(next(iter(open_runs)))
+    yield from open_runs.values()
 
 
-def _download(ranges: Ranges, run: Sequence[tuple[Link, Place]]) -> list[Block]:
+def _download(reader: RangeReader, run: Sequence[tuple[Link, Location]]) -> list[Block]:
     pack, start = run[0][1][:2]
-    length = max(place.offset + place.length for _, place in run) - start
-    data = ranges.exactly(path_of(pack), start, length)
-    return [(link, checked(link, data[at.offset - start :][: at.length], ranges.objects.where)) for link, at in run]
-
-
-def checked(link: Link, data: memoryview, where: str) -> memoryview:
-    if not link.matches(data):
-        raise BadBlockError(link, f"{DAMAGED} in {where}")
-    return data
+    length = max(location.offset + location.length for _, location in run) - start
+    data, where = reader.read(path_of(pack), start, length), reader.objects.where
+    return [(link, verify_block(link, data[at.offset - start :][: at.length], where)) for link, at in run]
