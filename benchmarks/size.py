@@ -113,6 +113,8 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     gradients = [name for name in early if "weights" not in name]
     small = [name for name in gradients if name.startswith(("gpt", "cnn"))]
     means = [
+        ("Size / best peer, geometric mean of all traces", default, list(default), 0.97),
+        ("level=max: size / best peer, geometric mean of all traces", smallest, list(smallest), 0.76),
         ("Size / best peer, geometric mean without the late traces", default, early, 0.96),
         ("level=max: size / best peer, geometric mean of those gradient traces", smallest, gradients, 0.76),
         ("level=max: the same, of the gpt and cnn ones", smallest, small, 0.75),

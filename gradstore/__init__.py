@@ -6,7 +6,7 @@ expired; reading runs no code from the store.
 
 Vocabulary: a *version* is one stored value with its step, meta and *parents*. A *revision* is any way to
 name one, such as a CID, a *ref* or `ref@step`. A *digest* names content, whatever its *codec*. A tensor may
-be coded against a *base*, an earlier tensor. All of it lies in *blocks* of at most 1 MiB.
+be coded against a *base*, an earlier tensor. Everything is stored in *blocks* of at most 1 MiB.
 """
 
 from gradstore import codecs, tensorlogic

@@ -23,11 +23,11 @@ class InvalidInputError(GradStoreError, ValueError):
 
 
 class NoPayloadError(GradStoreError):
-    """The version exists, but has expired, or holds only a fingerprint of the tensor: pick another version."""
+    """The version has expired, or holds only a fingerprint of the tensor: pick another version."""
 
 
 class ConflictError(GradStoreError):
-    """A ref is not where the caller expected, or another process is in the way: look again and decide."""
+    """A ref is not where the caller expected, or another process is using the store: check, then try again."""
 
 
 class CorruptError(GradStoreError):
@@ -43,7 +43,7 @@ class FormatVersionError(GradStoreError):
 
 
 class StorageError(GradStoreError):
-    """The disk, the network or their permissions failed: mend that and try again."""
+    """The disk, the network or their permissions failed: fix that and try again."""
 
 
 class parsing:  # noqa: N801

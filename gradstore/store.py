@@ -1,4 +1,4 @@
-"""The store: the whole product, in methods that each call one layer down. Transfers are imported when used."""
+"""The `Store` facade. Each method calls one layer down. The transfer code is imported only when it is used."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from types import EllipsisType
@@ -38,7 +38,12 @@ DEFAULT_CACHE_BYTES = 1 << 30
 
 
 class Store:
-    """A folder of versions. One handle may be shared by threads, and passed to forked or spawned processes."""
+    """A folder of versions. One handle may be shared by threads, and passed to forked or spawned processes.
+
+    A `revision` is a CID, a `Version`, a ref's name, "run@STEP" or "run~N". A call raises NotFoundError for an unknown
+    revision, InvalidInputError for a bad argument, CorruptError for damaged data, and StorageError if the disk or the
+    network fails. `progress` is called with the work done and its total. With `dry_run`, a call only reports.
+    """
 
     def __init__(
         self,
@@ -65,10 +70,14 @@ class Store:
         meta: Mapping[Any, Any] | None = None,
         attachments: Mapping[str, Any] | None = None,
     ) -> CID:
-        """Store an array, or a tree of arrays and scalars, as a new version. It is on disk when this returns.
+        """Store an array, or a tree of arrays and scalars, as a new version. Returns its CID once it is on disk.
 
-        `ref` alone appends to that ref. With `parent` too, the ref must be at a parent or not exist yet.
-        With `feedback="ef21"`, a lossy codec codes the difference from what the first parent decodes to.
+        `ref` alone appends to that ref. With `parent` too, the ref must be at a parent or not exist, or ConflictError
+        is raised. `step` defaults to the first parent's plus one. `codec` is a codec, its text, a dict of those by name
+        pattern, or a `Compressor`. With `feedback="ef21"`, a lossy codec codes the difference from the first parent.
+        `meta` holds plain values, and `attachments` holds further trees by name. Too large a value raises LimitError.
+
+        Example: `cid = store.put({"w": gradient}, ref="run", meta={"loss": 1.9})`
         """
         with no_fork():
             return put(self._context, value, parent, ref, step, codec, feedback, meta, attachments).cid()
@@ -82,20 +91,23 @@ class Store:
         framework: Framework = "numpy",
         like: Any = None,
     ) -> Any:
-        """The value that was put, or one of its attachments, as fresh arrays.
+        """Return the value that was put, or one of its attachments, as fresh "numpy", "torch" or "jax" arrays.
 
-        `names` picks tensors by name or `fnmatch` pattern. `like` lends its container types, such as NamedTuples.
+        `names` picks tensors by name or `fnmatch` pattern. `like` is a template for the container types, such as
+        NamedTuples. Raises NoPayloadError if the version has expired or holds only fingerprints.
+
+        Example: `store.get("run@100", names="encoder.*", framework="torch")`
         """
         with no_fork():
             request = Request(names, attachment, framework, like)
             return get(self._context, resolve(self._database, revision), label(revision), request)
 
     def info(self, revision: Revision) -> Version:
-        """Describe a version and its tensors, without decoding any."""
+        """Describe a version and its tensors without decoding them, as in `store.info("run").tensors["w"].norm`."""
         return loaded_version(resolve(self._database, revision))
 
     def log(self, revision: Revision) -> Iterator[Version]:
-        """A version and its first parents, newest first, read as they are asked for."""
+        """Iterate lazily over a version and its first parents, newest first."""
         return map(Version, line(resolve(self._database, revision)))
 
     def replay(
@@ -109,9 +121,11 @@ class Store:
         framework: Framework = "numpy",
         like: Any = None,
     ) -> Iterator[tuple[Version, Any]]:
-        """Each version with `start <= step < stop` and its value, oldest first, decoding each once.
+        """Yield `(version, value)` for each step in `start <= step < stop`, oldest first, decoding each once.
 
-        With `attachment`, it yields just the versions that have one of that name.
+        The options are those of `get`. With `attachment`, versions that lack that attachment are skipped.
+
+        Example: `for version, gradients in store.replay("run", 100, 200): ...`
         """
         with no_fork():
             request = Request(names, attachment, framework, like)
@@ -120,17 +134,20 @@ class Store:
     def verify(
         self, revision: Revision | None = None, *, deep: bool = False, progress: Progress | None = None
     ) -> VerifyReport:
-        """Check every block of a history, or of the whole store. `deep` also decodes and checks each tensor."""
+        """Check every block of a history, or of the whole store. `deep` also decodes each tensor and checks its digest.
+
+        Damage is not raised, but listed in the report. Example: `assert store.verify("run", deep=True).ok`
+        """
         return verify(self._context, None if revision is None else locate(self._database, revision), deep, progress)
 
     def stats(self, revision: Revision | None = None, *, progress: Progress | None = None) -> Stats:
-        """Raw and stored bytes by run, tensor and codec, for one history or the whole store."""
+        """Count raw and stored bytes by run, tensor and codec, for one history or the whole store."""
         runs = None if revision is None else {label(revision): locate(self._database, revision)}
         return count_usage(self._database, runs, progress)
 
     @property
     def refs(self) -> Mapping[str, CID]:
-        """Each ref's name and version; read-only."""
+        """A read-only mapping from each ref's name to its version's CID."""
         return refs.Refs(self._database)
 
     @property
@@ -139,7 +156,11 @@ class Store:
         return [link.cid() for link in self._database.records(refs.read_heads)]
 
     def set_ref(self, name: str, revision: Revision, *, expect: Revision | EllipsisType | None = ...) -> None:
-        """Point a ref at a version. With `expect`, only if it is there now; `expect=None` means it must be new."""
+        """Point a ref at a version. A version that it leaves behind becomes an unnamed head.
+
+        With `expect`, raises ConflictError unless the ref is at that revision now; `expect=None` means that it must be
+        new.
+        """
         commit.set_ref(local(self._database), name, resolve(self._database, revision), expect)
 
     def recompress(
@@ -151,37 +172,41 @@ class Store:
         feedback: Literal["ef21"] | None = None,
         progress: Progress | None = None,
     ) -> CID:
-        """Rewrite a history under another codec as the new ref `to`, with the same steps, meta and digests.
+        """Copy a history under another codec to the ref `to`, with the same steps, meta and digests. Returns its CID.
 
-        Called again, it goes on from where it stopped.
+        A later call with the same codec resumes or extends the copy. If `to` holds anything else, raises ConflictError.
+
+        Example: `store.recompress("run", "archive", codec="lossless:level=max")`
         """
         head = resolve(self._database, revision)
         return recompress(self._context, head, label(revision), to, codec, feedback, progress).cid()
 
     def drop(self, *names: Revision, heads: bool = False, dry_run: bool = False) -> DropReport:
-        """Remove refs, or unnamed heads by CID, or with `heads` all of those. `gc` then frees what only they kept."""
+        """Remove refs by name, unnamed heads by CID, or with `heads=True` all heads. `gc` frees their blocks."""
         return drop(local(self._database), names, heads, dry_run)
 
     def expire(
         self, name: Revision, *, keep_last: int | None = None, keep_every: int | None = None, dry_run: bool = False
     ) -> ExpireReport:
-        """Let the payloads of a ref or unnamed head go. Nodes, digests, statistics and meta stay.
+        """Give up old payloads of a ref or unnamed head, for `gc` to free. Nodes, digests, statistics and meta stay.
 
-        It keeps the newest `keep_last` versions (by default one), the steps that are multiples of `keep_every`, what
-        restoring those needs in a recorded run, and what other refs and heads need. `gc` then frees the rest.
+        These keep their payloads: the newest `keep_last` versions (by default one), the steps that are multiples of
+        `keep_every`, the steps needed to restore those in a recorded run, and whatever other refs and heads need.
+
+        Example: `store.expire("run", keep_last=100, keep_every=1000)`
         """
         return expire(local(self._database), name, keep_last, keep_every, dry_run)
 
     def gc(self, *, dry_run: bool = False, progress: Progress | None = None) -> GcReport:
-        """Delete what was dropped or has expired, and what failed puts left behind. Writers may go on meanwhile."""
+        """Delete the blocks of dropped versions, expired payloads and failed puts. Writers can run meanwhile."""
         return gc(local(self._database), dry_run, progress)
 
     def compact(self, *, dry_run: bool = False) -> CompactReport:
-        """Give the room that `gc` has made back to the file system. No other process may have the store open."""
+        """Shrink the data file after a `gc`. Raises ConflictError if another process has the store open."""
         return compact(local(self._database), dry_run)
 
     def rescue(self) -> RescueReport:
-        """Rebuild damaged records, and keep each version to which nothing leads as an unnamed head."""
+        """Rebuild damaged refs and other records, and keep each unreachable version as an unnamed head."""
         return rescue(local(self._database))
 
     def export_car(
@@ -195,8 +220,10 @@ class Store:
     ) -> TransferReport:
         """Write histories to a CAR file, given as a path or a binary stream. None means all refs and unnamed heads.
 
-        `since` leaves out what a store with that history has. `depth` takes only the newest so many versions, with
-        the bases that they need.
+        `since` leaves out the blocks that a store with those revisions already has. `depth` exports only that many of
+        the newest versions, with the bases that they need.
+
+        Example: `store.export_car("run", "run.car", since="run@1000")`
         """
         from gradstore.transfer.export_car import export_car
 
@@ -205,9 +232,10 @@ class Store:
     def import_car(
         self, file: File, *, to: str | None = None, force: bool = False, progress: Progress | None = None
     ) -> TransferReport:
-        """Add the histories of a CAR file, all or none, once every block has been checked.
+        """Check every block of a CAR file, and add all of its histories or none.
 
-        A ref that exists moves only forward, unless forced. `to` gives the file's one history another name.
+        Raises ConflictError if an existing ref would not move forward, unless `force` is set. `to` renames the history,
+        if the file has only one.
         """
         from gradstore.transfer.import_car import import_car
 
@@ -222,10 +250,12 @@ class Store:
         force: bool = False,
         progress: Progress | None = None,
     ) -> TransferReport:
-        """Send refs to a folder, a bucket or a Kubo node: just what it lacks. Called again, it goes on from there.
+        """Send refs, and the blocks that the remote lacks, to a folder, a bucket or a Kubo node. A second call resumes.
 
-        `revisions` may hold patterns, such as "run/*"; None means all refs. The remote's ref moves only forward,
-        unless forced.
+        `revisions` may hold patterns; None means all refs. `to` gives a single ref another name on the remote. Raises
+        ConflictError if the remote's ref would not move forward, unless `force` is set.
+
+        Example: `store.push("s3://bucket/runs", "run/*")`
         """
         from gradstore.transfer.push import push
 
@@ -244,14 +274,16 @@ class Store:
     ) -> TransferReport:
         """Fetch histories from a remote, a CAR file or another store, with options as in `push` and `export_car`.
 
-        With `repair`, it only replaces the damaged and missing blocks of these local histories, or of all.
+        With `repair`, only replace the damaged and missing blocks of the local histories in `revisions`, or of all.
+
+        Example: `store.pull("s3://bucket/runs", "run", depth=100)`
         """
         from gradstore.transfer.pull import pull
 
         return pull(self._database, remote, revisions, to, depth, force, repair, progress)
 
     def close(self) -> None:
-        """Let go of the files and the cache; harmless to repeat."""
+        """Close the files and empty the cache. Closing twice is harmless."""
         self._database.close()
         with no_fork():
             self._context.cache.clear()
@@ -280,10 +312,13 @@ def open(
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     threads: int | None = None,
 ) -> Store:
-    """Open the store in the folder `path`. Mode "a" adds to it, creating it if need be; "r" only reads.
+    """Open the store in the folder `path`. Mode "a" reads and adds, and creates the store if needed; "r" only reads.
 
-    Mode "r" also reads a remote or a CAR file in place, fetching just the blocks that are needed.
-    `cache_bytes` bounds the decoded bases that are kept between calls. `threads` defaults to one a core, up to 16.
+    Mode "r" also opens a remote or a CAR file, and fetches blocks as they are needed. `cache_bytes` bounds the decoded
+    bases that are kept between calls. `threads` defaults to one per core, up to 16. Raises NotFoundError if mode "r"
+    finds no store, and FormatVersionError if a newer release wrote it.
+
+    Example: `with gradstore.open("runs.gs") as store: ...`
     """
     return Store(path, mode, cache_bytes=cache_bytes, threads=threads)
 

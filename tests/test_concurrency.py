@@ -179,7 +179,7 @@ def test_a_worker_can_return_the_cid_that_it_was_given(store):
 def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypatch):
     from gradstore.tensorlogic import put
 
-    encode, encodings = put._write_value, []
+    encode, encodings = put._encode_value, []
 
     def overtaken(context, batch, draft, *rest):
         if draft.flat.tensors:
@@ -187,7 +187,7 @@ def test_a_writer_that_always_comes_first_cannot_starve_another(store, monkeypat
             assert len(encodings) < 9
         return encode(context, batch, draft, *rest)
 
-    monkeypatch.setattr(put, "_write_value", overtaken)
+    monkeypatch.setattr(put, "_encode_value", overtaken)
     cid = store.put(weights(0, 0), ref="run")
     assert store.info("run").parents == (encodings[-1],)
     assert_same(store.get(cid), weights(0, 0))

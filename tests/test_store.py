@@ -9,6 +9,9 @@ from multiformats import CID
 
 import gradstore
 from gradstore import Attachment, InvalidInputError, LimitError, NotFoundError
+from gradstore.values import names
+from gradstore.values.dtypes import DTYPES
+from gradstore.values.forms import Form, Source
 from tests.helpers import assert_same, cold, gradient, python, snapshot, trajectory
 
 ONE = np.ones(2, np.float32)
@@ -69,9 +72,9 @@ REFUSED = [
     ({"parent": ["main", "mian"]}, NotFoundError, "'mian'; did you mean 'main'"),
     ({"parent": 3}, InvalidInputError, "a revision is"),
     ({"codec": "losless"}, InvalidInputError, "'losless'; did you mean 'lossless'"),
-    ({"codec": "raw:bits=3"}, InvalidInputError, "'raw:bits=3'"),
+    ({"codec": "raw:bits=3"}, InvalidInputError, "'bits=3': raw takes no options"),
     ({"codec": {"never.*": "zip"}}, InvalidInputError, "'zip'"),
-    ({"codec": None}, InvalidInputError, "None is not a codec"),
+    ({"codec": None}, InvalidInputError, "a codec must be .* not None"),
     ({"ref": "a b"}, InvalidInputError, "'a b' cannot name a ref"),
     ({"ref": "main", "parent": "main~1"}, gradstore.ConflictError, "'main' is at"),
     ({"ref": "main", "parent": []}, gradstore.ConflictError, "expected not to exist"),
@@ -239,3 +242,25 @@ def test_a_progress_that_is_no_function_is_refused_before_any_work(store):
     ]:
         with pytest.raises(gradstore.InvalidInputError, match="progress must be a function"):
             call(*arguments, progress=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attachments": {"huge": np.broadcast_to(ONE[0], (2**20, 2**20))}},
+        {"attachments": {"text": [b"x" * 2**26] * 33}},
+        {"meta": {"log": "x" * 2**19}},
+        {"step": 2**60},
+    ],
+    ids=["array", "bytes", "meta", "step"],
+)
+def test_limits_are_checked_before_any_tensor_is_encoded(store, options):
+    with pytest.raises(LimitError):
+        store.put(Source(Form("dense", DTYPES["float32"], (2,)), pytest.fail), **options)
+
+
+def test_a_huge_name_is_refused_without_a_search_for_similar_ones(store, monkeypatch):
+    monkeypatch.setattr(names, "get_close_matches", pytest.fail)
+    with pytest.raises(NotFoundError) as caught:
+        store.get(store.put({"ab": ONE}), names="ab" * 5000)
+    assert len(str(caught.value)) < 500

@@ -13,7 +13,7 @@ from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.runs.attachments import SNAPSHOT
 from gradstore.runs.ranks import Rank, Shard
-from gradstore.runtime.memory_limits import check_memory
+from gradstore.runtime.memory import check_memory
 from gradstore.runtime.text import listed
 from gradstore.store import Store
 from gradstore.tensorlogic.arrays import dense_array

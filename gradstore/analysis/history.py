@@ -14,7 +14,7 @@ from gradstore.history.ancestry import onward
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision
 from gradstore.ipld.link import Link
-from gradstore.runtime.cache import ENTRY_OVERHEAD_BYTES, Cache
+from gradstore.runtime.cache import ITEM_OVERHEAD_BYTES, Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store
 from gradstore.tensorlogic.arrays import wide_type
@@ -94,7 +94,7 @@ class History:
     def _cache(self) -> Cache[Array]:
         """Room for the bases of the next delta. The store's cache would fill with versions that are done with."""
         size = math.prod(self._tensor.shape) * self.dtype.itemsize
-        return Cache(HELD_BASES * (size + size // 256 + 2 * ENTRY_OVERHEAD_BYTES))
+        return Cache(HELD_BASES * (size + size // 256 + 2 * ITEM_OVERHEAD_BYTES))
 
     def _decode(self, places: range, cache: Cache[Array]) -> Iterator[Array]:
         tensor = self._tensor

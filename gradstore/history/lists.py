@@ -37,7 +37,7 @@ def write_list(batch: BlockWriter, items: list[Any], inline_bytes: int = INLINE_
 
 def write_bytes(batch: BlockWriter, data: bytes) -> Any:
     """Store `data` as a list of page-sized slices."""
-    _check_joined(len(data))
+    check_joined_size(len(data))
     return write_list(batch, [data[at : at + PAGE_BYTES] for at in range(0, len(data), PAGE_BYTES)])
 
 
@@ -46,7 +46,7 @@ def _check_length(count: int) -> None:
         raise LimitError(f"a stored list declares {count} items, over the limit of {MAX_ITEMS}")
 
 
-def _check_joined(size: int) -> None:
+def check_joined_size(size: int) -> None:
     if size > MAX_JOINED_BYTES:
         raise LimitError(
             f"a value's strings, bytes and numbers take {size} bytes, over the limit of {MAX_JOINED_BYTES}"
@@ -100,7 +100,7 @@ class StoredList:
     def joined(self) -> bytes:
         """The bytes that were given to `write_bytes`."""
         with parsing("a list of bytes"):
-            _check_joined(sum(map(len, slices := self.items())))
+            check_joined_size(sum(map(len, slices := self.items())))
             return b"".join(slices)
 
     def links(self) -> list[Link]:

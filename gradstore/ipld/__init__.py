@@ -1,1 +1,1 @@
-"""CIDs and strict DAG-CBOR; knows no tensor."""
+"""The IPLD formats: CIDs, strict DAG-CBOR and CAR files. Independent of tensors."""

@@ -1,7 +1,7 @@
 """CAR files: write version 1, and read versions 1 and 2 in one pass.
 
-Version 1 is a series of pieces, each after its length as a varint: a DAG-CBOR header with the roots, and then each
-block after its binary CID. Version 2 wraps that in a header that says where it lies, and may add an index.
+Version 1 is a DAG-CBOR header with the roots, followed by sections of a binary CID and its block. A varint with the
+length precedes the header and each section. Version 2 wraps that in a header with its offset, and may add an index.
 """
 
 import struct
@@ -29,12 +29,12 @@ def header(roots: list[Link]) -> bytes:
 
 
 def block_start(link: Link, length: int) -> bytes:
-    """What comes before a block's bytes."""
+    """The start of a block's section: its length and CID."""
     return _varint(len(link.binary) + length) + link.binary
 
 
 def pieces(root: Link, blocks: Iterable[Block]) -> Iterator[bytes | memoryview]:
-    """A whole file, to be joined."""
+    """The bytes of a whole CAR file, in pieces."""
     yield header([root])
     for link, data in blocks:
         yield block_start(link, len(data))
@@ -50,7 +50,7 @@ def _varint(number: int) -> bytes:
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at `at`, and where it ends."""
+    """The varint at offset `at`, and the offset after it."""
     number = 0
     for count, byte in enumerate(data[at : at + 9]):
         number |= (byte & 0x7F) << 7 * count
@@ -63,13 +63,13 @@ class Section(NamedTuple):
     link: Link
     data: memoryview
     offset: int
-    """Of the data in the file."""
+    """The offset of `data` in the file."""
     is_damaged: bool
     """Whether the data do not match the link. Hashes other than SHA-256, BLAKE3 and the identity are not checked."""
 
 
 class Reader:
-    """Making one reads the header; iterating gives the blocks."""
+    """The constructor reads the header. Iterating yields the sections."""
 
     def __init__(self, stream: Readable, where: str) -> None:
         self._stream, self._where = stream, where
@@ -144,7 +144,7 @@ class Reader:
         return fields
 
     def _length(self) -> int | None:
-        """None where the file ends."""
+        """The next length prefix, or None at the end of the file."""
         if not (data := self._take(1, may_end=self._end is None)):
             return None
         while data[-1] >= 0x80 and len(data) < 9:

@@ -1,4 +1,4 @@
-"""Strict DAG-CBOR on top of cbor2, whose own canonical mode shortens floats and admits too much."""
+"""Strict DAG-CBOR on top of cbor2, whose own canonical mode shortens floats and allows NaN and sets."""
 
 import math
 import struct
@@ -17,7 +17,7 @@ _PLAIN = frozenset({str, bytes, bool, type(None), Link})
 
 
 def encode(node: Any) -> bytes:
-    """The one DAG-CBOR encoding of `node`. Only exact types are accepted, not their subclasses."""
+    """The canonical DAG-CBOR encoding of `node`. Only exact types are accepted, not their subclasses."""
     if problem := _outside_data_model(node):
         raise InvalidInputError(f"DAG-CBOR cannot hold {problem}")
     try:
@@ -27,7 +27,7 @@ def encode(node: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """The node whose encoding is exactly `data`."""
+    """Decode `data`, which must be canonical DAG-CBOR."""
     node = decode_own(data)
     if problem := _outside_data_model(node):
         raise CorruptError(f"not DAG-CBOR: it holds {problem}")
@@ -76,7 +76,7 @@ def _outside_data_model(node: Any) -> str | None:
 
 
 def _encode_float(encoder: cbor2.CBOREncoder, value: float) -> None:
-    encoder.write(struct.pack(">Bd", 0xFB, value or 0.0))  # there is no negative zero
+    encoder.write(struct.pack(">Bd", 0xFB, value or 0.0))  # DAG-CBOR has no negative zero
 
 
 def _encode_link(encoder: cbor2.CBOREncoder, link: Link) -> None:
@@ -94,7 +94,7 @@ def _refuse_tag(_value: object, _immutable: bool) -> None:
 
 
 class _Decoders(dict[int, Callable[..., Any]]):
-    """Answers for every tag, so that cbor2 never builds its dates, regular expressions or shared values."""
+    """Has a decoder for every tag, so that cbor2 never builds its dates, regular expressions or shared values."""
 
     def __missing__(self, tag: int) -> Callable[..., Any]:
         return _refuse_tag
@@ -103,6 +103,6 @@ class _Decoders(dict[int, Callable[..., Any]]):
 _ENCODERS: dict[type, Callable[[cbor2.CBOREncoder, Any], None]] = {
     float: _encode_float,
     Link: _encode_link,
-    list: cbor2.CBOREncoder.encode_array,  # or cbor2 asks whether each is a Mapping, and drops a Ctrl-C meanwhile
+    list: cbor2.CBOREncoder.encode_array,  # otherwise cbor2 calls isinstance, and loses a Ctrl-C there
 }
 _DECODERS = _Decoders({_LINK_TAG: _decode_link})

@@ -1,24 +1,21 @@
-"""Links: CIDs as their bytes. A `multiformats.CID` costs 100 µs to make, so only the API uses those.
-
-Each public way to make one also leaves tracebacks in reference cycles, which keep the caller's frames, and so its
-tensors, alive until the next collection.
-"""
+"""Links: CIDs in binary form. A `multiformats.CID` is slow to create, so only the public API uses those."""
 
 import base64
 import copyreg
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 from multiformats import CID
 
+from gradstore.ipld.compat import node_cid
+
 MAX_BLOCK_BYTES = 1 << 20
 LINK_BYTES = 36
 MAX_FOREIGN_LINK_BYTES = 256
-_TEXT_LENGTHS = range(24, 2 + 8 * MAX_FOREIGN_LINK_BYTES)  # of a CID, down to base 2; decoding takes quadratic time
+_TEXT_LENGTHS = range(24, 2 + 8 * MAX_FOREIGN_LINK_BYTES)  # in any base; decoding longer text takes quadratic time
 
 # CID version 1, the block's codec, the hash function, and the digest's 32 bytes.
 _NODE = b"\x01\x71\x12\x20"  # dag-cbor, SHA-256
@@ -26,9 +23,9 @@ _RAW = b"\x01\x55\x1e\x20"  # raw, BLAKE3
 _FORMAT_1_RAW = b"\x01\x55\x12\x20"  # raw, SHA-256
 
 HASHES: dict[int, Callable[[Any], Any]] = {0x12: hashlib.sha256, 0x1E: blake3}
-"""By multihash code."""
+"""Hash functions by multihash code."""
 
-# A CID holds its hash function, which does not pickle; yet workers must be able to return what `put` gave them.
+# A CID holds its hash function, which does not pickle; but worker processes must be able to return CIDs.
 copyreg.pickle(CID, lambda cid: (CID.decode, (str(cid),)))
 
 
@@ -52,7 +49,7 @@ class Link(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "Link | None":
-        """The CID that `text` spells in any multibase, if it does."""
+        """Parse a CID in any multibase. Returns None if `text` is not a CID."""
         if len(text) == 59 and text.startswith("bafyrei"):
             try:
                 link = Link(base64.b32decode(text[1:].upper() + "======"))
@@ -63,7 +60,7 @@ class Link(NamedTuple):
 
     @staticmethod
     def checked(binary: bytes) -> "Link":
-        """A link that was read from a block. It raises ValueError unless that is a CID."""
+        """Validate a link that was read from a block. Raises ValueError if it is not a CID."""
         if not Link(binary).is_native:
             try:
                 is_cid = len(binary) <= MAX_FOREIGN_LINK_BYTES and bytes(CID.decode(binary)) == binary
@@ -75,7 +72,7 @@ class Link(NamedTuple):
 
     @property
     def is_native(self) -> bool:
-        """Whether it is one of the kinds of CID that a history holds."""
+        """Whether this is a kind of CID that gradstore writes."""
         return len(self.binary) == LINK_BYTES and self.binary[:4] in (_NODE, _RAW, _FORMAT_1_RAW)
 
     @property
@@ -95,10 +92,10 @@ class Link(NamedTuple):
         return self.is_native and HASHES[self.binary[2]](data).digest() == self.digest
 
     def cid(self) -> CID:
-        """The link as the API gives it."""
+        """The link as a `multiformats.CID`, for the public API."""
         if not self.is_node:
             return cid.set(base="base32") if (cid := CID.decode(self.binary)).version else cid
-        return _node_cid(self.binary[2:])
+        return node_cid(self.binary[2:])
 
     def __str__(self) -> str:
         return _text(self.binary) if self.binary[0] == 1 else str(self.cid())  # version 0 has only base58
@@ -107,7 +104,7 @@ class Link(NamedTuple):
 Block = tuple[Link, bytes | memoryview]
 
 
-@lru_cache(256)  # a put spells its own CID and its parent's in several keys, and b32encode is plain Python
+@lru_cache(256)  # a put formats its own CID and its parent's several times, and b32encode is plain Python
 def _text(binary: bytes) -> str:
     return "b" + base64.b32encode(binary).decode().rstrip("=").lower()
 
@@ -116,19 +113,5 @@ def _text(binary: bytes) -> str:
 def _parsed(text: str) -> Link | None:
     try:
         return Link.of(CID.decode(text))
-    except Exception:  # multiformats has no one error type for text that is no CID
+    except Exception:  # multiformats raises many types of error for invalid text
         return None
-
-
-def _cid_maker() -> Callable[[bytes], CID]:
-    """From a node's multihash: by multiformats' private constructor, as long as that agrees with the public one."""
-    public = partial(CID, "base32", 1, "dag-cbor")
-    model = public(_NODE[2:] + bytes(32))
-    with suppress(Exception):
-        private = partial(CID._new_instance, CID, model.base, 1, model.codec, model.hashfun)
-        if repr(private(model.digest)) == repr(model):
-            return private
-    return public
-
-
-_node_cid = _cid_maker()

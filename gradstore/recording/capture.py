@@ -13,11 +13,10 @@ from gradstore.history.payload import Entry
 from gradstore.recording.measures import Measure, Measured
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import PendingMapping
-from gradstore.runtime.memory import Allocator
 from gradstore.runtime.threads import default_threads
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.arrays import dense_array
-from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor
+from gradstore.tensorlogic.put import PreparedArray, PreparedTensor
 from gradstore.tensorlogic.statistics import measure_all
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Form, Source
@@ -50,7 +49,6 @@ def capture(value: Any, what: str, how: How = "copy") -> Captured:
         flat = flatten(value, what)
         schema = Schema(flat.tokens)
         nbytes = sum(spec.nbytes for spec in schema.arrays)
-        allocator = Allocator(0 if fingerprint else nbytes)
         leaves: dict[str, Any] = dict(zip(schema.scalars, flat.scalars, strict=True))
         jobs = []
         for name, source in zip(schema.tensors, flat.tensors, strict=True):
@@ -61,7 +59,7 @@ def capture(value: Any, what: str, how: How = "copy") -> Captured:
             if fingerprint and len(specs) == 1:
                 jobs.append(Job(specs[0].nbytes, partial(_describe, source, name, leaves)))
                 continue
-            matrices = [allocator.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
+            matrices = [np.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
             work, leaves[name] = (
                 partial(_copy, source, matrices),
                 Source(source.form, partial(_arrays, matrices, specs)),

@@ -1,1 +1,1 @@
-"""Threads, forks and compiled kernels; knows nothing of what they work on."""
+"""Threads, locks, forks and kernel compilation. This layer knows nothing of tensors or stores."""

@@ -1,4 +1,4 @@
-"""Kernels in modules that are imported whether or not they are used. Numba is loaded by the first call."""
+"""Kernel decorators that import numba only on the first call, for modules that `import gradstore` loads."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -8,7 +8,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def deferred_kernel(function: F, fastmath: set[str] | None = None) -> F:
-    """Like `jit.kernel`, for a function that calls no helper."""
+    """Like `jit.kernel`, for a function that calls no `jit.helper`."""
 
     @cache
     def compiled() -> F:
@@ -24,10 +24,10 @@ def deferred_kernel(function: F, fastmath: set[str] | None = None) -> F:
 
 
 def deferred_summing_kernel(function: F) -> F:
-    """Like `jit.summing_kernel`: never for decoding."""
+    """Like `jit.summing_kernel`. Never use it for decoding."""
     return deferred_kernel(function, {"reassoc", "contract"})
 
 
 def deferred_finite_kernel(function: F) -> F:
-    """A kernel that meets no NaN and does not tell the zeros apart, so that minima vectorise. Never for decoding."""
+    """A kernel that assumes no NaN and ignores the sign of zero, so that minima vectorize. Not for decoding."""
     return deferred_kernel(function, {"nnan", "nsz"})

@@ -1,4 +1,4 @@
-"""Keep denormals, in a thread that `torch.set_flush_denormal` or a fast-math library has set to flush them."""
+"""Compute with denormals even if `torch.set_flush_denormal` or a fast-math library has turned flushing on."""
 
 import ctypes
 import sys
@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from gradstore.errors import InvalidInputError
 
 _TINY = [5e-324]  # in a list, or the compiler would fold the test below
-_ENVIRONMENT_BYTES = 1024  # more than any platform's fenv_t
+_FENV_BYTES = 1024  # more than any platform's fenv_t
 _DENORMAL_CONTROL = 0x03000000  # Windows's _MCW_DN
 
 
@@ -17,20 +17,20 @@ def _flushes() -> bool:
 
 
 def ieee_floats() -> AbstractContextManager[None]:
-    """Inside a `with` block, this thread's float operations are IEEE's. Most threads' are anyway, and pay nothing."""
+    """A `with` block in which this thread does not flush denormals. It costs nothing if flushing is already off."""
     return _without_flushing() if _flushes() else nullcontext()
 
 
 @contextmanager
 def _without_flushing() -> Iterator[None]:
-    with _default_environment():
+    with _default_float_mode():
         if _flushes():
-            raise InvalidInputError("this thread flushes denormals, and that cannot be undone here; turn it off")
+            raise InvalidInputError("this thread flushes denormals, which gradstore cannot undo here; turn it off")
         yield
 
 
 @contextmanager
-def _default_environment() -> Iterator[None]:
+def _default_float_mode() -> Iterator[None]:
     if sys.platform == "win32":
         control = ctypes.cdll.ucrtbase._controlfp
         before = control(0, 0)
@@ -40,7 +40,7 @@ def _default_environment() -> Iterator[None]:
         finally:
             control(before, _DENORMAL_CONTROL)
     else:
-        library, saved = ctypes.CDLL(None), ctypes.create_string_buffer(_ENVIRONMENT_BYTES)
+        library, saved = ctypes.CDLL(None), ctypes.create_string_buffer(_FENV_BYTES)
         library.fegetenv(saved)
         try:
             library.fesetenv(getattr(library, "_FE_DFL_ENV", ctypes.c_void_p(-1)))  # a symbol on macOS, -1 on Linux

@@ -1,9 +1,9 @@
 """A matrix product that runs in the calling thread alone.
 
-BLAS starts threads of its own, which fight with the workers that call it, and it can be told not to only for the
-whole process. This reaches most of one core's peak, by keeping a block of the result in vector registers.
+BLAS starts threads of its own, which compete with our workers, and that can be turned off only for the whole process.
+This kernel reaches most of one core's peak speed by keeping a block of the result in vector registers.
 
-It takes float32, float64, or the int32 that `paired` makes, of which a vector holds twice as many numbers.
+It multiplies float32 or float64 matrices, or int16 matrices that `paired` has packed into int32.
 """
 
 from typing import Any
@@ -20,22 +20,22 @@ Array = npt.NDArray[Any]
 
 ROWS = 6  # with two vectors a row, twelve sums and three operands fill AVX2's sixteen registers
 VECTOR_BYTES = 32
-DEPTH = 256  # a panel of this many rows stays in the first-level cache
-STRIP = 16 * ROWS  # and this many rows of the left side in the second
+DEPTH = 256  # a panel of this many rows stays in the L1 cache
+STRIP = 16 * ROWS  # this many rows of the left matrix stay in the L2 cache
 
 
 def panels(matrix: Array) -> Array:
-    """A right-hand side as `multiply` takes it: cut into panels two vectors wide, the last padded with zeros."""
+    """Prepare the right matrix for `multiply`: cut it into panels two vectors wide, and pad the last with zeros."""
     width = 2 * VECTOR_BYTES // matrix.itemsize
     packed = np.empty((-(-matrix.shape[1] // width), len(matrix), width), matrix.dtype)
-    _pack(*_as_it_lies(matrix), packed)
+    _pack(*_without_copy(matrix), packed)
     return packed
 
 
 def paired(matrix: Array) -> Array:
-    """Two rows in one, of integers that fit int16. Pair a right-hand side, and the transpose of a left-hand one.
+    """Pack each two rows of int16 values into one int32 row, the first row in the low 16 bits.
 
-    Their product is exact wherever it fits int32.
+    Apply it to the right matrix and to the transpose of the left one. The product is exact wherever it fits int32.
     """
     pairs = np.empty((-(-len(matrix) // 2), matrix.shape[1]), np.int32)
     _pair(np.ascontiguousarray(matrix, np.int32), pairs)
@@ -43,9 +43,9 @@ def paired(matrix: Array) -> Array:
 
 
 def multiply(left: Array, right: Array, add: Array | None = None) -> Array:
-    """`left` times the matrix that `right` are the panels of, with their padding.
+    """The product of `left` and the matrix whose `panels` are `right`. The result includes the padding columns.
 
-    `add` is a result of this function, of the same rows and columns and of any precision, to add to it.
+    `add` is an earlier result of the same shape and of any precision, which is added to the product.
     """
     count, depth, width = right.shape
     if left.shape[1] != depth or left.dtype != right.dtype:
@@ -53,7 +53,7 @@ def multiply(left: Array, right: Array, add: Array | None = None) -> Array:
     out = np.empty((len(left) + -len(left) % ROWS, count * width), left.dtype)
     if add is not None:
         out[: len(left)], out[len(left) :] = add[:, : count * width], 0
-    _multiply(*_as_it_lies(left), right, out, add is not None)
+    _multiply(*_without_copy(left), right, out, add is not None)
     return out[: len(left)]
 
 
@@ -61,10 +61,10 @@ def product(left: Array, right: Array) -> Array:
     return multiply(left, panels(right))[:, : right.shape[1]]
 
 
-def _as_it_lies(matrix: Array) -> tuple[Array, bool]:
-    """A contiguous matrix, and whether it is the transpose."""
-    is_turned = matrix.strides[0] < matrix.strides[1]
-    return np.ascontiguousarray(matrix.T if is_turned else matrix), is_turned
+def _without_copy(matrix: Array) -> tuple[Array, bool]:
+    """`matrix` or its transpose in C order, whichever needs no copy, and whether it is the transpose."""
+    is_transposed = matrix.strides[0] < matrix.strides[1]
+    return np.ascontiguousarray(matrix.T if is_transposed else matrix), is_transposed
 
 
 @kernel
@@ -77,10 +77,10 @@ def _pair(matrix: Array, pairs: Array) -> None:
 
 
 @kernel
-def _pack(matrix: Array, is_turned: bool, packed: Array) -> None:
+def _pack(matrix: Array, is_transposed: bool, packed: Array) -> None:
     width = 2 * VECTOR_BYTES // matrix.itemsize
     packed[-1] = 0
-    if is_turned:
+    if is_transposed:
         for j in range(len(matrix)):
             target, lane = packed[j // width], np.uint64(j % width)
             for k in range(matrix.shape[1]):
@@ -94,14 +94,14 @@ def _pack(matrix: Array, is_turned: bool, packed: Array) -> None:
 
 
 @kernel
-def _multiply(left: Array, is_turned: bool, right: Array, out: Array, adds: bool) -> None:
+def _multiply(left: Array, is_transposed: bool, right: Array, out: Array, adds: bool) -> None:
     size, (count, total_depth, width) = out.itemsize, right.shape
-    strip = np.zeros((DEPTH, STRIP) if is_turned else (STRIP, DEPTH), left.dtype)
-    down, along = (1, STRIP) if is_turned else (DEPTH, 1)
+    strip = np.zeros((DEPTH, STRIP) if is_transposed else (STRIP, DEPTH), left.dtype)
+    down, along = (1, STRIP) if is_transposed else (DEPTH, 1)
     for start in range(0, total_depth, DEPTH):
         depth = min(DEPTH, total_depth - start)
         for top in range(0, len(out), STRIP):
-            first, second, length = (start, top, STRIP) if is_turned else (top, start, DEPTH)
+            first, second, length = (start, top, STRIP) if is_transposed else (top, start, DEPTH)
             for i in range(min(len(strip), len(left) - first)):
                 source, target = left[first + i, second : second + length], strip[i]
                 for k in range(len(source)):
@@ -120,7 +120,7 @@ def _multiply(left: Array, is_turned: bool, right: Array, out: Array, adds: bool
 def _block(
     _typing: Any, left: Any, down: Any, along: Any, right: Any, out: Any, stride: Any, depth: Any, add: Any, like: Any
 ) -> Any:
-    """ROWS rows by one panel. `left`, `right` and `out` are addresses of items like `like`; strides count those."""
+    """Multiply ROWS rows by one panel. `left`, `right` and `out` are addresses of elements of the type of `like`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         scalar, size = context.get_value_type(like), like.bitwidth // 8
@@ -162,7 +162,7 @@ def _add_floats(builder: Any, a: Any, b: Any, total: Any) -> Any:
 
 
 def _add_pairs(builder: Any, a: Any, b: Any, total: Any) -> Any:
-    """Adds both products of each lane's halves. LLVM knows this pattern as one instruction of x86."""
+    """Multiply the two int16 halves of each lane and add both products. LLVM turns this into x86's `pmaddwd`."""
     count = 2 * a.type.count
     halves, wide = ir.VectorType(ir.IntType(16), count), ir.VectorType(ir.IntType(32), count)
     products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (a, b)))

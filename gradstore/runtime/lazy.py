@@ -1,4 +1,4 @@
-"""Values that are worked out on first use."""
+"""Values that are computed on first use."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Once(Generic[T]):
-    """Calls a slow function the first time; threads that come meanwhile wait for its result. A failure is not kept."""
+    """Runs a slow function once, while other threads wait for its result. After an error, the next call retries."""
 
     def __init__(self) -> None:
         self._lock = Mutex()
@@ -25,7 +25,7 @@ class Once(Generic[T]):
 class lazy(Generic[T]):  # noqa: N801
     """Like `functools.cached_property`, without the lock that all instances share before Python 3.12.
 
-    Two threads may both compute the value, so computing it must be harmless to repeat.
+    Two threads may both compute the value, so the computation must be safe to repeat.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -40,7 +40,7 @@ class lazy(Generic[T]):  # noqa: N801
 
 
 class PendingMapping(Mapping[str, T]):
-    """A mapping whose keys are known now. The first look at a value calls `compute`, which may wait for a device."""
+    """A mapping whose keys are known at once. Reading any value first calls `compute`, which may wait for a GPU."""
 
     def __init__(self, keys: Iterable[str], compute: Callable[[], Mapping[str, T]]) -> None:
         self._keys, self._compute = dict.fromkeys(keys), compute

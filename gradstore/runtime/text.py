@@ -1,16 +1,16 @@
-"""Put values into words. Names and meta come from whoever wrote the store, so they must stay text."""
+"""Format values for messages. Names and meta come from whoever wrote the store, so they are never trusted."""
 
 from collections.abc import Sequence
 from typing import Any
 
 
 def printable(text: str) -> str:
-    """With escape codes, line breaks, direction marks and lone surrogates spelled out."""
+    """Escape terminal control codes, line breaks, text-direction characters and lone surrogates."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def as_text(value: Any) -> str:
-    """`str`, but for bytes, and for huge integers, which Python refuses to print in decimal."""
+    """Like `str`, but bytes are shown in hex, and so are integers that Python refuses to print in decimal."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(as_text, value))}]"
     if isinstance(value, dict):
@@ -29,7 +29,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps both ends, since layers' names differ in the middle or at the end."""
+    """Cut a name to `most` characters. More of its end is kept, since that is where layers' names differ."""
     return text if len(text) <= most else f"{text[: most // 3]}...{text[most // 3 + 3 - most :]}"
 
 

@@ -1,4 +1,4 @@
-"""Tensors as plain NumPy arrays, for computing with."""
+"""Convert tensors to plain NumPy arrays, for arithmetic."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,13 +13,13 @@ PIECE_ELEMENTS = 1 << 18
 
 
 def dense_array(source: Source) -> Array:
-    """Of a tensor of any framework and layout."""
+    """A tensor of any framework and layout as a dense NumPy array."""
     pairs = zip(source.load(), source.form.arrays, strict=True)
     return to_numpy(source.form, [np.ascontiguousarray(tiles.as_matrix(*pair), pair[1].dtype.word) for pair in pairs])
 
 
 def wide_type(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
-    """What sums over these types are made in."""
+    """The dtype in which to accumulate sums of these dtypes."""
     return np.dtype(np.complex128 if any("complex" in dtype.name for dtype in dtypes) else np.float64)
 
 
@@ -28,5 +28,5 @@ def widened(array: Array) -> Array:
 
 
 def pieces(size: int, length: int = PIECE_ELEMENTS) -> Iterator[slice]:
-    """Cut a flat array, so that its copy in float64 need never be whole."""
+    """Slices that cover a flat array, so that only one piece at a time is converted to float64."""
     return (slice(start, start + length) for start in range(0, size, length))

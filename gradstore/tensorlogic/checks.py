@@ -1,4 +1,4 @@
-"""Check one version: that its node follows from its parent, its blocks are whole and its tensors decode."""
+"""Verify one version: its node agrees with its parent, its blocks are intact, and its tensors decode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +16,7 @@ from gradstore.history.node import Node, check_lineage, skip_link
 from gradstore.history.payload import Entry
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
-from gradstore.runtime.memory_limits import check_memory
+from gradstore.runtime.memory import check_memory
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation
@@ -24,12 +24,12 @@ from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.values import words
 
 Faults = dict[str, Link | None]
-"""What is wrong, each once, and the block that is at fault."""
+"""Each distinct error message, and the damaged block if there is one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """One fault, with as much of its place as is known."""
+    """One fault that `verify` found, with as much as is known about where it is."""
 
     message: str
     version: CID | None = None
@@ -40,13 +40,13 @@ class Problem:
     """The block that is damaged or missing."""
 
     def __str__(self) -> str:
-        place = [
+        location = [
             f"version {str(self.version)[-8:]}" if self.version else "",
             "" if self.step is None else f"step {self.step}",
             "" if self.attachment is None else f"attachment {self.attachment!r}",
             "" if self.tensor is None else f"tensor {self.tensor!r}",
         ]
-        return ": ".join(filter(None, [", ".join(filter(None, place)), self.message]))
+        return ": ".join(filter(None, [", ".join(filter(None, location)), self.message]))
 
 
 def bad_block(error: Exception) -> Link | None:
@@ -61,7 +61,7 @@ def noting(faults: Faults) -> Iterator[None]:
         faults[str(error)] = bad_block(error)
 
 
-def _placed(faults: Faults, node: Node, attachment: str | None = None, tensor: str | None = None) -> list[Problem]:
+def _problems(faults: Faults, node: Node, attachment: str | None = None, tensor: str | None = None) -> list[Problem]:
     return [
         Problem(message, node.link.cid(), node.step, attachment, tensor, block.cid() if block else None)
         for message, block in faults.items()
@@ -69,29 +69,29 @@ def _placed(faults: Faults, node: Node, attachment: str | None = None, tensor: s
 
 
 class Checker:
-    """Reads no chunk twice, however many versions share it."""
+    """Verifies versions one by one, and reads a block only once however many versions share it."""
 
     def __init__(self, context: Context, deep: bool) -> None:
         self._context, self._database, self._deep = context, context.database, deep
-        self._blocks: dict[Link, int | Faults] = {}  # a block's length, or what is wrong with it
-        self._bases: dict[Link, Faults | None] = {}  # what is wrong with a base or any below it
+        self._blocks: dict[Link, int | Faults] = {}  # each block's length, or its faults
+        self._bases: dict[Link, Faults | None] = {}  # the faults in each base's chain
 
     def check(self, link: Link) -> tuple[list[Problem], bool]:
-        """A version's problems, and whether it has expired, which excuses its chunks and bases."""
+        """A version's problems, and whether it has expired. An expired version may lack its chunks and bases."""
         try:
             node = Node(self._database, link)
         except CorruptError as error:
             return [Problem(str(error), link.cid(), block=link.cid())], False
         faults: Faults = {}
         contents: dict[str | None, Content] = {None: node.value}
-        is_expired = True  # if its mark is damaged, that is all there is to say
+        is_expired = True  # if the expiry record is damaged, report only that and no missing chunks
         with noting(faults):
             is_expired = node.is_expired()
         with noting(faults):
             _check_node(node, self._deep)
         with noting(faults):
             contents = node.contents
-        problems = _placed(faults, node)
+        problems = _problems(faults, node)
         for attachment, content in contents.items():
             problems += self._check_content(node, attachment, content, is_expired)
         return problems, is_expired
@@ -114,7 +114,7 @@ class Checker:
                     self._check_decoding(decoder, content, array)
                 except (CorruptError, LimitError) as error:
                     faults = {str(error): bad_block(error)}
-            return _placed(faults, node, attachment, name) if faults else []
+            return _problems(faults, node, attachment, name) if faults else []
 
         arrays = ((name, array) for name, tensor in content.schema.tensors.items() for array in tensor.arrays)
         jobs = (Job(content.schema.arrays[array].nbytes, partial(check, name, array)) for name, array in arrays)
@@ -124,7 +124,7 @@ class Checker:
     def _check_remains(
         self, node: Node, attachment: str | None, content: Content, is_expired: bool, faults: Faults
     ) -> list[Problem]:
-        """Name the other bad blocks of a value that is already known to be damaged as a whole."""
+        """Find the remaining bad blocks of a value whose schema, summary or scalars are damaged."""
         for key in LISTS:
             with suppress(CorruptError, LimitError):
                 for link in content.stored_list(key).links():
@@ -133,7 +133,7 @@ class Checker:
         with noting(faults):
             for array in range(len(content.payload)):
                 faults |= self._entry_faults(content, array, is_expired)
-        return _placed(faults, node, attachment)
+        return _problems(faults, node, attachment)
 
     def _entry_faults(self, content: Content, array: int, is_expired: bool) -> Faults:
         try:
@@ -146,7 +146,7 @@ class Checker:
         return {}
 
     def _chain_faults(self, entry: Entry) -> Faults:
-        """Of an array's chunks and its bases'. Their falling costs bound the depth."""
+        """The faults in the chunks of an array and its bases. Costs fall along a chain, which bounds the recursion."""
         faults: Faults = {}
         try:
             for chunk in entry.read_chunks(self._database):
@@ -175,7 +175,7 @@ class Checker:
         entry, spec = content.entry(array), content.schema.arrays[array]
         if entry.chunks is None and entry.codec == Fingerprint.id:
             return
-        with suppress(*() if self._deep else [FormatVersionError]):  # blocks need no codec to be checked
+        with suppress(*() if self._deep else [FormatVersionError]):  # a shallow check accepts an unknown codec
             operation = Operation(self._database, spec, entry)
             if not operation.codec.has_payload:
                 raise CorruptError("a fingerprint has chunks")
@@ -188,7 +188,7 @@ class Checker:
 
 
 def _check_node(node: Node, deep: bool) -> None:
-    """The fields that follow from a version's parent must do so."""
+    """Check the node's encoding, its meta, and the fields that are derived from its parent."""
     if deep:
         dagcbor.decode(node.database.get(node.link))
     if "meta" in node.fields:
@@ -196,6 +196,6 @@ def _check_node(node: Node, deep: bool) -> None:
     try:
         parent = node.ancestor(node.parents[0]) if node.parents else None
         skip = skip_link(parent) if parent else None
-    except (CorruptError, NotFoundError):  # reported where the walk met it
+    except (CorruptError, NotFoundError):  # the walk over the history has reported it
         return
     check_lineage(node, parent, skip)

@@ -1,4 +1,4 @@
-"""What `put`, `get` and `verify` need of a store."""
+"""The parts of an open store that this layer works with."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Encode one array with a lossy codec. It is coded whole, since those rest on its norm, its rank and the like."""
+"""Encode one array with a lossy codec. The array is not tiled, since lossy codecs need its norm, rank and the like."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,120 +29,121 @@ from gradstore.values.dtypes import Array, Spec
 SHORT_PROBE_BYTES = 32
 
 
-class CodedArray(NamedTuple):
-    """What a worker hands back to the thread that writes."""
+class EncodedArray(NamedTuple):
+    """A worker's result."""
 
-    owner: "LossyEncoder"
-    message: EncodedTensor | None = None
-    """None if the array is its predecessor's."""
+    encoder: "LossyEncoder"
+    tensor: EncodedTensor | None = None
+    """None if the array is unchanged, so that its predecessor's payload is reused."""
     links: Sequence[Link | None] = ()
 
 
 class LossyEncoder:
-    """Used as an `ArrayEncoder` is. `before` may have any codec."""
+    """Has the same methods as `ExactEncoder`. The predecessor may have any codec."""
 
     def __init__(
         self,
         context: Context,
         decoder: Decoder,
         spec: Spec,
-        before: Predecessor | None,
-        coding: EncodingState,
+        previous: Predecessor | None,
+        encoding: EncodingState,
         name: str,
         step: int,
     ) -> None:
-        self._context, self._decoder, self._spec, self._before = context, decoder, spec, before
-        self._coding, self._name, self._step = coding, name, step + coding.steps  # it moves on even without a parent
-        self._codec: Codec = coding.codec_for(name)
+        self._context, self._decoder, self._spec, self._previous = context, decoder, spec, previous
+        self._encoding, self._name = encoding, name
+        self._step = step + encoding.steps  # a Compressor's random choices must change even if no put has a parent
+        self._codec: Codec = encoding.codec_for(name)
         self._label, self._predicts = str(self._codec), isinstance(self._codec, LossyCodec) and self._codec.predicts
-        self._token = object()  # stands for the array in the cache until its chunks have their places
+        self._cache_key = object()  # temporary, since the real key depends on where the chunks are written
         self._chunk_numbers: list[int] = []
         self._entry: Entry | None = None  # without its chunks and base
         self._digest = self._probe = b""
-        self._uses_base = self._keep = False
+        self._uses_base = self._is_next_base = False
         self.coded_bytes = 0
 
     def jobs(self, matrix: Array) -> Iterator[Job]:
-        spec, before, codec = self._spec, self._before, self._codec
+        spec, previous, codec = self._spec, self._previous, self._codec
         is_large = spec.nbytes > tiles.TILE_BYTES
         if self._predicts or is_large:  # a few values are enough to tell that an array has changed
             self._probe = Lossless().probe(matrix, spec.dtype)[: None if self._predicts else SHORT_PROBE_BYTES]
-        may_be_unchanged = before is not None and before.entry.probe == self._probe
+        may_be_unchanged = previous is not None and previous.entry.probe == self._probe
         if is_large and not may_be_unchanged and not encoder.needs_digest(codec):
-            yield Job(spec.nbytes, partial(self._describe_input, matrix), background=True)
+            yield Job(spec.nbytes, partial(self._hash_and_measure, matrix), background=True)
             yield Job(spec.nbytes, partial(self._encode, matrix))
         else:
-            yield Job(spec.nbytes, partial(self._describe_and_encode, matrix))
+            yield Job(spec.nbytes, partial(self._encode_if_changed, matrix))
 
-    def _describe_input(self, matrix: Array) -> None:
+    def _hash_and_measure(self, matrix: Array) -> None:
         self._digest, self._measures = words.digest(matrix, self._spec), measure_all(matrix, self._spec)
 
-    def _describe_and_encode(self, matrix: Array) -> CodedArray:
-        self._describe_input(matrix)
-        return CodedArray(self) if self._is_unchanged() else self._encode(matrix, self._digest)
+    def _encode_if_changed(self, matrix: Array) -> EncodedArray:
+        self._hash_and_measure(matrix)
+        return EncodedArray(self) if self._is_unchanged() else self._encode(matrix, self._digest)
 
-    def _encode(self, matrix: Array, digest: bytes = b"") -> CodedArray:
-        spec, coding, before = self._spec, self._coding, self._before
-        self._keep = self._wants_base(matrix.size) if self._predicts else coding.feedback == "ef21"
-        base, residual = self._base() if self._keep else None, coding.residual(self._name, spec)
-        situation = TensorContext(self._name, self._step, digest, coding.feedback, base, residual, self._warm_parts())
-        coded = encoder.encode(self._codec, words.contiguous(matrix, spec).reshape(-1), spec, situation)
-        if before and coded.uses_base and before.entry.cost + coded.cost > MAX_CHAIN_COST:
+    def _encode(self, matrix: Array, digest: bytes = b"") -> EncodedArray:
+        spec, encoding, previous = self._spec, self._encoding, self._previous
+        self._is_next_base = self._wants_base(matrix.size) if self._predicts else encoding.feedback == "ef21"
+        base, residual = self._base() if self._is_next_base else None, encoding.residual(self._name, spec)
+        inputs = TensorContext(self._name, self._step, digest, encoding.feedback, base, residual, self._warm_parts())
+        coded = encoder.encode(self._codec, words.contiguous(matrix, spec).reshape(-1), spec, inputs)
+        if previous and coded.uses_base and previous.entry.cost + coded.cost > MAX_CHAIN_COST:
             coded = coded.as_keyframe(spec)
-        return CodedArray(self, coded, list(map(own_link, coded.chunks)))
+        return EncodedArray(self, coded, list(map(own_link, coded.chunks)))
 
     def _is_unchanged(self) -> bool:
-        before = self._before
-        if not before or not before.entry.loss or before.summary.digest != self._digest:
+        previous = self._previous
+        if not previous or not previous.entry.loss or previous.summary.digest != self._digest:
             return False
-        is_repeatable = not (self._coding.feedback or before.entry.loss.feedback or encoder.needs_digest(self._codec))
-        return is_repeatable and before.entry.label == self._label
+        has_feedback = self._encoding.feedback or previous.entry.loss.feedback
+        return previous.entry.label == self._label and not has_feedback and not encoder.needs_digest(self._codec)
 
     def _wants_base(self, size: int) -> bool:
-        if not self._before or self._before.entry.cost + FULL_COST > MAX_CHAIN_COST:
+        if not self._previous or self._previous.entry.cost + FULL_COST > MAX_CHAIN_COST:
             return False
-        return Lossless().wants_base(self._probe, self._before.entry.probe, self._spec.dtype, size)
+        return Lossless().wants_base(self._probe, self._previous.entry.probe, self._spec.dtype, size)
 
     def _base(self) -> Array | None:
-        """Damage in the past must not cost the present: feedback starts afresh, and `verify` reports it."""
+        """A damaged base must not fail the put: error feedback starts afresh, and `verify` reports the damage."""
         with suppress(CorruptError):
-            if self._before:
-                operation = Operation(self._context.database, self._spec, self._before.entry)
+            if self._previous:
+                operation = Operation(self._context.database, self._spec, self._previous.entry)
                 base = self._decoder.decode_whole(operation, keep=False)
-                self._context.cache.pop(operation.whole_key)  # the next step builds on this one instead
+                self._context.cache.pop(operation.whole_key)  # the next step's base is the new array
                 return base
         return None
 
     def _warm_parts(self) -> Parts:
-        codec, before = self._codec, self._before
-        if isinstance(codec, LossyCodec) and codec.warm_parts and before and before.entry.codec == codec.id:
+        codec, previous = self._codec, self._previous
+        if isinstance(codec, LossyCodec) and codec.warm_parts and previous and previous.entry.codec == codec.id:
             with suppress(CorruptError):
-                parts = self._decoder.payload(Operation(self._context.database, self._spec, before.entry)).parts
+                parts = self._decoder.payload(Operation(self._context.database, self._spec, previous.entry)).parts
                 return {name: parts[name] for name in codec.warm_parts if name in parts}
         return {}
 
-    def accept(self, result: CodedArray, chunks: ChunkWriter) -> None:
-        if not (coded := result.message):
+    def accept(self, result: EncodedArray, chunks: ChunkWriter) -> None:
+        if not (coded := result.tensor):
             return
         self._chunk_numbers = list(map(chunks.add, coded.chunks, result.links))
         self._uses_base, self.coded_bytes, sums = coded.uses_base, coded.nbytes, coded.sums
-        digest = words.digest(coded.words, self._spec)  # only now, while the chunks are on their way to the disk
-        loss = Loss(digest, sums.relative_error, sums.max_error, self._coding.feedback)
+        digest = words.digest(coded.words, self._spec)  # here, so that it overlaps with the disk writes
+        loss = Loss(digest, sums.relative_error, sums.max_error, self._encoding.feedback)
         self._entry = Entry(coded.codec, cost=coded.cost, probe=self._probe, label=self._label, loss=loss)
-        self._coding.record_tensor(self._name, self._spec, coded)
-        if self._keep:
-            self._context.cache.add(self._token, tiles.read_only(coded.words), self._spec.nbytes)
+        self._encoding.record_tensor(self._name, self._spec, coded)
+        if self._is_next_base:
+            self._context.cache.add(self._cache_key, tiles.read_only(coded.words), self._spec.nbytes)
 
-    def finish(self, batch: Batch, places: dict[int, Chunk]) -> tuple[Summary, Entry]:
-        summary, entry, before = Summary(self._digest, *self._measures[:5]), self._entry, self._before
+    def finish(self, batch: Batch, written: dict[int, Chunk]) -> tuple[Summary, Entry]:
+        summary, entry, previous = Summary(self._digest, *self._measures[:5]), self._entry, self._previous
         if not entry:
-            assert before and before.entry.loss  # noqa: PT018
-            self._coding.record_error(self._name, summary.norm, summary.norm * before.entry.loss.error)
-            return summary, before.entry
-        chunks = [places[number] for number in self._chunk_numbers]
+            assert previous and previous.entry.loss  # noqa: PT018
+            self._encoding.record_error(self._name, summary.norm, summary.norm * previous.entry.loss.error)
+            return summary, previous.entry
+        chunks = [written[number] for number in self._chunk_numbers]
         entry = entry._replace(chunks=write_chunk_list(batch, chunks))
-        if self._uses_base and before:
-            entry = entry._replace(cost=entry.cost + before.entry.cost, base=batch.add_node(before.entry.as_base()))
-        if (decoded := self._context.cache.pop(self._token)) is not None:
+        if self._uses_base and previous:
+            entry = entry._replace(cost=entry.cost + previous.entry.cost, base=batch.add_node(previous.entry.as_base()))
+        if (decoded := self._context.cache.pop(self._cache_key)) is not None:
             self._context.cache.add(whole_key(self._spec, entry, chunks), decoded, decoded.nbytes)
         return summary, entry

@@ -12,7 +12,7 @@ u32, i32, f64 = np.uint32, np.int32, np.float64
 
 @helper
 def _value(magnitude: np.uint32, sign: np.uint32, mantissa: int) -> np.float64:
-    """Built from integers, so that a denormal counts whether or not the process flushes them."""
+    """Convert a float's bits with integer arithmetic, so that denormals count even if the process flushes them."""
     exponent = max(shr(magnitude, mantissa), u32(1))
     significand = i32(magnitude - shl(u32(exponent - u32(1)), mantissa))
     power = u32(exponent + u32(1023 - mantissa - (15 if mantissa == 10 else 127)) | shl(sign, 11))
@@ -21,7 +21,10 @@ def _value(magnitude: np.uint32, sign: np.uint32, mantissa: int) -> np.float64:
 
 @summing_kernel
 def float_sums(words: Array, mantissa: int) -> tuple[float, float, float, int, int]:
-    """Of the finite values their sum of squares, sum and largest magnitude; then the zeros and the others."""
+    """Returns the finite values' sum of squares, sum and largest magnitude, and the counts of zeros and non-finites.
+
+    Each word is a sign bit, an exponent, and `mantissa` low bits: 23 for float32, 7 for bfloat16, 10 for float16.
+    """
     word, top = words.dtype.type, 8 * words.itemsize - 1
     mask, normal = word((1 << top) - 1), word(1 << mantissa)
     infinity = shl(shr(mask, mantissa), mantissa)
@@ -35,7 +38,7 @@ def float_sums(words: Array, mantissa: int) -> tuple[float, float, float, int, i
             zeros, tiny = word(zeros + word(magnitude == word(0))), word(tiny + word(magnitude < normal))
             nonfinite = word(nonfinite + word(magnitude >= infinity))
             largest = max(largest, magnitude if magnitude < infinity else word(0))
-        if mantissa != 10 and tiny == zeros and not nonfinite:  # the processor may convert these itself
+        if mantissa != 10 and tiny == zeros and not nonfinite:  # no denormals, so the CPU can convert them
             for i in range(len(block)):
                 value = f64(u32(shl(u32(block[i]), 31 - top)).view(np.float32))
                 squares, total = squares + value * value, total + value

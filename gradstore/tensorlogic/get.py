@@ -1,4 +1,4 @@
-"""Get values back: revision -> plan -> tensors -> tree."""
+"""Get and replay: make a plan for a version, decode its arrays, and rebuild the tree around them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,12 +15,12 @@ from gradstore.history.node import Node, check_present
 from gradstore.history.payload import Entry
 from gradstore.history.version import Version
 from gradstore.ipld.link import Link
-from gradstore.runtime.cache import ENTRY_OVERHEAD_BYTES, Cache
+from gradstore.runtime.cache import ITEM_OVERHEAD_BYTES, Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.memory_limits import check_memory
+from gradstore.runtime.memory import check_memory
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Plan
-from gradstore.tensorlogic.reconstruct import MAX_REACH, Decoder
+from gradstore.tensorlogic.reconstruct import MAX_BASES, Decoder
 from gradstore.values import frameworks
 from gradstore.values.names import matching, patterns_of, select
 from gradstore.values.tree import shaped_like
@@ -32,7 +32,7 @@ _NO_PAYLOAD = "info() gives its digest and statistics, and names= can leave it o
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Which part of a version is wanted, and in what shape."""
+    """The options of `Store.get` and `Store.replay`."""
 
     names: str | Iterable[str] | None
     attachment: str | None
@@ -49,7 +49,7 @@ def get(context: Context, node: Node, where: str, request: Request) -> Any:
 
 @contextmanager
 def _beside_gc(context: Context, version: Link) -> Iterator[None]:
-    """A block that goes missing is no damage if its version has been dropped meanwhile."""
+    """Reports a missing block as NotFoundError, not as damage, if its version was dropped and collected meanwhile."""
     try:
         yield
     except CorruptError:
@@ -58,36 +58,33 @@ def _beside_gc(context: Context, version: Link) -> Iterator[None]:
 
 
 def _is_delta(name: str, entry: Entry) -> bool:
-    """A chain is slow to decode, and the version after it is likely to be asked for next."""
+    """A get caches deltas: their chains are slow to decode, and the next version is likely to build on them."""
     return entry.base is not None
 
 
 def replay(
     context: Context, head: Node, where: str, request: Request, start: int | None, stop: int | None
 ) -> Iterator[tuple[Version, Any]]:
-    """Check the request now; then yield the versions with `start <= step < stop`, oldest first."""
+    """Checks the request at once, and returns an iterator over the versions with `start <= step < stop`."""
     for bound in (start, stop):
         if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):
             raise InvalidInputError(f"start and stop are steps, which are integers from 0 up; {bound!r} is not")
     frameworks.builder(request.framework)
     nodes = takewhile(lambda node: node.step >= (start or 0), line(head if stop is None else newest_before(head, stop)))
-    links = [node.link for node in nodes if request.attachment is None or request.attachment in node.attachments]
-    if (
-        not links
-        and request.attachment is not None
-        and not any(request.attachment in n.attachments for n in line(head))
-    ):
-        head.content(request.attachment, where)
+    attachment = request.attachment
+    links = [node.link for node in nodes if attachment is None or attachment in node.attachments]
+    if not links and attachment is not None and all(attachment not in node.attachments for node in line(head)):
+        head.content(attachment, where)  # raises NotFoundError, with the attachments that exist
     patterns = None if request.names is None else patterns_of(request.names)
     if links and patterns is not None:
-        select(patterns, Node(context.database, links[0]).content(request.attachment, where).schema.names, where)
+        select(patterns, Node(context.database, links[0]).content(attachment, where).schema.names, where)
     return _replay(replace(context, cache=Cache(0)), links[::-1], where, request, patterns)
 
 
 def _replay(
     context: Context, links: list[Link], where: str, request: Request, patterns: list[str] | None
 ) -> Iterator[tuple[Version, Any]]:
-    """Looks one version ahead, to keep just the tiles that will be needed again."""
+    """Plans one version ahead, to cache only the tiles that the next version needs."""
 
     def prepare(link: Link) -> tuple[Node, Plan]:
         node = Node(context.database, link)
@@ -102,13 +99,13 @@ def _replay(
         with no_fork(), _beside_gc(context, link):
             node, plan = upcoming or prepare(link)
             upcoming, needed = None, set()
-            with suppress(GradStoreError):  # raised again in its turn, once this version has been given
+            with suppress(GradStoreError):  # raised again in the next round, after this version is yielded
                 if following:
                     upcoming = prepare(following)
                     needed = _needed_next(plan, upcoming[1])
             specs = [plan.content.schema.arrays[array] for name, array in plan.arrays() if name in needed]
-            room = sum(spec.nbytes + grid(spec).count * ENTRY_OVERHEAD_BYTES for spec in specs)
-            context.cache.limit = max(context.cache.limit, (MAX_REACH + 2) * room)
+            room = sum(spec.nbytes + grid(spec).count * ITEM_OVERHEAD_BYTES for spec in specs)
+            context.cache.limit = max(context.cache.limit, (MAX_BASES + 2) * room)
             value = _build(context, node, plan, partial(_is_among, needed), f"{where}@{node.step}", request)
         yield Version(node), value
 
@@ -118,7 +115,7 @@ def _is_among(names: set[str], name: str, entry: Entry) -> bool:
 
 
 def _needed_next(plan: Plan, following: Plan) -> set[str]:
-    """The tensors that the following version is coded against, or repeats."""
+    """The tensors of `plan` that the following version uses as bases or repeats unchanged."""
     return {
         name
         for name, array in following.arrays()
@@ -134,7 +131,7 @@ def _build(
 ) -> Any:
     make = frameworks.builder(request.framework)
     leaves: dict[str, Any] = dict(plan.scalars)
-    if plan.tensors or request.attachment is None:  # an attachment's scalars, such as a run's marks, never expire
+    if plan.tensors or request.attachment is None:  # an attachment's scalars, such as weight digests, never expire
         _refuse_expired(node, plan, where, request.attachment)
     with check_memory(_decoded_bytes(plan, request.framework), where):
         try:
@@ -143,7 +140,7 @@ def _build(
             name = next((name for name, array in plan.arrays() if plan.content.entry(array).chunks is None), None)
             raise NoPayloadError(f"{error}; {_way_to_payload(node, name, request.attachment, _NO_PAYLOAD)}") from None
         except CorruptError:
-            _refuse_expired(node, plan, where, request.attachment)  # it may have, and been swept, just now
+            _refuse_expired(node, plan, where, request.attachment)  # the version may have just expired
             raise
         for name, tensor in plan.tensors.items():
             try:
@@ -160,7 +157,7 @@ def _build(
 
 def _decoded_bytes(plan: Plan, framework: str) -> int:
     size = sum(plan.content.schema.array_bytes[array] for tensor in plan.tensors.values() for array in tensor.arrays)
-    if framework != "torch":  # the others get sparse and quantized tensors as dense ones
+    if framework != "torch":  # the other frameworks get sparse and quantized tensors as dense ones
         forms = (tensor.form for tensor in plan.tensors.values() if tensor.form.layout != "dense")
         size += sum(math.prod(filter(None, form.shape)) * max(form.dtype.itemsize, 4) for form in forms)
     return size

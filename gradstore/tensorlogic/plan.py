@@ -1,5 +1,6 @@
 """Plans: for each tensor that is asked for, the chunks, bases and codecs that rebuild it."""
 
+import math
 from collections.abc import Container, Hashable
 
 from gradstore.blocks.database import Database
@@ -14,9 +15,9 @@ from gradstore.values.dtypes import Spec
 
 
 class Operation:
-    """Decode one array: apply `codec` to `chunks` and to the results of the operations below it.
+    """Decode one array: apply `codec` to `chunks` and to the decoded bases.
 
-    Bases are followed only as far as needed, since the cache often holds the nearest.
+    The chain of bases is read lazily, since the cache often holds the nearest base.
     """
 
     def __init__(self, database: Database, spec: Spec, entry: Entry) -> None:
@@ -26,8 +27,8 @@ class Operation:
         self.entry = entry
         self.codec = stored_codec(entry.codec)
         self.is_tiled = isinstance(self.codec, TileCodec)
-        """If not, it is lossy, and its chunks are the pieces of one payload."""
-        self.shared: Once[SharedPredictor] = Once()
+        """True for an exact codec. A lossy codec's chunks are not tiles, but consecutive pieces of one payload."""
+        self.predictor: Once[SharedPredictor] = Once()
 
     @property
     def tile_codec(self) -> TileCodec:
@@ -43,7 +44,7 @@ class Operation:
 
     @lazy
     def shared_chunks(self) -> tuple[Chunk, ...]:
-        """Those after the tiles' own: the pieces of what all tiles share."""
+        """The chunks that follow the tiles' chunks. Joined, they are the predictor that all tiles share."""
         return tuple(self.chunks[self.grid.count :]) if self.is_tiled else ()
 
     @lazy
@@ -55,6 +56,9 @@ class Operation:
             raise CorruptError(f"block {self.entry.base} is lossy, and cannot be the base of an exact array")
         return base
 
+    def tile_bytes(self, tile: int) -> int:
+        return math.prod(self.grid.shape(tile)) * self.spec.dtype.word_size
+
     def key(self, tile: int) -> Hashable:
         return tile_key(self.spec, self.entry, tile, self.chunks)
 
@@ -64,17 +68,17 @@ class Operation:
 
 
 def tile_key(spec: Spec, entry: Entry, tile: int, chunks: list[Chunk]) -> Hashable:
-    """All that a decoded tile depends on, so that a cached one is never taken for another."""
+    """The cache key of a decoded tile: everything that its values depend on."""
     return spec, entry.codec, entry.base, tile, chunks[tile], *chunks[grid(spec).count :]
 
 
 def whole_key(spec: Spec, entry: Entry, chunks: list[Chunk]) -> Hashable:
-    """The same for an array that is cached in one piece."""
+    """The cache key of an array that is cached in one piece."""
     return spec, entry.codec, entry.base, tuple(chunks)
 
 
 class Plan:
-    """How to rebuild the leaves in `names` of a stored value, or all. It reads only the entries that they need."""
+    """How to rebuild a stored value, or just its leaves in `names`. Only their payload entries are read."""
 
     def __init__(self, database: Database, content: Content, names: Container[str] | None = None) -> None:
         self._database = database
@@ -85,7 +89,7 @@ class Plan:
         self.scalars = {name: content.scalars[at] for name, at in scalars.items() if names is None or name in names}
 
     def arrays(self) -> list[tuple[str, int]]:
-        """The stored arrays to decode: each one's tensor, and its place."""
+        """For each stored array to decode, its tensor's name and its index in the schema."""
         return [(name, array) for name, tensor in self.tensors.items() for array in tensor.arrays]
 
     def operation(self, array: int) -> Operation:

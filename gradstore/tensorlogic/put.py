@@ -1,9 +1,12 @@
-"""Put a version: check everything, encode its values while their blocks are written, then commit."""
+"""Put a version: prepare its values, choose their bases, encode them, and commit.
+
+The encoded blocks go to disk in the background, but no ref or head leads to them until the commit.
+"""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.blocks.lmdb.local import local
@@ -14,52 +17,75 @@ from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy.encoder import Feedback, is_lossy, supports_lossy
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError, LimitError
-from gradstore.history.commit import Destination, Parents, SweptError, commit_version, find_destination
-from gradstore.history.content import Content, write_content
+from gradstore.history.commit import Parents, SweptError, commit_version, find_destination
+from gradstore.history.content import Content, Summary, write_content
+from gradstore.history.lists import check_joined_size
 from gradstore.history.meta import encode_meta
 from gradstore.history.node import MAX_ATTACHMENTS, Node
-from gradstore.history.payload import ChunkWriter
+from gradstore.history.payload import Chunk, ChunkWriter, Entry
 from gradstore.history.revisions import Revision, resolve
 from gradstore.ipld.link import Link
 from gradstore.runtime.workers import Job, run
-from gradstore.tensorlogic.ahead import Begun
 from gradstore.tensorlogic.context import Context
-from gradstore.tensorlogic.encode import ArrayEncoder, Predecessor
+from gradstore.tensorlogic.encode import ExactEncoder, Predecessor
 from gradstore.tensorlogic.encode_lossy import LossyEncoder
-from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor
 from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.tensorlogic.statistics import measure_composite
 from gradstore.values.dtypes import Spec
+from gradstore.values.forms import Source
 from gradstore.values.schema import Schema
 from gradstore.values.tree import Flat, flatten
 
 MAX_ATTACHMENT_NAME = 255
-MAX_RECODINGS = 2  # then a put keeps the bases that it has, or a faster writer could starve it
-MAX_SWEEPS = 4  # the last two tries reuse nothing, in case what is missing was lost to damage
+MAX_REENCODINGS = 2  # after more conflicts a put keeps its encoding, or a faster writer could starve it
+MAX_SWEEPS = 4  # the last two attempts use no bases, in case a missing block was lost to damage and not to gc
 SMALL_BYTES = 8192
-SLIGHT_SHARE = 0.005
+NEGLIGIBLE_SHARE = 0.005
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A value for `put(attachments=...)`, with options. A bare value gets the defaults."""
+    """A value for `put(attachments=...)`, with options. A bare value gets the defaults.
+
+    Example: `store.put(gradients, attachments={"weights": Attachment(weights, against="run@100")})`
+    """
 
     value: Any
     codec: CodecLike | Compressor = "lossless"
     against: Revision | None = None
-    """The version whose attachment of the same name it may be coded against; by default the first parent."""
+    """The version whose attachment of the same name may serve as the base; by default the first parent."""
     chained: bool = False
-    """Whether it describes the computation, and so enters the history digest."""
+    """Whether the attachment is part of the history digest."""
+
+
+class PreparedArray(NamedTuple):
+    """An array whose summary and payload entry are known already. It stands in for an encoder."""
+
+    summary: Summary
+    entry: Entry
+    coded_bytes: int = 0
+
+    def finish(self, batch: Batch, written: dict[int, Chunk]) -> tuple[Summary, Entry]:
+        return self.summary, self.entry
 
 
 @dataclass(frozen=True, slots=True)
-class _Draft:
-    """A value that has passed every check."""
+class PreparedTensor(Source):
+    """A tensor that needs no encoding: a finished fingerprint, or a payload that the store already holds."""
+
+    arrays: tuple[PreparedArray, ...] = ()
+
+
+class _Draft(NamedTuple):
+    """The version's value or one of its attachments, flattened and checked."""
 
     flat: Flat
-    coding: EncodingState
-    against: Node | None = None
-    chained: bool = False
+    encoding: EncodingState
+    against: Node | None
+    chained: bool
+
+
+_Drafts = dict[str | None, _Draft]  # by attachment name; None is the version's own value
 
 
 def put(
@@ -73,63 +99,52 @@ def put(
     meta: Mapping[Any, Any] | None,
     attachments: Mapping[str, Any] | None,
 ) -> Link:
+    """Tries again if another writer appended to `ref` first, or if a gc deleted a block that the version needs."""
     database = local(context.database)
-    draft, attached = _Draft(flatten(value), start_encoding(codec, feedback)), _attachment_drafts(context, attachments)
-    _refuse_shared_compressor([codec, *(getattr(each, "codec", None) for each in (attachments or {}).values())])
+    drafts = _prepare(context, Attachment(value, codec), feedback, attachments)
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
-    conflicts = sweeps = 0
-    while True:
-        with Batch(database, leased_at_once=bool(sweeps)) as batch:
+    conflicts, sweeps, must_encode = 0, 0, True
+    with ExitStack() as open_batch:
+        while True:
             destination = find_destination(database, parent, ref, step)
+            if must_encode:
+                open_batch.close()
+                batch = open_batch.enter_context(Batch(database, leased_at_once=sweeps > 0))
+                bases = _choose_bases(drafts, destination.base) if sweeps < MAX_SWEEPS - 1 else {}
+                value_field, attachment_fields = _encode(context, batch, drafts, bases, destination.step)
+                sweeps_before_encoding = destination.sweeps
             try:
-                value_field, fields = _write_values(
-                    context, batch, destination, draft, attached, sweeps < MAX_SWEEPS - 1
-                )
-                while True:
-                    try:
-                        link = commit_version(batch, destination, meta_field, value_field, fields)
-                    except ConflictError:  # when appending, another writer came first: go on top of that one
-                        if parent is not None:
-                            raise
-                    else:
-                        for each in (draft, *attached.values()):
-                            each.coding.commit()
-                        return link
-                    if (conflicts := conflicts + 1) <= MAX_RECODINGS:
-                        break
-                    destination = replace(find_destination(database, parent, ref, step), sweeps=destination.sweeps)
+                destination = replace(destination, sweeps=sweeps_before_encoding)
+                link = commit_version(batch, destination, meta_field, value_field, attachment_fields)
+                break
+            except ConflictError:
+                if parent is not None:
+                    raise
+                must_encode = (conflicts := conflicts + 1) <= MAX_REENCODINGS
             except SweptError as error:
                 if (sweeps := sweeps + 1) > MAX_SWEEPS:
                     raise ConflictError(f"a gc has overtaken this put {sweeps} times ({error}); try again") from None
+                must_encode = True
+    for draft in drafts.values():
+        draft.encoding.commit()
+    return link
 
 
-def _write_values(
-    context: Context,
-    batch: Batch,
-    destination: Destination,
-    draft: _Draft,
-    attached: dict[str, _Draft],
-    may_reuse: bool,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields of the value and of its attachments, coded against versions that still have their payloads."""
-    parent = destination.base if may_reuse else None
-    value, fields = _write_value(context, batch, draft, parent.value if parent else None, destination.step), {}
-    for name, each in attached.items():
-        earlier = parent if not each.against else each.against if may_reuse and each.against.has_payload() else None
-        field = _write_value(context, batch, each, earlier.attachments.get(name) if earlier else None, destination.step)
-        fields[name] = field | {"chained": True} if each.chained else field
-    return value, fields
+def _prepare(context: Context, value: Attachment, feedback: Feedback, attachments: Mapping[str, Any] | None) -> _Drafts:
+    """Flatten the value and its attachments, and refuse whatever cannot be stored."""
+    drafts: _Drafts = {}
+    for name, given in [(None, value), *_checked_attachments({} if attachments is None else attachments)]:
+        flat = flatten(given.value, "the value" if name is None else f"the attachment {name!r}")
+        check_joined_size(sum(len(scalar) for scalar in flat.scalars if isinstance(scalar, str | bytes)))
+        encoding = start_encoding(given.codec, feedback if name is None else None)
+        if encoding.compressor and any(other.encoding.compressor is encoding.compressor for other in drafts.values()):
+            raise InvalidInputError("a Compressor follows one stream: give the value and each attachment their own")
+        against = None if given.against is None else resolve(context.database, given.against)
+        drafts[name] = _Draft(flat, encoding, against, bool(given.chained))
+    return drafts
 
 
-def _refuse_shared_compressor(codecs: list[object]) -> None:
-    compressors = [codec for codec in codecs if isinstance(codec, Compressor)]
-    if len(set(compressors)) < len(compressors):
-        raise InvalidInputError("a Compressor follows one stream: give the value and each attachment their own")
-
-
-def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) -> dict[str, _Draft]:
-    if attachments is None:
-        return {}
+def _checked_attachments(attachments: Mapping[str, Any]) -> list[tuple[str, Attachment]]:
     if not isinstance(attachments, Mapping):
         raise InvalidInputError(f"attachments must be a dict of names to values, not {type(attachments).__name__}")
     if len(attachments) > MAX_ATTACHMENTS:
@@ -139,70 +154,83 @@ def _attachment_drafts(context: Context, attachments: Mapping[str, Any] | None) 
             raise InvalidInputError(
                 f"{name!r:.80} cannot name an attachment: use printable text of 1 to {MAX_ATTACHMENT_NAME} bytes"
             )
-    drafts = {}
-    for name in sorted(attachments):
-        given = attachments[name] if isinstance(attachments[name], Attachment) else Attachment(attachments[name])
-        against = None if given.against is None else resolve(context.database, given.against)
-        flat = flatten(given.value, f"the attachment {name!r}")
-        drafts[str.__str__(name)] = _Draft(flat, start_encoding(given.codec, None), against, bool(given.chained))
-    return drafts
+    return [
+        (str.__str__(name), value if isinstance(value, Attachment) else Attachment(value))
+        for name, value in sorted(attachments.items())
+    ]
 
 
-def _write_value(context: Context, batch: Batch, draft: _Draft, before: Content | None, step: int) -> dict[str, Any]:
-    schema, decoder, chunks = _schema(draft.flat, before), Decoder(context), ChunkWriter(batch)
-    sizes = schema.array_bytes
-    encoders: list[ArrayEncoder | LossyEncoder | PreparedArray] = []
-    slight_bytes = _slight_bytes(sizes)
-
-    def jobs() -> Iterator[Job]:
-        for name, source in zip(schema.tensors, draft.flat.tensors, strict=True):
-            if isinstance(source, PreparedTensor):
-                encoders.extend(source.arrays)
-                continue
-            codec, specs = draft.coding.codec_for(name), source.form.arrays
-            matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
-            if is_lossy(codec) and supports_lossy(source.form):
-                earlier = _predecessor(before, name, 0, specs[0])
-                encoders.append(lossy := LossyEncoder(context, decoder, specs[0], earlier, draft.coding, name, step))
-                yield from lossy.jobs(matrices[0])
-                continue
-            exact = codec if isinstance(codec, TileCodec) else Lossless()
-            for part, (matrix, spec) in enumerate(zip(matrices, specs, strict=True)):
-                earlier = _predecessor(before, name, part, spec) if exact.has_payload else None
-                encoders.append(encoder := ArrayEncoder(context, decoder, spec, exact, earlier))
-                if not part and len(specs) > 1:
-                    encoder.measures = measure_composite(source.form, matrices)
-                yield from encoder.jobs(
-                    matrix, spec.nbytes < slight_bytes, source.ahead if isinstance(source, Begun) else None
-                )
-
-    run(jobs(), context.threads, lambda tile: tile.owner.accept(tile, chunks))
-    places = chunks.finish()
-    done = [encoder.finish(batch, places) for encoder in encoders]
-    draft.coding.raw_bytes, draft.coding.coded_bytes = sum(sizes), sum(encoder.coded_bytes for encoder in encoders)
-    return write_content(batch, schema, draft.flat.scalars, [each[0] for each in done], [each[1] for each in done])
+def _choose_bases(drafts: _Drafts, parent: Node | None) -> dict[str | None, Content]:
+    """For each draft, the earlier value that its arrays may be coded against. The encoders decide for each array."""
+    bases = {}
+    for name, draft in drafts.items():
+        if draft.against and not draft.against.has_payload():
+            continue
+        version = draft.against or parent
+        if version and (base := version.value if name is None else version.attachments.get(name)):
+            bases[name] = base
+    return bases
 
 
-def _schema(flat: Flat, before: Content | None) -> Schema:
+def _encode(
+    context: Context, batch: Batch, drafts: _Drafts, bases: dict[str | None, Content], step: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Add all blocks to `batch`. Returns the version node's fields for the value and for the attachments."""
+    schemas = {name: _schema(draft.flat, bases.get(name)) for name, draft in drafts.items()}  # first: it checks limits
+    fields = {
+        name: _encode_value(context, batch, drafts[name], schemas[name], bases.get(name), step) for name in drafts
+    }
+    return fields[None], {name: field for name, field in fields.items() if name is not None}
+
+
+def _schema(flat: Flat, base: Content | None) -> Schema:
+    """The steps of a run usually share one schema, and reusing the base's saves building it."""
     with suppress(CorruptError):
-        if before and before.schema.tokens == flat.tokens:
-            return before.schema
+        if base and base.schema.tokens == flat.tokens:
+            return base.schema
     return Schema(flat.tokens)
 
 
-def _slight_bytes(sizes: list[int]) -> int:
-    """The size below which arrays are not worth coding: biases and norms take a third of the time, for no gain."""
-    return SMALL_BYTES if sum(size for size in sizes if size < SMALL_BYTES) < SLIGHT_SHARE * sum(sizes) else 0
+def _encode_value(
+    context: Context, batch: Batch, draft: _Draft, schema: Schema, base: Content | None, step: int
+) -> dict[str, Any]:
+    decoder, chunks, encoding, sizes = Decoder(context), ChunkWriter(batch), draft.encoding, schema.array_bytes
+    encoders: list[ExactEncoder | LossyEncoder | PreparedArray] = []
+    # Compressing biases and norms takes a third of the time, and saves nothing unless they are much of the value.
+    small_is_negligible = sum(size for size in sizes if size < SMALL_BYTES) < NEGLIGIBLE_SHARE * sum(sizes)
+
+    def jobs(name: str, source: Source) -> Iterator[Job]:
+        if isinstance(source, PreparedTensor):
+            encoders.extend(source.arrays)
+            return
+        codec, specs = encoding.codec_for(name), source.form.arrays
+        matrices = [tiles.as_matrix(array, spec) for array, spec in zip(source.load(), specs, strict=True)]
+        if is_lossy(codec) and supports_lossy(source.form):
+            previous = _predecessor(base, name, 0, specs[0])
+            encoders.append(lossy := LossyEncoder(context, decoder, specs[0], previous, encoding, name, step))
+            yield from lossy.jobs(matrices[0])
+            return
+        exact = codec if isinstance(codec, TileCodec) else Lossless()
+        for part, (matrix, spec) in enumerate(zip(matrices, specs, strict=True)):
+            previous = _predecessor(base, name, part, spec) if exact.has_payload else None
+            measures = measure_composite(source.form, matrices) if part == 0 and len(specs) > 1 else None
+            encoders.append(encoder := ExactEncoder(context, decoder, spec, exact, previous, measures))
+            yield from encoder.jobs(matrix, small_is_negligible and spec.nbytes < SMALL_BYTES)
+
+    all_jobs = (job for tensor in zip(schema.tensors, draft.flat.tensors, strict=True) for job in jobs(*tensor))
+    run(all_jobs, context.threads, lambda result: result.encoder.accept(result, chunks))
+    written = chunks.finish()
+    arrays = [encoder.finish(batch, written) for encoder in encoders]
+    encoding.raw_bytes, encoding.coded_bytes = sum(sizes), sum(encoder.coded_bytes for encoder in encoders)
+    summaries, entries = [summary for summary, _ in arrays], [entry for _, entry in arrays]
+    field = write_content(batch, schema, draft.flat.scalars, summaries, entries)
+    return field | {"chained": True} if draft.chained else field
 
 
-def _predecessor(before: Content | None, name: str, part: int, spec: Spec) -> Predecessor | None:
-    if before is None:
-        return None
-    try:
-        _, arrays = before.schema.tensors.get(name, (None, range(0)))
-        if part >= len(arrays) or before.schema.arrays[arrays[part]] != spec:
-            return None
-        entry = before.entry(arrays[part])
-        return Predecessor(entry, before.summaries[arrays[part]]) if entry.chunks is not None else None
-    except CorruptError:  # a damaged parent only costs the delta
-        return None
+def _predecessor(base: Content | None, name: str, part: int, spec: Spec) -> Predecessor | None:
+    with suppress(CorruptError):  # a damaged parent costs only the delta
+        if base and name in base.schema.tensors and part < len(arrays := base.schema.tensors[name].arrays):
+            index = arrays[part]
+            if base.schema.arrays[index] == spec and (entry := base.entry(index)).chunks is not None:
+                return Predecessor(entry, base.summaries[index])
+    return None

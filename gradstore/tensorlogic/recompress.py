@@ -1,5 +1,6 @@
-"""Rewrite a line of versions under another codec, keeping all that digests and audits rest on."""
+"""Copy a history under another codec, with the same steps, meta, digests and attachments."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,8 +9,8 @@ from gradstore.codecs.base import Codec, TileCodec
 from gradstore.codecs.compressor import Compressor, start_encoding
 from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.codecs.lossless import Lossless
-from gradstore.codecs.lossy.encoder import Feedback
-from gradstore.codecs.registry import CodecLike, parse_codec
+from gradstore.codecs.lossy.encoder import Feedback, is_lossy, supports_lossy
+from gradstore.codecs.registry import CodecLike, codec_chooser, parse_codec
 from gradstore.errors import ConflictError, InvalidInputError
 from gradstore.history import refs
 from gradstore.history.ancestry import first_height, line, oldest_where
@@ -20,13 +21,12 @@ from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.memory_limits import check_memory
+from gradstore.runtime.memory import check_memory
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Plan
-from gradstore.tensorlogic.prepared import PreparedArray, PreparedTensor
-from gradstore.tensorlogic.put import Attachment, put
+from gradstore.tensorlogic.put import Attachment, PreparedArray, PreparedTensor, put
 from gradstore.tensorlogic.reconstruct import Decoder
-from gradstore.values.forms import Source
+from gradstore.values.forms import Form, Source
 from gradstore.values.words import from_words
 
 
@@ -44,7 +44,11 @@ def recompress(
     if first_height(head):
         raise InvalidInputError(f"{where} is partial, and a copy could not keep its history digests; pull the rest")
     codec_for, side_codec = start_encoding(codec, feedback).codec_for, _for_attachments(codec)
-    last = _written_so_far(context, head, where, to)
+    last = None
+    if tip := context.database.records(lambda records: refs.read_ref(records, to)):
+        last = Node(context.database, tip)
+        if to == re.split("[@~]", where)[0] or not _is_partial_copy(last, head, codec, feedback):
+            raise ConflictError(f"the ref {to!r} exists, and is not a copy of {where} under this codec; name a new one")
     links = [node.link for node in line(head) if not last or node.height > last.height][::-1]
     latest = {name: node.link for node in reversed(list(line(last))) for name in node.attachments}
     for done, link in enumerate(links, 1):
@@ -72,34 +76,64 @@ def recompress(
 
 
 def _for_attachments(codec: CodecLike | Compressor) -> Codec:
-    """Snapshots and settings must stay exact, or the run could no longer be restored at all."""
+    """Attachments hold snapshots and settings, which must stay exact or the run could not be restored."""
+    codec = codec.codec if isinstance(codec, Compressor) else codec
     parsed = parse_codec(codec) if isinstance(codec, Codec | str) else None
     return parsed if isinstance(parsed, TileCodec) and parsed.has_payload else Lossless()
 
 
-def _written_so_far(context: Context, head: Node, where: str, to: str) -> Node | None:
-    """The tip of `to`, if that is an earlier rewriting of this line."""
-    if not (link := context.database.records(lambda records: refs.read_ref(records, to))):
-        return None
-    tip = Node(context.database, link)
-    twin = oldest_where(head, lambda node: node.height >= tip.height) if tip.height <= head.height else head
-    if twin.link == tip.link or (twin.history, twin.fields.get("meta")) != (tip.history, tip.fields.get("meta")):
-        raise ConflictError(f"the ref {to!r} exists, and is no copy of {where} under another codec; name a new one")
-    return tip
+def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedback: Feedback) -> bool:
+    """Whether an earlier call with this codec could have written every version up to `tip`."""
+    if tip.height > head.height:
+        return False
+    options = codec if isinstance(codec, Compressor) else Compressor(codec, feedback)
+    codec_for, side_codec = codec_chooser(options.codec), _for_attachments(codec)
+    originals = line(oldest_where(head, lambda node: node.height >= tip.height))
+    for copy, original in zip(line(tip), originals, strict=False):
+        if _identity(copy) != _identity(original):
+            return False
+        for attachment, content in () if original.is_expired() else original.contents.items():
+            for name, (form, arrays) in content.schema.tensors.items():
+                wanted = codec_for(name) if attachment is None else side_codec
+                wanted = Lossless() if is_lossy(wanted) and copy.height < options.warmup else wanted
+                copied = copy.contents[attachment]
+                found = copied.entry(copied.schema.tensors[name].arrays[0])
+                if not _is_coded_as(found, content, arrays[0], form, wanted, options.feedback):
+                    return False
+    return True
+
+
+def _identity(node: Node) -> object:
+    return node.history, node.fields.get("meta"), {name: content.digest for name, content in node.contents.items()}
+
+
+def _is_coded_as(found: Entry, original: Content, array: int, form: Form, codec: Codec, feedback: Feedback) -> bool:
+    """Whether `found` is what `codec` makes of an array of the original. Lossless levels count as one codec."""
+    entry = original.entry(array)
+    if entry.chunks is None or not codec.has_payload:
+        return found.chunks is None
+    if _has_lost_bits(original, array):
+        return found.loss == entry.loss
+    if is_lossy(codec) and supports_lossy(form):
+        return found.loss is not None and (found.label, found.loss.feedback) == (str(codec), feedback)
+    return not found.loss and found.codec == (codec.id if isinstance(codec, TileCodec) else Lossless.id)
+
+
+def _has_lost_bits(content: Content, array: int) -> bool:
+    loss = content.entry(array).loss
+    return loss is not None and loss.digest != content.summaries[array].digest
 
 
 def _leaves(context: Context, node: Node, where: str, content: Content, codec_for: Callable[[str], Codec]) -> Any:
-    """The value, for `put`. Only a tensor whose very input is at hand can be coded anew."""
+    """The value to put. Tensors whose exact bits are gone keep their fingerprint or their lossy payload as it is."""
     schema, is_expired = content.schema, node.is_expired()
     leaves: dict[str, Any] = dict(zip(schema.scalars, content.scalars, strict=True))
     for name, (form, arrays) in schema.tensors.items():
         stored = [PreparedArray(content.summaries[array], content.entry(array)) for array in arrays]
-        summary, entry, _ = stored[0]
-        if is_expired or entry.chunks is None or not codec_for(name).has_payload:
-            leaves[name] = PreparedTensor(
-                form, list, arrays=tuple(PreparedArray(each[0], Entry(Fingerprint.id)) for each in stored)
-            )
-        elif entry.loss and entry.loss.digest != summary.digest:
+        if is_expired or stored[0].entry.chunks is None or not codec_for(name).has_payload:
+            fingerprints = tuple(PreparedArray(each.summary, Entry(Fingerprint.id)) for each in stored)
+            leaves[name] = PreparedTensor(form, list, arrays=fingerprints)
+        elif _has_lost_bits(content, arrays[0]):
             leaves[name] = PreparedTensor(form, list, arrays=tuple(stored))
     plan = Plan(context.database, content, {name for name in schema.tensors if name not in leaves})
     with check_memory(sum(schema.array_bytes[array] for _, array in plan.arrays()), where):

@@ -13,7 +13,7 @@ from gradstore.values.forms import Form, to_numpy
 
 
 class Measures(NamedTuple):
-    """Of a tile or a whole array. The floats cover the `finite` values; a complex mean is its real part."""
+    """Statistics of a tile or an array. The floats cover only finite values. A complex mean keeps its real part."""
 
     norm: float
     mean: float
@@ -73,15 +73,15 @@ def measure_all(matrix: Array, spec: Spec) -> Measures:
 
 
 def measure_composite(form: Form, matrices: Sequence[Array]) -> Measures:
-    """The measures of the dense tensor that a sparse or quantised one stands for."""
+    """The statistics of the dense equivalent of a sparse or quantized tensor."""
     arrays = [np.ascontiguousarray(matrix) for matrix in matrices]
     size = math.prod(form.shape)
     if form.layout == "coo":  # sum repeated indices without making it dense
-        dimensions, entries, _ = form.options
-        indices = arrays[1].reshape(dimensions, entries)
-        places = np.unique(indices, axis=1, return_inverse=True)[1] if indices.size else np.zeros(entries, np.int64)
-        form = Form("coo", form.dtype, (int(places.max(initial=-1)) + 1, *form.shape[dimensions:]), (1, entries, 0))
-        arrays[1] = places.astype(np.int64)
+        dimensions, nnz, _ = form.options
+        indices = arrays[1].reshape(dimensions, nnz)
+        positions = np.unique(indices, axis=1, return_inverse=True)[1] if indices.size else np.zeros(nnz, np.int64)
+        form = Form("coo", form.dtype, (int(positions.max(initial=-1)) + 1, *form.shape[dimensions:]), (1, nnz, 0))
+        arrays[1] = positions.astype(np.int64)
     with np.errstate(all="ignore"):
         dense = to_numpy(form, arrays)
     spec = Spec(from_numpy(dense.dtype), dense.shape)

@@ -1,4 +1,4 @@
-"""Check a history: that every block is there and whole, and, deeply, that it decodes to what was put."""
+"""Verify a history: every block is present and intact. A deep check also decodes each tensor and checks its digest."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,15 +21,15 @@ from gradstore.tensorlogic.context import Context
 
 @dataclass(frozen=True, slots=True)
 class VerifyReport:
-    """What `verify` found."""
+    """The result of `Store.verify`. It is truthy if no problem was found."""
 
     problems: list[Problem]
     versions: int
-    """How many were checked."""
+    """The number of versions that were checked."""
     expired: int = 0
-    """How many of those have expired. That is no problem."""
+    """How many of those versions have expired. Expiry is not a problem."""
     boundary: tuple[CID, ...] = ()
-    """Where a history is knowingly partial: the versions whose parents were left out. That is no problem either."""
+    """The versions whose parents were left out by a partial pull or import. They are not problems either."""
 
     @property
     def ok(self) -> bool:
@@ -40,9 +40,9 @@ class VerifyReport:
 
 
 def verify(context: Context, start: Link | None, deep: bool, progress: Progress | None) -> VerifyReport:
-    """Check `start` and all its ancestors or, without it, the file, the records and all that they lead to.
+    """Check `start` and its ancestors. Without `start`, check the data file, the records and every history.
 
-    Where a gc has been at work, what looks like a problem is checked again on one view, which no gc can change.
+    If a gc ran meanwhile, each apparent problem is checked again inside one read transaction, which no gc can affect.
     """
     check_progress(progress)
     database, sweeps, expired = context.database, _sweeps(context.database), 0
@@ -98,7 +98,7 @@ def _walk(start: Link | None, database: Database) -> tuple[list[Link], list[Prob
 
 
 def _sound_roots(database: Database) -> list[Link]:
-    """What is wrong with the others is found with the records."""
+    """The targets of the readable refs and heads. `database.faults` reports the unreadable ones."""
     roots = []
 
     def read(records: RecordReader) -> None:

@@ -1,1 +1,1 @@
-"""What users put: trees of arrays and scalars, in any framework; knows no codec and no block."""
+"""The values that users put: trees of arrays and scalars, in any framework. Independent of codecs and blocks."""

@@ -26,7 +26,7 @@ class DType:
     word_size: int
     is_float: bool = False
     mantissa: int = 0
-    """The stored mantissa bits of the three types that have a tuned path; 0 for the others."""
+    """The mantissa bits of float32, bfloat16 and float16, which have kernels of their own; 0 for other types."""
 
     @property
     def word(self) -> np.dtype[Any]:
@@ -34,7 +34,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """The NumPy dtype of this name; unsigned integers for a type that only PyTorch has."""
+        """The NumPy dtype. A type that only PyTorch has maps to unsigned integers."""
         return _numpy_dtype(self)
 
 
@@ -85,7 +85,7 @@ _WORDS: dict[int, np.dtype[Any]] = {size: np.dtype(f"<u{size}") for size in (1, 
 
 
 def stored_dtype(name: str) -> DType:
-    """The type that a store calls `name`."""
+    """The type whose name in a schema is `name`."""
     if name not in DTYPES:
         raise FormatVersionError(f"this release does not know the dtype {name!r}; upgrade gradstore")
     return DTYPES[name]

@@ -1,4 +1,4 @@
-"""A tensor's form: how it is laid out in stored arrays, and how those become a dense NumPy array."""
+"""How a dense, sparse or quantized tensor maps to stored arrays, and how those become a NumPy array."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,12 +16,12 @@ MAX_DIMENSIONS = 63  # NumPy's 64, less the axis that `as_words` adds
 
 
 class Form(NamedTuple):
-    """What a schema says of one tensor.
+    """A tensor's layout, dtype and shape, as a schema records them.
 
     | layout | options | stored arrays |
     |---|---|---|
     | dense | | the values |
-    | coo | sparse dimensions, entries, 1 if coalesced | the entries' values, their indices |
+    | coo | sparse dimensions, stored elements, 1 if coalesced | the elements' values, their indices |
     | affine | the axis, if the scales are per channel | the integers, the scales, the zero points |
     """
 
@@ -35,8 +35,8 @@ class Form(NamedTuple):
         if self.layout == "dense":
             return (Spec(self.dtype, self.shape),)
         if self.layout == "coo":
-            dimensions, entries, _ = self.options
-            return Spec(self.dtype, (entries, *self.shape[dimensions:])), Spec(DTYPES["int64"], (dimensions, entries))
+            dimensions, nnz, _ = self.options
+            return Spec(self.dtype, (nnz, *self.shape[dimensions:])), Spec(DTYPES["int64"], (dimensions, nnz))
         integers = {"qint8": "int8", "qint32": "int32"}.get(self.dtype.name, "uint8")
         channels = tuple(self.shape[axis] for axis in self.options)
         return Spec(DTYPES[integers], self.shape), Spec(DTYPES["float64"], channels), Spec(DTYPES["int64"], channels)
@@ -60,9 +60,9 @@ class Source:
 
     form: Form
     load: Callable[[], Sequence[Array]]
-    """Gives the stored arrays. A copy from a device happens only now, so one tensor at a time."""
+    """Returns the stored arrays. A GPU tensor is copied to the host only now, so one at a time."""
     copy: "Callable[[], Source] | None" = None
-    """Begins a copy that later changes cannot touch, where a device can do that without waiting."""
+    """For a GPU tensor: starts an asynchronous copy, which later writes to the tensor do not affect."""
 
 
 def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
@@ -77,12 +77,12 @@ def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
         if not values.size:
             return dense
         rows = dense.reshape(math.prod(form.shape[: len(indices)]), *values.shape[1:])
-        places = np.ravel_multi_index((np.zeros(len(values), np.intp), *indices), (1, *form.shape[: len(indices)]))
+        positions = np.ravel_multi_index((np.zeros(len(values), np.intp), *indices), (1, *form.shape[: len(indices)]))
         is_first = np.zeros(len(values), bool)
-        is_first[np.unique(places, return_index=True)[1]] = True
-        rows[places[is_first]] = values[is_first]  # copied, not added to zero, so that every bit survives
+        is_first[np.unique(positions, return_index=True)[1]] = True
+        rows[positions[is_first]] = values[is_first]  # copied, not added to zero, so that every bit survives
         with ieee_floats():
-            np.add.at(rows, places[~is_first], values[~is_first])
+            np.add.at(rows, positions[~is_first], values[~is_first])
         return dense
     integers, scales, zero_points = parts
     along = [size if axis in form.options else 1 for axis, size in enumerate(form.shape)]

@@ -1,4 +1,4 @@
-"""Recognise the arrays of NumPy, PyTorch and JAX, and make them, without importing a framework unasked."""
+"""Recognize and build NumPy, PyTorch and JAX arrays. A framework is imported only if the user asks for it."""
 
 import importlib
 import sys
@@ -17,7 +17,7 @@ Builder = Callable[[Form, Sequence[Array]], Any]
 
 
 def source(leaf: Any) -> Source | None:
-    """The tensor that `leaf` is, or None if it is no array."""
+    """`leaf` as a tensor to store, or None if it is not an array."""
     found = leaf if isinstance(leaf, Source) else _source(leaf)
     if found and len(found.form.shape) > MAX_DIMENSIONS:
         raise InvalidInputError(f"it has more than {MAX_DIMENSIONS} dimensions")

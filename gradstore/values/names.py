@@ -16,7 +16,7 @@ def plain_name(path: Path) -> str:
 
 
 def escaped_name(path: Path) -> str:
-    r"""A name that no other path of the tree has: an int key is `#1`; a str key escapes `\`, `/` and `#`."""
+    r"""A name that is unique in the tree. An int key is written `#1`, and a str key escapes `\`, `/` and `#`."""
     return "/".join(
         key.replace("\\", "\\\\").replace("/", "\\/").replace("#", "\\#") if isinstance(key, str) else f"#{key}"
         for key in path
@@ -36,7 +36,7 @@ def unique_names(paths: Sequence[Path]) -> list[str]:
 
 
 def patterns_of(names: str | Iterable[str]) -> list[str]:
-    """What a user gave as `names=`, as a list."""
+    """The user's `names=` argument as a list."""
     patterns = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if wrong := [pattern for pattern in patterns if not isinstance(pattern, str)]:
         raise InvalidInputError(f"names must be strings, not {wrong[0]!r}")
@@ -44,21 +44,22 @@ def patterns_of(names: str | Iterable[str]) -> list[str]:
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """The name that `pattern` is or, failing that, those that it matches as in `fnmatch`."""
+    """`pattern` itself if it is one of the names; otherwise the names that it matches, as in `fnmatch`."""
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 def select(patterns: Iterable[str], names: Collection[str], where: str) -> set[str]:
-    """The names that `patterns` ask for. Each must match something, or a typo would go unnoticed."""
+    """The names that `patterns` match. Each pattern must match something, or a typo would go unnoticed."""
     chosen: set[str] = set()
     for pattern in patterns:
         if not (matches := matching(pattern, names)):
-            raise NotFoundError(f"{where} has no tensor that matches {pattern!r}{suggestion(pattern, names)}")
+            raise NotFoundError(f"{where} has no tensor that matches {pattern!r:.300}{suggestion(pattern, names)}")
         chosen.update(matches)
     return chosen
 
 
 def suggestion(wrong: str, names: Collection[str]) -> str:
-    """The end of an error message that offers the nearest name, if one is near."""
-    close = get_close_matches(wrong, names, n=1) if len(names) <= 5000 and len(wrong) <= 500 else []
+    """A "did you mean" ending for an error message, or nothing if no name is close."""
+    is_quick = len(wrong) <= 300 and len(names) <= 5000  # comparing two names takes quadratic time
+    close = get_close_matches(wrong, names, n=1) if is_quick else []
     return f"; did you mean {close[0]!r}?" if close else ""

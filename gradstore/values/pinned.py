@@ -1,8 +1,7 @@
 """Copy CUDA tensors to the host through a bounded pool of pinned buffers.
 
-A copy has two halves. The GPU writes to a pinned buffer in the order of its stream, so later work on that stream
-cannot change the result, and no thread waits. Whoever first needs the values, or the buffer, then moves them on to
-ordinary memory.
+A copy has two stages. The GPU writes to a pinned buffer in stream order, so later work on that stream cannot change
+the result, and no thread waits. The first thread that needs the values, or the buffer, moves them to ordinary memory.
 """
 
 from collections import deque
@@ -56,7 +55,7 @@ _filling = Mutex()
 
 
 def start_copy(data: torch.Tensor) -> Callable[[], Array]:
-    """Begin to copy a vector of bytes on the current stream. The result waits for the copy and returns it.
+    """Start to copy a vector of bytes on the current stream. Returns a function that waits for the copy.
 
     This call itself waits only while every buffer of the pool is in use.
     """

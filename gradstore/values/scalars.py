@@ -1,7 +1,7 @@
-"""Python's scalars as IPLD data, exactly.
+"""Encode Python scalars as IPLD data, without loss.
 
-DAG-CBOR has no NaN, some of its readers turn 1.0 into 1, and its text must be valid UTF-8. So all but the
-plainest values become a map of one key, which names the type, to bytes.
+DAG-CBOR has no NaN, some of its readers turn 1.0 into 1, and its text must be valid UTF-8. So floats, large
+integers and invalid text become a map with one key, the type's name, and bytes as its value.
 """
 
 import struct
@@ -13,7 +13,7 @@ Scalar = bool | int | float | complex | str | bytes | None
 
 
 def as_scalar(value: object) -> tuple[Scalar] | None:
-    """`value` as its base type, in a tuple, or None if it is no scalar."""
+    """`value` converted to its built-in type, in a tuple since None is a scalar too. None if it is not a scalar."""
     if value is None or isinstance(value, bool):
         return (value,)
     if isinstance(value, str):

@@ -29,32 +29,32 @@ Token = list[Any]
 class Tensor(NamedTuple):
     form: Form
     arrays: range
-    """The places of its stored arrays."""
+    """The indices of its stored arrays in `Schema.arrays`."""
 
 
 class Schema:
-    """The tokens of a value, and its leaves by name."""
+    """A value's tree as a list of tokens, with an index of its tensors and scalars by name."""
 
     def __init__(self, tokens: list[Token]) -> None:
         self.tokens = tokens
         self.arrays: list[Spec] = []
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, int] = {}
-        """Each scalar's place among the scalars."""
+        """Each scalar's index in the value's list of scalars."""
         check_token_count(len(tokens))
         with parsing("a schema"):
             self._paths = _paths(tokens)
             if len(set(self._paths)) != len(tokens):
                 raise ValueError("a dict has a key twice")
-            places = [place for place, token in enumerate(tokens) if token[1] not in CONTAINERS]
-            self._names = dict(zip(places, unique_names([self._paths[place] for place in places]), strict=True))
+            indices = [index for index, token in enumerate(tokens) if token[1] not in CONTAINERS]
+            self._names = dict(zip(indices, unique_names([self._paths[index] for index in indices]), strict=True))
             self._index_leaves()
             self.array_bytes = [spec.nbytes for spec in self.arrays]
 
     def _index_leaves(self) -> None:
         known: dict[str, tuple[Form, tuple[Spec, ...]]] = {}  # layers repeat, so most forms do
-        for place, name in self._names.items():
-            fields = self.tokens[place][1:]
+        for index, name in self._names.items():
+            fields = self.tokens[index][1:]
             if fields[0] == "scalar":
                 self.scalars[name] = len(self.scalars)
                 continue
@@ -67,14 +67,14 @@ class Schema:
 
     @property
     def names(self) -> Collection[str]:
-        """Of all leaves."""
+        """The names of all tensors and scalars."""
         return self.tensors | self.scalars
 
     def digest(self, array_digests: Sequence[bytes], scalar_values: Sequence[Scalar]) -> bytes:
-        """The digest of the value: of its tokens and leaves, sorted by path so that dict order drops out."""
+        """The value's digest. It covers tokens and leaves, sorted by path so that the order of dict keys is ignored."""
         rows = []
-        for path, place in self._sorted_paths:
-            row, name = [path, *self.tokens[place][1:]], self._names.get(place)
+        for path, index in self._sorted_paths:
+            row, name = [path, *self.tokens[index][1:]], self._names.get(index)
             if name in self.tensors:
                 row += [array_digests[array] for array in self.tensors[name].arrays]
             elif name in self.scalars:
@@ -84,20 +84,20 @@ class Schema:
 
     @lazy
     def _sorted_paths(self) -> list[tuple[bytes, int]]:
-        """A run's steps share one schema, so this is worked out once."""
+        """A run's steps share one schema, so this is computed once."""
         names = (escaped_name(("", *path)).encode(errors="surrogatepass") for path in self._paths)
-        return sorted((name, place) for place, name in enumerate(names))
+        return sorted((name, index) for index, name in enumerate(names))
 
     def build(self, leaves: Mapping[str, Any]) -> Any:
-        """The tree around `leaves`. Where some are left out, dicts lose their keys and lists hold None."""
+        """Rebuild the tree around `leaves`. A leaf that is left out is absent from a dict, and None in a list."""
         whole = len(leaves) == len(self._names)
         built: list[tuple[Any, bool, Any]] = []  # key, whether it is wanted, subtree; first sibling last
-        for place in reversed(range(len(self.tokens))):
-            kind, key = self.tokens[place][1], self._paths[place][-1] if place else None
+        for index in reversed(range(len(self.tokens))):
+            kind, key = self.tokens[index][1], self._paths[index][-1] if index else None
             if kind not in CONTAINERS:
-                built.append((key, self._names[place] in leaves, leaves.get(self._names[place])))
+                built.append((key, self._names[index] in leaves, leaves.get(self._names[index])))
                 continue
-            children = [built.pop() for _ in range(self.tokens[place][2])]
+            children = [built.pop() for _ in range(self.tokens[index][2])]
             if kind == "dict":
                 tree: Any = {child_key: child for child_key, wanted, child in children if wanted}
             else:
@@ -130,7 +130,7 @@ def _check_form(form: Form, name: str) -> None:
 
 def _paths(tokens: list[Token]) -> list[Path]:
     paths: list[Path] = []
-    parents: list[list[Any]] = []  # of each unfinished container: path, kind, length, children seen, name's length
+    parents: list[list[Any]] = []  # for each open container: path, kind, length, children seen, name's length
     names_length = 0
     for token in tokens:
         path: Path = ()

@@ -1,4 +1,4 @@
-"""Take a user's tree apart into tokens and leaves; give a rebuilt tree its container types back."""
+"""Flatten a user's tree into tokens and leaves, and give a rebuilt tree the container types of a template."""
 
 import copy
 import operator
@@ -18,7 +18,7 @@ from gradstore.values.schema import MAX_KEY_LENGTH, MAX_NESTING, Token, check_to
 
 @dataclass(slots=True)
 class Flat:
-    """A value in preorder."""
+    """A value's tokens, tensors and scalars, each in preorder."""
 
     tokens: list[Token] = field(default_factory=list)
     tensors: list[Source] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Flat:
 
 
 def flatten(value: Any, what: str = "the value") -> Flat:
-    """Take `value` apart without copying an array. Whatever cannot be stored is refused here."""
+    """Flatten `value` without copying any array. Raises an error for anything that cannot be stored."""
     flat = Flat()
     pending: list[tuple[Path, Key | None, Any]] = [((), None, value)]
     while pending:
@@ -76,7 +76,7 @@ def _key(key: object) -> Key:
 
 
 def shaped_like(tree: Any, template: Any, path: Path = ()) -> Any:
-    """`tree` with each container of the type that stands at its place in `template`."""
+    """`tree` with each container converted to the type of the matching container in `template`."""
     if not isinstance(template, Mapping | list | tuple):
         return tree
     if isinstance(tree, dict) and isinstance(template, Mapping):

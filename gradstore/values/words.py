@@ -1,4 +1,4 @@
-"""Arrays as unsigned words, the form in which they are hashed and coded. No float operation touches them."""
+"""View arrays as unsigned integers, called words, for hashing and coding. No float arithmetic can change a bit."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def as_words(array: Array, spec: Spec) -> Array:
 
 
 def contiguous(words: Array, spec: Spec) -> Array:
-    """Words in C order, little-endian and aligned: the same array where they lie so already."""
+    """Words in C order, little-endian and aligned: copied only if necessary."""
     words = np.ascontiguousarray(words, spec.dtype.word)
     return words if words.flags.aligned else words.copy()
 
@@ -31,12 +31,12 @@ def flat_words(array: Array, spec: Spec) -> Array:
 
 
 def from_words(words: Array, spec: Spec) -> Array:
-    """The NumPy array that contiguous `words` spell; shares their memory."""
+    """View contiguous `words` as a NumPy array of the dtype and shape in `spec`."""
     return np.ndarray(spec.shape, spec.dtype.numpy, words)
 
 
 def digest_header(spec: Spec) -> bytes:
-    """What an array's digest covers before the array's bytes."""
+    """The bytes that are hashed ahead of an array's own."""
     return f"{spec.dtype.name} {','.join(map(str, spec.shape))}\n".encode()
 
 

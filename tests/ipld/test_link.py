@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from multiformats import CID
 
+from gradstore.ipld import compat
 from gradstore.ipld import link as links
 from gradstore.ipld.link import Link
 
@@ -54,4 +55,4 @@ def test_a_multiformats_whose_private_constructor_has_changed_will_do(monkeypatc
         return private(kind, base, version, codec, hashfun, digest)
 
     monkeypatch.setattr(CID, "_new_instance", only_for_its_own)
-    assert str(links._cid_maker()(link.binary[2:])) == str(link)
+    assert str(compat._cid_constructor()(link.binary[2:])) == str(link)

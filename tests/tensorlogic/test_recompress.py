@@ -105,3 +105,57 @@ def test_the_command_tells_what_it_saved_and_creates_no_store(store, rng, capsys
     assert run(store.path, "recompress run --codec sign --to tiny")[1].startswith("tiny takes 2.")
     assert run(tmp_path / "none", "recompress run --to small")[0] == 2
     assert not (tmp_path / "none").exists()
+
+
+CODINGS = [
+    {"codec": "lossless"},
+    {"codec": "raw"},
+    {"codec": "fingerprint"},
+    {"codec": "sign"},
+    {"codec": "topk:ratio=0.1"},
+    {"codec": "topk:ratio=0.2"},
+    {"codec": "topk:ratio=0.2", "feedback": "ef21"},
+    {"codec": {"b": "sign"}},
+]
+
+
+@pytest.mark.parametrize("first", CODINGS, ids=str)
+def test_a_copy_is_repeated_or_extended_only_under_its_own_codec(store, rng, first):
+    def grow():
+        value = {"w": gradient(rng), "b": gradient(rng), "count": np.arange(3)}
+        store.put(value, ref="run", attachments={"state": gradient(rng)})
+
+    grow(), grow()
+    copy = store.recompress("run", "copy", **first)
+    assert store.recompress("run", "copy", **first) == copy
+    grow()
+    for other in CODINGS:
+        if other != first:
+            with pytest.raises(gradstore.ConflictError, match="not a copy of run under this codec"):
+                store.recompress("run", "copy", **other)
+    assert store.refs["copy"] == copy
+    assert store.recompress("run", "copy", **first) == store.recompress("run", "at-once", **first)
+
+
+def test_a_lossy_version_anywhere_in_a_ref_keeps_it_from_passing_for_an_exact_copy(store, rng):
+    for step in range(3):
+        store.put(value := gradient(rng), ref="run")
+        store.put(value, ref="twin", codec="lossless" if step else "sign")
+    for ref in ("twin", "run"):
+        with pytest.raises(gradstore.ConflictError, match="name a new one"):
+            store.recompress("run", ref, codec="lossless")
+
+
+def test_a_copy_goes_on_after_a_compressors_warm_up_and_after_the_original_expired(store, rng):
+    compressor = gradstore.Compressor("sign", "residual", warmup=1)
+    for step in range(4):
+        store.put(gradient(rng), ref="run")
+        store.recompress("run", "copy", codec=compressor)
+        store.expire("run", keep_last=2)
+        assert store.info("copy").step == step
+
+
+def test_a_codec_its_text_and_a_compressor_of_it_make_the_same_copy(store, rng):
+    store.put(gradient(rng), ref="run", attachments={"state": gradient(rng)})
+    forms = ["raw", gradstore.codecs.Raw(), gradstore.Compressor("raw")]
+    assert len({store.recompress("run", f"copy-{n}", codec=codec) for n, codec in enumerate(forms)}) == 1

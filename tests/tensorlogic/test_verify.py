@@ -7,7 +7,7 @@ import gradstore
 from gradstore import CorruptError, FormatVersionError, LimitError
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.history import lists, refs
-from gradstore.runtime import memory_limits
+from gradstore.runtime import memory
 from gradstore.tensorlogic import get
 from gradstore.values import schema
 from tests.helpers import (
@@ -187,7 +187,7 @@ def test_a_sparse_tensor_that_is_too_large_to_make_dense_still_comes_back_sparse
 def test_what_exceeds_a_containers_memory_is_refused_and_a_part_of_it_is_not(store, tmp_path, monkeypatch):
     cid = store.put({"a": np.zeros(40 << 20, "u1"), "b": np.zeros(40 << 20, "u1")})
     (tmp_path / "memory.max").write_text(f"{70 << 20}\n")
-    monkeypatch.setattr(memory_limits, "_CGROUP_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(memory, "_CGROUP_LIMITS", [tmp_path / "memory.max"])
     with pytest.raises(LimitError, match=f"decodes to {80 << 20} bytes, and this process can have {70 << 20}"):
         store.get(cid)
     assert store.get(cid, names="a")["a"].size == 40 << 20
