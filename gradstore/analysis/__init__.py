@@ -1,1 +1,1 @@
-"""Questions about histories. `gradstore.tensorlogic` exports the functions that answer them."""
+"""Analyses of stored histories. Users reach them through `gradstore.tensorlogic`."""

@@ -1,4 +1,4 @@
-"""`blame`: name the rank at fault in a run of several, from digests and statistics alone."""
+"""`blame`: find the faulty rank of a distributed run, from digests and statistics alone."""
 
 import math
 import warnings
@@ -8,30 +8,19 @@ from dataclasses import dataclass
 from heapq import merge
 from itertools import groupby, repeat
 from statistics import median, median_low
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import numpy as np
-
-from gradstore.analysis.options import number
-from gradstore.analysis.overflows import provoked
-from gradstore.analysis.ranks import Member, any_rank, check_launch, member, refs_of, split
-from gradstore.analysis.scan import SPIKE_FACTOR
-from gradstore.analysis.span import Span, span_of
+from gradstore.analysis.arguments import Span, span_of
+from gradstore.analysis.ranks import Member, any_rank, check_launch, member_at, rank_refs, split
+from gradstore.analysis.scan import SPIKE_FACTOR, check_spike_factor, expected_overflows
+from gradstore.analysis.series import read_series
 from gradstore.errors import InvalidInputError
 from gradstore.history.ancestry import onward
 from gradstore.history.content import Summary
-from gradstore.history.node import Node
 from gradstore.history.revisions import Revision
-from gradstore.history.version import Version
+from gradstore.history.version import Version, node_of
 from gradstore.history.walk import Progress, check_progress
-from gradstore.runs.attachments import (
-    EDITS,
-    LOCAL,
-    LOSS_SCALE,
-    SETTINGS,
-    SKIPPED,
-    stored_weight_digests,
-)
+from gradstore.runs.attachments import EDITS, LOCAL, LOSS_SCALE, SETTINGS, stored_weight_digests
 from gradstore.runs.ranks import rank_of
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
@@ -40,22 +29,20 @@ from gradstore.store import Store
 
 BASELINE_STEPS = 20
 
-Kind = Literal["nonfinite", "spike", "duplicate", "differs", "drift"]
-
 
 @dataclass(frozen=True, slots=True)
 class Blame:
-    """Something that began at `step`, on `ranks`."""
+    """A fault that began at `step`. `ranks` has several ranks if all were faulty, or if the culprit is unknown."""
 
     step: int
     ranks: tuple[int, ...]
-    """Several where it began on all of them, or where nothing tells which of them is wrong."""
-    kind: Kind
+    kind: Literal["nonfinite", "spike", "duplicate", "differs", "drift"]
     tensor: str | None
     message: str
 
     def __str__(self) -> str:
-        return f"step {self.step}: {_named(self.ranks)}: {self.message}"
+        ranks = f"rank{'s' * (len(self.ranks) > 1)} {listed(list(map(str, self.ranks)), 8)}"
+        return f"step {self.step}: {ranks}: {self.message}"
 
 
 def blame(
@@ -66,205 +53,181 @@ def blame(
     spike_factor: float = SPIKE_FACTOR,
     progress: Progress | None = None,
 ) -> list[Blame]:
-    """The ranks whose own gradients went wrong, or whose weights left the others', by step.
+    """List, in step order, the ranks whose local gradients were faulty or whose weights drifted from the others'.
 
-    The former takes `record(rank_fingerprints=True)`. `against` is a run that should be the same bit for bit: the
-    ranks whose gradients first differ from it are named too.
+    `revision` is the run's name as it was given to `record`. Checking the gradients requires
+    `record(rank_fingerprints=True)`. A spike is a local norm above `spike_factor` times the other ranks'. `against` is
+    a run that should be equal bit for bit; the ranks whose gradients first differ from it are listed too.
+
+    Raises InvalidInputError if the run is not distributed, and NotFoundError if the store lacks a rank's ref.
+
+        print(*tl.blame(store, "run"), sep="\\n")
     """
     check_progress(progress)
-    factor = number("spike_factor", spike_factor, "above 1", math.nextafter(1, 2))
-    spans = _spans(store, revision)
+    factor, spans = check_spike_factor(spike_factor), _rank_spans(store, revision)
     with no_fork():
-        reference = None if against is None else _Reference(_steps(store, _spans(store, against)), split(against)[0])
-        series = spans[0].series(("norm",), None, None)
-        skipped = np.array([meta.get(SKIPPED) is True for meta in series.metas], bool)
-        harmless = set(series.steps[provoked(series, skipped)].tolist())
-        findings, ongoing, spikes, has_local = [], set[object](), _Spikes(factor), False
-        for step, ranks in _steps(store, spans):
-            has_local |= any(each.local for each in ranks)
-            found = [] if step in harmless else list(_nonfinite(step, ranks))
-            found += [*spikes.find(step, ranks), *_duplicates(step, ranks), *_drifts(step, ranks)]
-            found += reference.find(step, ranks) if reference else ()
+        reference = None if against is None else _ReferenceRun(store, against)
+        series = read_series(spans[0], ("norm",))
+        overflow_steps = set(series.steps[expected_overflows(series)].tolist())
+        findings, ongoing, has_gradients = [], set[object](), False
+        recent_norms = defaultdict[frozenset[str], deque[float]](lambda: deque(maxlen=BASELINE_STEPS))
+        for step, ranks in _steps(spans):
+            has_gradients |= any(rank.gradients for rank in ranks)
+            found = [] if step in overflow_steps else list(_nonfinite(step, ranks))
+            found += [*_spikes(step, ranks, factor, recent_norms), *_duplicates(step, ranks), *_drifts(step, ranks)]
+            found += reference.differences(step, ranks) if reference else ()
             findings += [each for each in found if _episode(each) not in ongoing]
             ongoing = set(map(_episode, found))
             if progress:
                 progress(step, spans[0].head.step)
     if reference and not reference.has_compared:
         raise InvalidInputError("against= needs a step that both runs have recorded with rank_fingerprints=True")
-    if not has_local:
-        warnings.warn(
-            "only the weights were compared; record with rank_fingerprints=True to see each rank's gradients",
-            stacklevel=2,
-        )
+    if not has_gradients:
+        message = "only the weights were compared; record with rank_fingerprints=True to check each rank's gradients"
+        warnings.warn(message, stacklevel=2)
     return findings
 
 
-class _Local(NamedTuple):
-    """One gradient of one backward pass."""
+class _RankStep:
+    """What one rank recorded at one step."""
 
-    name: str
-    summary: Summary
-
-
-class _Rank:
-    """One rank's version of a step."""
-
-    def __init__(self, found: Member, node: Node) -> None:
-        self._node = node
-        self.member, self.number = found, found.rank.number
+    def __init__(self, member: Member) -> None:
+        self.number, self.shards, self.version = member.rank.number, member.rank.shards, member.version
+        self._node = node_of(member.version)
 
     @lazy
-    def local(self) -> dict[str, _Local]:
-        """By pass and name, in the order in which they were computed."""
-        if not (content := self._node.attachments.get(LOCAL)):
-            return {}
-        return {
-            path: _Local(path.partition("/")[2], content.summaries[tensor.arrays[0]])
-            for path, tensor in content.schema.tensors.items()
-        }
-
-    @lazy
-    def weights(self) -> dict[str, bytes]:
+    def weight_digests(self) -> dict[str, bytes]:
         return {name: digest for name, (digest, _) in stored_weight_digests(self._node)["weights"].items()}
 
+    @lazy
+    def gradients(self) -> dict[str, Summary]:
+        """The summary of each local gradient by "BACKWARD_PASS/NAME", in the order in which they were computed."""
+        local = self._node.attachments.get(LOCAL)
+        return {path: local.summaries[each.arrays[0]] for path, each in local.schema.tensors.items()} if local else {}
+
     def was_edited(self, name: str) -> bool:
-        edits = self.member.version.attachments.get(EDITS)
-        return bool(edits and name in edits.tensors)
+        edits = self._node.attachments.get(EDITS)
+        return bool(edits and name in edits.schema.tensors)
 
 
-def _spans(store: Store, revision: Revision) -> list[Span]:
-    name, place = split(revision)
-    first = member(store, *split(any_rank(store, revision)))
+def _tensor_name(path: str) -> str:
+    return path.partition("/")[2]
+
+
+def _rank_spans(store: Store, revision: Revision) -> list[Span]:
+    name, suffix = split(revision)
+    first = member_at(store, *split(any_rank(store, revision)))
     if first.ref != first.rank.ref(name):
-        raise InvalidInputError(f"{name} is not the name of a run of several ranks, as `record` was given it")
-    return [
-        span_of(store, ref, stop=first.version.step + 1 if place else None) for ref in refs_of(store, name, first.rank)
-    ]
+        raise InvalidInputError(f"{name} is not the name of a run of several ranks; use the name given to `record`")
+    stop = first.version.step + 1 if suffix else None
+    return [span_of(store, ref, stop=stop) for ref in rank_refs(store, name, first.rank)]
 
 
-def _steps(store: Store, spans: list[Span]) -> Iterator[tuple[int, list[_Rank]]]:
-    """Each step that rank 0 has, with the ranks that have it too: after a crash, some end earlier than others."""
-    lines = (zip(onward(span.head, span.height), repeat(span.where)) for span in spans)
-    for step, group in groupby(merge(*lines, key=lambda each: each[0].step), lambda each: each[0].step):
-        nodes = {ref: node for node, ref in group}
-        found = [Member(ref, Version(node), rank) for ref, node in nodes.items() if (rank := rank_of(Version(node)))]
-        if len({SETTINGS in each.version.attachments for each in found}) > 1:  # some joined a resumed run here
+def _steps(spans: list[Span]) -> Iterator[tuple[int, list[_RankStep]]]:
+    """Each step of rank 0, with every rank that has that step. After a crash, some ranks end earlier than others."""
+    histories = (zip(repeat(span.where), map(Version, onward(span.head, span.height))) for span in spans)
+    for step, group in groupby(merge(*histories, key=lambda each: each[1].step), lambda each: each[1].step):
+        members = [Member(ref, version, rank) for ref, version in group if (rank := rank_of(version))]
+        if len({SETTINGS in each.version.attachments for each in members}) > 1:  # new ranks joined a resumed run here
             continue
-        if found and not found[0].rank.number:
-            found = [each for each in found if each.rank.number < found[0].rank.world]
-            check_launch(found)
-            yield step, [_Rank(each, nodes[each.ref]) for each in found]
+        if members and members[0].rank.number == 0:
+            members = [each for each in members if each.rank.number < members[0].rank.world]
+            check_launch(members)
+            yield step, list(map(_RankStep, members))
 
 
 def _episode(found: Blame) -> object:
-    """A fault is reported at the step where it begins. Non-finite values and drift spread from there."""
+    """A key that stays equal while a fault lasts. Non-finite values and drift spread, so their key omits the ranks."""
     return found.kind if found.kind in ("nonfinite", "drift") else (found.kind, found.ranks)
 
 
-def _nonfinite(step: int, ranks: list[_Rank]) -> Iterator[Blame]:
-    firsts = {
-        rank.number: first
-        for rank in ranks
-        if (first := next((each for each in rank.local.values() if each.summary.nonfinite), None))
-    }
-    if firsts:
-        name = next(iter(firsts.values())).name
-        others = "; the other ranks' were finite" if len(firsts) < len(ranks) else ", on every rank"
-        yield Blame(step, tuple(firsts), "nonfinite", name, f"local gradients turned non-finite at {name!r}{others}")
+def _nonfinite(step: int, ranks: list[_RankStep]) -> Iterator[Blame]:
+    bad = [(rank.number, path) for rank in ranks for path, summary in rank.gradients.items() if summary.nonfinite]
+    if bad:
+        numbers, name = tuple(dict(bad)), _tensor_name(bad[0][1])
+        others = "; the other ranks' were finite" if len(numbers) < len(ranks) else ", on every rank"
+        yield Blame(step, numbers, "nonfinite", name, f"local gradients turned non-finite at {name!r}{others}")
 
 
-class _Spikes:
-    """A rank's norm is held against the others', now and lately: one small norm must not make the rest look large."""
+def _spikes(
+    step: int, ranks: list[_RankStep], factor: float, recent_norms: dict[frozenset[str], deque[float]]
+) -> Iterator[Blame]:
+    """Compare each rank's norm with the median over the ranks of its pipeline stage, which hold the same weights.
 
-    def __init__(self, factor: float) -> None:
-        self._factor = factor
-        self._lately = defaultdict[frozenset[str], deque[float]](lambda: deque(maxlen=BASELINE_STEPS))
-
-    def find(self, step: int, ranks: list[_Rank]) -> Iterator[Blame]:
-        stages = defaultdict[frozenset[str], dict[_Rank, float]](dict)  # a pipeline's cannot be compared
-        for rank in ranks:
-            if norm := self._norm(rank):
-                stages[frozenset(rank.weights)][rank] = norm
-        for stage, norms in stages.items():
-            if len(norms) > 1:
-                yield from self._among(step, norms, self._lately[stage])
-
-    def _among(self, step: int, norms: dict[_Rank, float], lately: deque[float]) -> Iterator[Blame]:
-        usual = median_low(norms.values())
-        baseline = max(usual, median(lately or [0.0]))
-        lately.append(usual)
+    The baseline is never below the median of recent steps, or one small norm would make the other ranks look faulty.
+    """
+    stages = defaultdict[frozenset[str], dict[_RankStep, float]](dict)
+    for rank in ranks:
+        if norm := _unscaled_norm(rank):
+            stages[frozenset(rank.weight_digests)][rank] = norm
+    for stage, norms in stages.items():
+        if len(norms) < 2:
+            continue
+        typical = median_low(norms.values())
+        baseline = max(typical, median(recent_norms[stage] or [0.0]))
+        recent_norms[stage].append(typical)
         for rank, norm in norms.items():
-            if norm > self._factor * baseline:
-                name = max(rank.local.values(), key=lambda each: each.summary.norm).name
-                what = f"the norm of the local gradients, {norm:.3g}, is {norm / baseline:.3g} times the others'"
-                yield Blame(step, (rank.number,), "spike", name, f"{what}; most of it is in {name!r}")
-
-    @staticmethod
-    def _norm(rank: _Rank) -> float:
-        summaries = [each.summary for each in rank.local.values()]
-        if any(each.nonfinite for each in summaries):
-            return 0.0
-        scale = rank.member.version.meta.get(LOSS_SCALE)
-        return math.hypot(*(each.norm for each in summaries)) / (scale if isinstance(scale, float) and scale else 1.0)
+            if norm > factor * baseline:
+                name = _tensor_name(max(rank.gradients.items(), key=lambda item: item[1].norm)[0])
+                what = f"the norm of the local gradients, {norm:.3g}, is {norm / baseline:.3g} times the other ranks'"
+                yield Blame(step, (rank.number,), "spike", name, f"{what}; the largest gradient is {name!r}")
 
 
-def _duplicates(step: int, ranks: list[_Rank]) -> Iterator[Blame]:
-    alike = defaultdict[object, list[int]](list)
-    for rank in ranks:
-        summaries = {path: each.summary for path, each in rank.local.items()}
-        if any(each.norm for each in summaries.values()) and not any(each.nonfinite for each in summaries.values()):
-            alike[frozenset((path, each.digest) for path, each in summaries.items())].append(rank.number)
-    for numbers in alike.values():
+def _unscaled_norm(rank: _RankStep) -> float:
+    """The norm of all local gradients without a GradScaler's factor, or 0 if any value is not finite."""
+    if any(summary.nonfinite for summary in rank.gradients.values()):
+        return 0.0
+    norm, scale = math.hypot(*(each.norm for each in rank.gradients.values())), rank.version.meta.get(LOSS_SCALE)
+    return norm / scale if isinstance(scale, float) and scale else norm
+
+
+def _duplicates(step: int, ranks: list[_RankStep]) -> Iterator[Blame]:
+    by_digests = defaultdict[object, list[int]](list)
+    for rank in filter(_unscaled_norm, ranks):
+        by_digests[frozenset((path, each.digest) for path, each in rank.gradients.items())].append(rank.number)
+    for numbers in by_digests.values():
         if len(numbers) > 1:
-            yield Blame(step, tuple(numbers), "duplicate", None, "local gradients are equal, as from the same batch")
+            yield Blame(step, tuple(numbers), "duplicate", None, "local gradients are equal, as if from the same batch")
 
 
-def _drifts(step: int, ranks: list[_Rank]) -> Iterator[Blame]:
-    """Among the ranks that hold the same part of a weight, the majority is right, or else those that made no edit."""
-    copies = defaultdict[tuple[str, object], dict[bytes, list[_Rank]]](lambda: defaultdict(list))
+def _drifts(step: int, ranks: list[_RankStep]) -> Iterator[Blame]:
+    """Compare the copies of each weight or shard. The majority is trusted; on a tie, the ranks that made no edit."""
+    copies = defaultdict[tuple[str, object], dict[bytes, list[_RankStep]]](lambda: defaultdict(list))
     for rank in ranks:
-        for name, digest in rank.weights.items():
-            copies[name, rank.member.rank.shards.get(name)][digest].append(rank)
+        for name, digest in rank.weight_digests.items():
+            copies[name, rank.shards.get(name)][digest].append(rank)
     drifted = defaultdict[tuple[int, ...], list[str]](list)
-    for (name, _), sides in copies.items():
-        if len(sides) > 1:
-            standing = {digest: (len(side), not side[0].was_edited(name)) for digest, side in sides.items()}
-            right = [digest for digest in sides if standing[digest] == max(standing.values())]
-            wrong = [rank.number for digest in sides if [digest] != right for rank in sides[digest]]
-            drifted[tuple(sorted(wrong))].append(name)
+    for (name, _), groups in copies.items():
+        if len(groups) > 1:
+            scores = {digest: (len(group), not group[0].was_edited(name)) for digest, group in groups.items()}
+            best = [digest for digest in groups if scores[digest] == max(scores.values())]
+            suspects = [rank.number for digest in groups if [digest] != best for rank in groups[digest]]
+            drifted[tuple(sorted(suspects))].append(name)
     for numbers, names in drifted.items():
-        edited = any(rank.was_edited(names[0]) for rank in ranks if rank.number in numbers)
-        how = ", after a change outside the optimizer" * edited
-        yield Blame(
-            step, numbers, "drift", names[0], f"the copies of {listed(list(map(repr, names)))} have parted{how}"
-        )
+        message = f"the copies of {listed(list(map(repr, names)))} have drifted apart"
+        if any(rank.was_edited(names[0]) for rank in ranks if rank.number in numbers):
+            message += ", after a change outside the optimizer"
+        yield Blame(step, numbers, "drift", names[0], message)
 
 
-class _Reference:
-    """Only the first difference counts: after its all-reduce, every rank differs."""
+class _ReferenceRun:
+    """The run given as `against`. Only the first difference is reported: after its all-reduce, every rank differs."""
 
-    def __init__(self, steps: Iterator[tuple[int, list[_Rank]]], name: str) -> None:
-        self._steps, self._name = steps, name
-        self._next = next(steps, None)
+    def __init__(self, store: Store, revision: Revision) -> None:
+        self._steps, self._name = _steps(_rank_spans(store, revision)), split(revision)[0]
+        self._next = next(self._steps, None)
         self.has_compared = False
 
-    def find(self, step: int, ranks: list[_Rank]) -> Iterator[Blame]:
+    def differences(self, step: int, ranks: list[_RankStep]) -> Iterator[Blame]:
         while self._next and self._next[0] < step:
             self._next = next(self._steps, None)
-        theirs = {rank.number: rank.local for rank in self._next[1]} if self._next and self._next[0] == step else {}
-        firsts = {}
-        for rank in ranks:
-            other = theirs.get(rank.number, {})
-            shared = [(each, other[path]) for path, each in rank.local.items() if path in other]
-            self.has_compared |= bool(shared)
-            if name := next((a.name for a, b in shared if a.summary.digest != b.summary.digest), None):
-                firsts[rank.number] = name
-        if firsts:
-            self._next, name = None, next(iter(firsts.values()))
-            others = "the other ranks' do not" if len(firsts) < len(ranks) else "as all ranks do, try `diverge`"
+        if not self._next or self._next[0] != step:
+            return
+        expected = {(r.number, path): each.digest for r in self._next[1] for path, each in r.gradients.items()}
+        actual = {(r.number, path): each.digest for r in ranks for path, each in r.gradients.items()}
+        self.has_compared |= not expected.keys().isdisjoint(actual)
+        if bad := [key for key, digest in actual.items() if expected.get(key, digest) != digest]:
+            self._next, numbers, name = None, tuple(dict(bad)), _tensor_name(bad[0][1])
+            others = "the other ranks match" if len(numbers) < len(ranks) else "every rank differs, so try `diverge`"
             what = f"local gradients differ from those in {self._name!r}, first at {name!r}; {others}"
-            yield Blame(step, tuple(firsts), "differs", name, what)
-
-
-def _named(ranks: tuple[int, ...]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listed(list(map(str, ranks)), 8)}"
+            yield Blame(step, numbers, "differs", name, what)

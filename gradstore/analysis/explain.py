@@ -1,26 +1,26 @@
-"""`explain`: the plan behind a get. It reads the blocks that a get would, and decodes none."""
+"""`explain`: the plan behind a get. It reads the same blocks as a get, but decodes nothing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
+from gradstore.analysis.arguments import Names, select_names
 from gradstore.blocks.database import Database, RecordReader
 from gradstore.codecs.lossless import Lossless, tile_modes
 from gradstore.history.ancestry import line
 from gradstore.history.node import Node
-from gradstore.history.payload import Chunk, Entry
+from gradstore.history.payload import Chunk
 from gradstore.history.revisions import Revision, label, locate
 from gradstore.ipld.link import Link
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store, context_of
-from gradstore.tensorlogic.plan import Operation as Planned
+from gradstore.tensorlogic.plan import Operation as PlannedOperation
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import PACK_CACHE_BYTES
 from gradstore.values.dtypes import Spec
-from gradstore.values.names import patterns_of, select
 
 T = TypeVar("T")
 
@@ -31,32 +31,34 @@ _PARTS = {"dense": ("",), "coo": ("values", "indices"), "affine": ("integers", "
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """A codec turns chunks, and the results before it, into an array."""
+    """One decode step of a plan: a codec turns chunks, and the results of earlier operations, into an array."""
 
     part: str
-    """Which of a sparse or quantized tensor's arrays it works towards; "" for a dense one."""
+    """For a sparse or quantized tensor, the array that is being decoded, such as "indices"; otherwise empty."""
     codec: str
     base: str | None
-    """The CID of the base that it decodes; None for the tensor itself."""
+    """The CID of the base that this operation decodes, or None if it decodes the tensor itself."""
     step: int | None
-    """Of the nearest version that holds what it decodes, if that is a first parent within 20,000 versions."""
+    """The step of the nearest version that holds the decoded array, if that is within 20,000 first parents."""
     chunks: int
     chunk_bytes: int
     modes: dict[str, int]
-    """How many of the chunks take each mode of `lossless`, or hold the `factors` of its level max."""
+    """The number of chunks in each mode of `lossless`. "factors" counts the chunks of shared low-rank factors."""
     blocks: list[str]
     """The CIDs of the raw blocks that hold the chunks."""
 
 
 @dataclass(frozen=True, slots=True)
 class TensorPlan:
+    """How one tensor is rebuilt."""
+
     name: str
     spec: str
     raw_bytes: int
     codec: str
-    """As it was asked for."""
+    """The codec that the put asked for, with its options."""
     operations: list[Operation]
-    """In the order of their work, the deepest base first; none if there is no payload."""
+    """In decoding order, so the deepest base is first. Empty if the tensor has no payload."""
     lossy: bool
     error: float
     """The measured L2 error, relative to the norm of what was put."""
@@ -66,17 +68,19 @@ class TensorPlan:
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
+    """The result of `explain`."""
+
     version: str
     step: int
     tensors: list[TensorPlan]
     blocks: int
-    """How many a get reads with nothing cached, nodes included, once it has found the version."""
+    """The number of blocks, nodes included, that a cold get reads after it has resolved the revision."""
     bytes_read: int
-    """Their size. A block is read whole, to be checked, even if other tensors share it."""
+    """The size of those blocks. A block is read whole to check its CID, even if other tensors share it."""
 
 
-class _Watched(Database):
-    """The same database with nothing parsed yet, which notes the size of each block that is read."""
+class _ReadTracker(Database):
+    """Wraps a database, with an empty cache of parsed blocks, and records the size of each block that is read."""
 
     def __init__(self, database: Database) -> None:
         super().__init__(database.where)
@@ -85,11 +89,11 @@ class _Watched(Database):
         self._recent: Cache[bytes] = Cache(PACK_CACHE_BYTES)
 
     def borrow(self, links: Sequence[Link], use: Callable[[list[memoryview]], T]) -> T:
-        def noting(blocks: list[memoryview]) -> T:
+        def track_and_use(blocks: list[memoryview]) -> T:
             self.lengths.update(zip(links, map(len, blocks), strict=True))
             return use(blocks)
 
-        return self._database.borrow(links, noting)
+        return self._database.borrow(links, track_and_use)
 
     def size(self, link: Link) -> int | None:
         return self._database.size(link)
@@ -105,40 +109,41 @@ class _Watched(Database):
 
 @dataclass(slots=True)
 class _Level:
-    """What is needed of one array in a chain of bases."""
+    """One array in a chain of bases, with the chunks of it that the get needs."""
 
-    operation: Planned
+    operation: PlannedOperation
     link: Link | None
     chunks: list[Chunk] = field(default_factory=list)
     modes: Counter[str] = field(default_factory=Counter)
     step: int | None = None
 
 
-def explain(
-    store: Store, revision: Revision, names: str | Iterable[str] | None = None, *, attachment: str | None = None
-) -> Explanation:
-    """What `store.get(revision, names=names, attachment=attachment)` does, when nothing is cached."""
+def explain(store: Store, revision: Revision, names: Names = None, *, attachment: str | None = None) -> Explanation:
+    """Describe what `store.get(revision, names=names, attachment=attachment)` reads and decodes with an empty cache.
+
+    Raises NotFoundError for an unknown revision, name or attachment.
+
+        tl.explain(store, "run@20", "fc.weight").bytes_read
+    """
     database, where = context_of(store).database, label(revision)
     with no_fork():
-        watched = _Watched(database)
-        node = Node(watched, locate(database, revision))
+        tracker = _ReadTracker(database)
+        node = Node(tracker, locate(database, revision))
         content = node.content(attachment, where)
-        plan = Plan(
-            watched, content, None if names is None else select(patterns_of(names), content.schema.names, where)
-        )
+        plan = Plan(tracker, content, set(select_names(names, content.schema.names, where)))
         is_expired = node.is_expired()
         chains = {
-            (name, part): [] if is_expired else _chain(watched, plan.operation(array))
+            (name, part): [] if is_expired else _chain(tracker, plan.operation(array))
             for name, tensor in plan.tensors.items()
             for part, array in enumerate(tensor.arrays)
         }
         _find_steps(Node(database, node.link), attachment, chains)
         tensors = [_tensor_plan(plan, name, chains) for name in plan.tensors]
-    return Explanation(str(node.link), node.step, tensors, len(watched.lengths), sum(watched.lengths.values()))
+    return Explanation(str(node.link), node.step, tensors, len(tracker.lengths), sum(tracker.lengths.values()))
 
 
-def _chain(database: _Watched, top: Planned) -> list[_Level]:
-    """The tensor first. Each tile follows the bases only as far as its own chunks reach, as in `Decoder.decode`."""
+def _chain(database: _ReadTracker, top: PlannedOperation) -> list[_Level]:
+    """The array and then its bases. As in a get, each tile follows only as many bases as its own chunks need."""
     if not top.codec.has_payload:
         return []
     levels = [_Level(top, None)]
@@ -157,12 +162,12 @@ def _chain(database: _Watched, top: Planned) -> list[_Level]:
     for tile in range(top.grid.count if first_tiled < len(levels) else 0):
         depth, count = first_tiled, 1
         while count and (exact := level(depth)):
-            depth, count = depth + 1, max(count - 1, _note_tile(database, exact, tile))
+            depth, count = depth + 1, max(count - 1, _read_tile(database, exact, tile))
     return levels
 
 
-def _note_tile(database: _Watched, level: _Level, tile: int) -> int:
-    """How many bases the tile's chunk needs."""
+def _read_tile(database: _ReadTracker, level: _Level, tile: int) -> int:
+    """Add a tile's chunk to `level`, and return the number of bases that the chunk needs."""
     operation, (rows, columns) = level.operation, level.operation.grid.shape(tile)
     if not level.chunks:
         for chunk in operation.shared_chunks:
@@ -177,23 +182,20 @@ def _note_tile(database: _Watched, level: _Level, tile: int) -> int:
 
 
 def _find_steps(node: Node, attachment: str | None, chains: dict[tuple[str, int], list[_Level]]) -> None:
-    """A base names no version, so look for the ancestors that hold the same entries."""
+    """Set each level's step. A base does not link to its version, so search the ancestors for the same entry."""
     pending = {key: list(levels) for key, levels in chains.items() if levels}
     for ancestor in islice(line(node), BASE_SEARCH_VERSIONS):
         content = ancestor.value if attachment is None else ancestor.attachments.get(attachment)
         for (name, part), levels in list(pending.items()):
             if not content or name not in content.schema.tensors or part >= len(content.schema.tensors[name].arrays):
                 continue
-            if _is_same(content.entry(content.schema.tensors[name].arrays[part]), levels[0].operation.entry):
+            entry = content.entry(content.schema.tensors[name].arrays[part])
+            if entry.as_base() == levels[0].operation.entry.as_base():
                 levels.pop(0).step = ancestor.step
             if not levels:
                 del pending[name, part]
         if not pending:
             return
-
-
-def _is_same(a: Entry, b: Entry) -> bool:
-    return a.as_base() == b.as_base()
 
 
 def _tensor_plan(plan: Plan, name: str, chains: dict[tuple[str, int], list[_Level]]) -> TensorPlan:
@@ -214,8 +216,6 @@ def _tensor_plan(plan: Plan, name: str, chains: dict[tuple[str, int], list[_Leve
         for level in reversed(chains[name, part])
     ]
     spec, raw_bytes = str(Spec(form.dtype, form.shape)), sum(each.nbytes for each in form.arrays)
-    result = TensorPlan(name, spec, raw_bytes, entry.label or entry.codec, operations, False, 0.0, 0.0, None)
-    if (loss := entry.loss) is None:
-        return result
-    is_lossy = bool(loss.error or loss.max_error)
-    return replace(result, lossy=is_lossy, error=loss.error, max_error=loss.max_error, feedback=loss.feedback)
+    codec, loss = entry.label or entry.codec, entry.loss
+    error, max_error, feedback = (loss.error, loss.max_error, loss.feedback) if loss else (0.0, 0.0, None)
+    return TensorPlan(name, spec, raw_bytes, codec, operations, bool(error or max_error), error, max_error, feedback)

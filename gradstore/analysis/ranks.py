@@ -1,4 +1,4 @@
-"""Find the versions that the ranks of one run have recorded of a step."""
+"""Find the refs and versions that the ranks of a distributed run have recorded."""
 
 import re
 from itertools import islice
@@ -17,6 +17,8 @@ OTHER_LAUNCH = "they were recorded in different launches, or began to count from
 
 
 class Member(NamedTuple):
+    """One rank's version of a step."""
+
     ref: str
     version: Version
     rank: Rank
@@ -27,40 +29,40 @@ class Member(NamedTuple):
 
 
 def split(revision: Revision) -> tuple[str, str]:
-    """A revision's name, and any `@STEP` and `~N` after it."""
+    """Split a revision into its name and its suffix of `@STEP` and `~N`."""
     name = re.split("[~@]", label(revision), maxsplit=1)[0]
     return name, label(revision)[len(name) :]
 
 
 def has_shards(store: Store, run: str) -> bool:
-    """Whether a sharded run has this name."""
+    """Whether `run` is the name of a sharded run."""
     first = rank_ref(run, 0)
     return first in store.refs and bool((rank := rank_of(next(store.log(first)))) and rank.sharded)
 
 
 def any_rank(store: Store, revision: R) -> R | str:
-    """`revision` or, where only the ranks have a ref of its name, the same step of the lowest that is here."""
+    """Return `revision` or, if it names a run that has only per-rank refs, the same step of the store's lowest rank."""
     context_of(store)
-    name, place = split(revision)
+    name, suffix = split(revision)
     if name in store.refs:
         if has_shards(store, name):
             raise InvalidInputError(
                 f"{name!r} names both a ref and the sharded run in {rank_ref(name, 0)} and so on; "
-                "give the ref another name, and drop it"
+                "copy the ref to another name, and then drop it"
             )
         return revision
     pattern = re.compile(rf"{re.escape(name)}/rank(0|[1-9][0-9]*)")
     numbers = [int(found[1]) for ref in store.refs if (found := pattern.fullmatch(ref))]
-    return rank_ref(name, min(numbers)) + place if numbers else revision
+    return rank_ref(name, min(numbers)) + suffix if numbers else revision
 
 
 def shard_members(store: Store, revision: Revision) -> list[Member] | None:
-    """Every rank of a sharded run at one step; None if `revision` does not name such a run as a whole."""
+    """Every rank's version of one step of a sharded run, or None if `revision` names a single ref or version."""
     if (lowest := any_rank(store, revision)) == revision:
         return None
-    name, place = split(revision)
-    first = member(store, *split(lowest))
-    members = [member(store, ref, place) for ref in refs_of(store, name, first.rank)]
+    name, suffix = split(revision)
+    first = member_at(store, *split(lowest))
+    members = [member_at(store, ref, suffix) for ref in rank_refs(store, name, first.rank)]
     if len(steps := {each.version.step for each in members}) > 1:
         ends = listed([each.where for each in sorted(members, key=lambda each: each.version.step)])
         raise InvalidInputError(f"the ranks are at different steps ({ends}); ask for one, such as {name}@{min(steps)}")
@@ -72,21 +74,21 @@ def shard_members(store: Store, revision: Revision) -> list[Member] | None:
     return members
 
 
-def member(store: Store, ref: str, place: str = "") -> Member:
-    version = next(store.log(ref + place))
+def member_at(store: Store, ref: str, suffix: str = "") -> Member:
+    version = next(store.log(ref + suffix))
     if not (rank := rank_of(version)):
-        raise InvalidInputError(f"{ref}{place} was not recorded by one of several ranks")
+        raise InvalidInputError(f"{ref}{suffix} was not recorded by one of several ranks")
     return Member(ref, version, rank)
 
 
-def refs_of(store: Store, run: str, rank: Rank) -> list[str]:
-    """Those of every rank in the world of `rank`, which must all be here."""
-    here = set(store.refs)
+def rank_refs(store: Store, run: str, rank: Rank) -> list[str]:
+    """The refs of all ranks that were launched with `rank`. Raises NotFoundError if the store lacks any."""
+    existing = set(store.refs)
     refs = (rank.ref(run, number) for number in range(rank.world))
-    if missing := list(islice((ref for ref in refs if ref not in here), 1000)):
+    if missing := list(islice((ref for ref in refs if ref not in existing), 1000)):
         raise NotFoundError(
             f"{run!r} was recorded by {counted(rank.world, 'rank')}, and this store lacks {listed(missing)}; "
-            "every rank must push its ref to it"
+            "every rank must push its ref to this store"
         )
     return [rank.ref(run, number) for number in range(rank.world)]
 

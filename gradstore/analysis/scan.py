@@ -9,28 +9,28 @@ from typing import Literal
 import numpy as np
 
 from gradstore.analysis import signals
-from gradstore.analysis.options import number
-from gradstore.analysis.overflows import provoked
-from gradstore.analysis.series import Series, total_norm
-from gradstore.analysis.span import span_of
+from gradstore.analysis.arguments import Names, check_number, span_of
+from gradstore.analysis.series import Series, read_series
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
-from gradstore.runs.attachments import SKIPPED
+from gradstore.runs.attachments import LOSS_SCALE, SKIPPED
 from gradstore.runtime.text import counted
 from gradstore.store import Store
 from gradstore.values.dtypes import Array
 
 FIELDS = ("norm", "nonfinite", "digest")
 SPIKE_FACTOR = 8.0
-FALSE_ALARMS = 0.01
-"""How often in a whole scan chance may leave a tensor idle for long enough to be reported."""
+FALSE_ALARM_RATE = 0.01
+"""The accepted probability, over a whole scan, of reporting a tensor that was only idle by chance."""
+OVERFLOW_MARGIN = 4
+"""An overflow is expected at a loss scale within this factor of the highest scale that worked."""
 
 Kind = Literal["nonfinite", "spike", "vanished", "frozen"]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something that happened to one tensor, from `step` to `last_step`."""
+    """A fault in one tensor that lasted from `step` to `last_step`."""
 
     step: int
     tensor: str
@@ -38,7 +38,7 @@ class Finding:
     last_step: int
     message: str
     origin: bool = False
-    """Whether the backward pass met the non-finite values here first; that takes `record(backward=True)`."""
+    """Whether this was the first non-finite gradient of the backward pass. Requires `record(backward=True)`."""
 
     def __str__(self) -> str:
         return f"step {self.step}: {self.tensor!r}: {self.message}"
@@ -48,118 +48,148 @@ def scan(
     store: Store,
     revision: Revision,
     *,
-    names: str | Iterable[str] | None = None,
+    names: Names = None,
     spike_factor: float = SPIKE_FACTOR,
     all_overflows: bool = False,
     progress: Progress | None = None,
 ) -> list[Finding]:
-    """Non-finite values, spikes, and tensors that vanished or froze: by step, and within one the likeliest cause first.
+    """List a run's non-finite values, spikes, and vanished or frozen tensors: by step, the likeliest cause first.
 
-    `all_overflows` also reports those that a GradScaler provokes while it searches for its scale.
+    `names` selects tensors by name or pattern. A spike is a norm above `spike_factor` times the running median.
+    `all_overflows` also reports the overflows that a GradScaler causes while it searches for its scale. Raises
+    NotFoundError for an unknown revision or name.
+
+        print(*tl.scan(store, "run"), sep="\\n")
     """
-    factor = number("spike_factor", spike_factor, "above 1", math.nextafter(1, 2))
-    return findings_of(span_of(store, revision).series(FIELDS, names, progress), factor, all_overflows)
+    factor = check_spike_factor(spike_factor)
+    return scan_series(read_series(span_of(store, revision), FIELDS, names, progress), factor, all_overflows)
 
 
-def findings_of(series: Series, spike_factor: float = SPIKE_FACTOR, all_overflows: bool = False) -> list[Finding]:
-    """Of a series that has the `FIELDS`."""
+def check_spike_factor(spike_factor: float) -> float:
+    return check_number("spike_factor", spike_factor, "above 1", math.nextafter(1, 2))
+
+
+def scan_series(series: Series, spike_factor: float = SPIKE_FACTOR, all_overflows: bool = False) -> list[Finding]:
+    """`series` must have been read with `FIELDS`."""
     with np.errstate(all="ignore"):
         scanner = _Scanner(series, spike_factor, all_overflows)
-        ranked = [each for name in series.tensors.rows | series.backward.rows for each in scanner.examine(name)]
-    return [finding for _, finding in sorted(ranked, key=lambda each: (each[1].step, each[0]))]
+        found = [each for name in series.tensors.rows | series.backward.rows for each in scanner.scan_tensor(name)]
+    return [finding for _, finding in sorted(found, key=lambda each: (each[1].step, each[0]))]
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Those of one step and kind together, since what goes wrong most often does so in many tensors."""
+    """Group findings by step and kind, since one fault usually shows in many tensors."""
     return [list(group) for _, group in groupby(findings, lambda each: (each.step, each.kind))]
 
 
-_Ranked = tuple[tuple[int, float], Finding]
+def _skipped(series: Series) -> Array:
+    return np.array([meta.get(SKIPPED) is True for meta in series.metas], bool)
+
+
+def expected_overflows(series: Series) -> Array:
+    """A mask of the skipped steps that are normal for a GradScaler.
+
+    A scaler starts with too high a scale, and later keeps trying higher ones. Once it has found the highest scale that
+    works, it stays so close to that limit that a batch with large gradients overflows. An overflow far below the
+    limit, or with a non-finite loss, is a fault.
+    """
+    skipped = _skipped(series)
+    if not skipped.any():
+        return skipped
+    scales, expected = series.meta_numbers(LOSS_SCALE), np.zeros_like(skipped)
+    applied = np.flatnonzero(~skipped & ~np.isnan(scales))
+    working_scale, limit = scales[applied[0]] if len(applied) else math.inf, math.inf
+    for first, last in signals.intervals(skipped):
+        expected[first : last + 1] = scales[first : last + 1] > min(working_scale, limit / OVERFLOW_MARGIN)
+        if (following := np.searchsorted(applied, last)) < len(applied):
+            limit = scales[applied[following]] if scales[first] > working_scale else limit
+            working_scale = scales[applied[following]]
+    losses = (meta.get("loss") for meta in series.metas)
+    return np.where([isinstance(loss, float) and not math.isfinite(loss) for loss in losses], False, expected)
+
+
+_Sortable = tuple[tuple[int, float], Finding]
+"""A finding, after the key that orders it within its step."""
 
 
 class _Scanner:
     def __init__(self, series: Series, spike_factor: float, all_overflows: bool) -> None:
-        self._series, self._spike_factor = series, spike_factor
-        count = len(series.steps)
-        self._skipped = np.array([meta.get(SKIPPED) is True for meta in series.metas], bool)
-        self._counts = np.ones(count, bool) if all_overflows else ~provoked(series, self._skipped)
-        self._chance = FALSE_ALARMS / max(count * len(series.tensors.rows), 1)
-        # A step that was skipped, or is not finite, says nothing of how large a healthy gradient is.
-        self._is_sound = ~self._skipped & ~(series.tensors["nonfinite"] > 0).any(axis=0)
-        self._is_sound &= ~np.isnan(series.tensors["norm"]).all(axis=0)
-        self._largest = np.fmax.reduce(series.tensors["norm"], axis=0, initial=0.0)
-        self._is_general = np.zeros(count, bool)
-        for total in self._before_and_after_clipping(total_norm(series.backward), total_norm(series.tensors)):
-            columns = self._measured(total)
-            self._is_general[columns] = ~np.isnan(signals.spikes(total[columns], spike_factor, np.ones(count, bool)))
+        self._series, self._spike_factor, self._skipped = series, spike_factor, _skipped(series)
+        count, tensors = len(series.steps), series.tensors
+        self._ignored_overflows = np.zeros(count, bool) if all_overflows else expected_overflows(series)
+        self._chance = FALSE_ALARM_RATE / max(count * len(tensors.rows), 1)
+        # Skipped, non-finite and empty steps say nothing about the size of a healthy gradient.
+        self._is_usable = ~(
+            self._skipped | (tensors["nonfinite"] > 0).any(axis=0) | np.isnan(tensors["norm"]).all(axis=0)
+        )
+        self._largest_norms = np.fmax.reduce(tensors["norm"], axis=0, initial=0.0)
+        self._total_spiked = np.zeros(count, bool)
+        for total in _norms_to_check(series.backward.total_norm(), tensors.total_norm()).values():
+            columns = self._usable_columns(total)
+            self._total_spiked[columns] = ~np.isnan(signals.spikes(total[columns], spike_factor, np.ones(count, bool)))
 
-    @staticmethod
-    def _before_and_after_clipping(raw: Array, norms: Array) -> tuple[Array, Array]:
-        """Clipping hides a spike, so the backward pass's norms count where there are any. The two share no baseline."""
-        return raw, np.where(np.isnan(raw), norms, np.nan)
+    def _usable_columns(self, norms: Array) -> Array:
+        return np.flatnonzero(self._is_usable & (norms > 0) & np.isfinite(norms))
 
-    def _measured(self, norms: Array) -> Array:
-        return np.flatnonzero(self._is_sound & (norms > 0) & np.isfinite(norms))
-
-    def examine(self, name: str) -> Iterator[_Ranked]:
-        series, nothing = self._series, np.full(len(self._series.steps), np.nan)
+    def scan_tensor(self, name: str) -> Iterator[_Sortable]:
+        series, missing = self._series, np.full(len(self._series.steps), np.nan)
         row, backward_row = series.tensors.rows.get(name), series.backward.rows.get(name)
-        norms, counts, digests = (nothing if row is None else series.tensors[field][row] for field in FIELDS)
-        raw = nothing if backward_row is None else series.backward["norm"][backward_row]
-        is_raw_bad = np.isinf(raw)
-        yield from self._nonfinite(name, counts, is_raw_bad)
-        for which, each in zip(("backward norm", "norm"), self._before_and_after_clipping(raw, norms), strict=True):
-            yield from self._spikes(name, each, which)
+        norms, counts, digests = (missing if row is None else series.tensors[field][row] for field in FIELDS)
+        backward_norms = missing if backward_row is None else series.backward["norm"][backward_row]
+        yield from self._nonfinite(name, counts, np.isinf(backward_norms))
+        for title, each in _norms_to_check(backward_norms, norms).items():
+            yield from self._spikes(name, each, title)
         yield from self._vanished(name, norms)
         yield from self._frozen(name, norms, digests)
 
-    def _nonfinite(self, name: str, counts: Array, is_raw_bad: Array) -> Iterator[_Ranked]:
-        columns = np.flatnonzero((~np.isnan(counts) | is_raw_bad) & self._counts)
-        for first, last in _spans(columns, signals.stretches(((counts > 0) | is_raw_bad)[columns])):
+    def _nonfinite(self, name: str, counts: Array, bad_in_backward: Array) -> Iterator[_Sortable]:
+        columns = np.flatnonzero((~np.isnan(counts) | bad_in_backward) & ~self._ignored_overflows)
+        for interval in signals.intervals(((counts > 0) | bad_in_backward)[columns]):
+            first, last = columns[list(interval)]
             order = self._series.backward_orders.get(first, [])
-            count = counts[first]
-            what = counted(int(count), "non-finite value") if count > 0 else "non-finite values"
-            place, origin = math.inf, False
-            if is_raw_bad[first]:
-                place, origin = order.index(name), name == self._origin(first, order)
+            what = counted(int(counts[first]), "non-finite value") if counts[first] > 0 else "non-finite values"
+            position, origin = math.inf, False
+            if bad_in_backward[first]:
+                position, origin = order.index(name), name == self._first_nonfinite(first, order)
             elif order:
-                what += ", which came after the backward pass, as from clipping"
-            if origin and place:
-                what += f"; they began here, and {order[int(place) - 1]!r} before it in the backward pass was finite"
+                what += ", which appeared after the backward pass, perhaps from clipping"
+            if origin and position:
+                what += f"; they began here, and {order[int(position) - 1]!r} before it in the backward pass was finite"
             elif origin:
                 what += " from the start of the backward pass, so the forward pass or the loss may be the cause"
-            what += "; the step was skipped" * bool(self._skipped[first])
-            yield (0, place), self._finding(name, "nonfinite", first, last, what, origin)
+            what += "; the step was skipped" if self._skipped[first] else ""
+            yield (0, position), self._finding(name, "nonfinite", first, last, what, origin)
 
-    def _origin(self, column: int, order: list[str]) -> str | None:
-        backward = self._series.backward
-        norms = backward["norm"][:, column]
-        return next((name for name in order if name in backward.rows and np.isinf(norms[backward.rows[name]])), None)
+    def _first_nonfinite(self, column: int, order: list[str]) -> str | None:
+        rows, norms = self._series.backward.rows, self._series.backward["norm"][:, column]
+        return next((name for name in order if name in rows and np.isinf(norms[rows[name]])), None)
 
-    def _spikes(self, name: str, norms: Array, which: str) -> Iterator[_Ranked]:
-        columns = self._measured(norms)
-        baselines = signals.spikes(norms[columns], self._spike_factor, self._is_general[columns])
-        for first, last in signals.stretches(~np.isnan(baselines)):
-            norm, baseline = norms[columns[first]], baselines[first]
-            what = f"its {which}, {norm:.3g}, is {_ratio(norm / baseline)} times the running median"
-            yield (1, -norm / baseline), self._finding(name, "spike", columns[first], columns[last], what)
+    def _spikes(self, name: str, norms: Array, title: str) -> Iterator[_Sortable]:
+        columns = self._usable_columns(norms)
+        baselines = signals.spikes(norms[columns], self._spike_factor, self._total_spiked[columns])
+        for first, last in signals.intervals(~np.isnan(baselines)):
+            ratio = norms[columns[first]] / baselines[first]
+            times = f"{ratio:,.0f}" if 100 <= ratio < 1e6 else f"{ratio:.3g}"
+            what = f"its {title}, {norms[columns[first]]:.3g}, is {times} times the running median"
+            yield (1, -ratio), self._finding(name, "spike", columns[first], columns[last], what)
 
-    def _vanished(self, name: str, norms: Array) -> Iterator[_Ranked]:
-        if not len(alive := self._measured(norms)):
+    def _vanished(self, name: str, norms: Array) -> Iterator[_Sortable]:
+        if not len(alive := self._usable_columns(norms)):
             return
         is_gone = ~(norms > 0)
-        is_gone[alive] = signals.collapses(norms[alive]) | signals.fades(norms[alive], self._largest[alive])
-        columns = alive[0] + np.flatnonzero(self._is_sound[alive[0] :])
-        for first, last in _spans(columns, signals.unlikely_stretches(is_gone[columns], self._chance)):
+        is_gone[alive] = signals.collapses(norms[alive]) | signals.fades(norms[alive], self._largest_norms[alive])
+        columns = alive[0] + np.flatnonzero(self._is_usable[alive[0] :])
+        for interval in signals.unlikely_intervals(is_gone[columns], self._chance):
+            first, last = columns[list(interval)]
             before, norm = norms[alive[np.searchsorted(alive, first) - 1]], norms[first]
             now = "it is missing" if np.isnan(norm) else f"its norm is {norm:.3g}" if norm else "it is all zeros"
             yield (2, 0), self._finding(name, "vanished", first, last, f"{now}, after a norm of {before:.3g}")
 
-    def _frozen(self, name: str, norms: Array, digests: Array) -> Iterator[_Ranked]:
-        columns = np.flatnonzero(self._is_sound & (norms > 0))
+    def _frozen(self, name: str, norms: Array, digests: Array) -> Iterator[_Sortable]:
+        columns = np.flatnonzero(self._is_usable & (norms > 0))
         repeats = digests[columns[1:]] == digests[columns[:-1]]
-        for first, last in signals.unlikely_stretches(repeats, self._chance):
-            if first:  # or it has been constant from the start, as a buffer may be
+        for first, last in signals.unlikely_intervals(repeats, self._chance):
+            if first:  # a tensor that is constant from the start, such as a buffer, is not a fault
                 what = f"it repeats step {self._series.steps[columns[first]]} bit for bit"
                 yield (3, 0), self._finding(name, "frozen", columns[first + 1], columns[last + 1], what)
 
@@ -167,9 +197,6 @@ class _Scanner:
         return Finding(int(self._series.steps[first]), name, kind, int(self._series.steps[last]), message, origin)
 
 
-def _ratio(ratio: float) -> str:
-    return f"{ratio:,.0f}" if 100 <= ratio < 1e6 else f"{ratio:.3g}"
-
-
-def _spans(columns: Array, stretches: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    return ((int(columns[first]), int(columns[last])) for first, last in stretches)
+def _norms_to_check(backward_norms: Array, norms: Array) -> dict[str, Array]:
+    """Clipping hides spikes, so a step that has a backward norm is judged by that. Each kind gets its own baseline."""
+    return {"backward norm": backward_norms, "norm": np.where(np.isnan(backward_norms), norms, np.nan)}

@@ -1,4 +1,4 @@
-"""Detectors over one tensor's norms, oldest first. They know no store."""
+"""Detect spikes and collapses in an array of one tensor's norms, oldest first. The norms are positive and finite."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,92 +9,93 @@ from numpy.lib.stride_tricks import sliding_window_view
 from gradstore.values.dtypes import Array
 
 WINDOW = 64
-"""How many earlier norms make a baseline; a power of two."""
+"""The number of earlier norms that make a baseline. It must be a power of two."""
 MIN_WINDOW = 5
 SPIKE_DEVIATIONS = 5
 VANISHING = 1e-4
-MIN_STRETCH = 3
+MIN_INTERVAL = 3
 
 _MAD_TO_DEVIATION = 1.4826
 _WINDOWS_AT_ONCE = 1 << 14
 
 
-def spikes(norms: Array, factor: float, is_general: Array) -> Array:
-    """The baseline at each norm that is a spike, and NaN elsewhere. The norms are positive and finite.
+def spikes(norms: Array, factor: float, total_spiked: Array) -> Array:
+    """Return the baseline at each spike, and NaN elsewhere.
 
-    A spike is `factor` times the running median, and also far outside the running spread of the logarithms,
-    since a converged network's healthy gradients range over several powers of ten. Where `is_general` does not
-    say that the whole gradient spiked, it is also `factor` times the window's highest norm that was no spike:
-    when a network leaves a plateau, single layers' gradients grow a hundredfold within a few steps.
+    A spike exceeds `factor` times the running median. It must also lie far outside the running spread of the log
+    norms, because a converged network's healthy gradients span several powers of ten. Unless the norm of the whole
+    gradient spiked too (`total_spiked`), it must also exceed `factor` times the window's highest norm that was not a
+    spike: when a network leaves a plateau, single layers' gradients grow a hundredfold within a few steps.
     """
-    logs, least = np.log(norms), math.log(factor)
-    places = _judged(logs - _running(logs, np.minimum) > least)
-    medians, deviations = _baselines(logs, places)
-    rise = logs[places] - medians
-    is_high = (rise > least) & (rise > SPIKE_DEVIATIONS * deviations)
+    logs, threshold = np.log(norms), math.log(factor)
+    indices = _candidate_indices(logs - _running_extreme(logs, np.minimum) > threshold)
+    medians, deviations = _baselines(logs, indices)
+    rise = logs[indices] - medians
+    is_high = (rise > threshold) & (rise > SPIKE_DEVIATIONS * deviations)
     baselines = np.full(len(norms), np.nan)
-    for place, median in zip(places[is_high].tolist(), medians[is_high].tolist(), strict=True):
-        if is_general[place] or logs[place] - logs[max(place - WINDOW, 0) : place].max() > least:
-            baselines[place], logs[place] = math.exp(median), median
+    for index, median in zip(indices[is_high].tolist(), medians[is_high].tolist(), strict=True):
+        if total_spiked[index] or logs[index] - logs[max(index - WINDOW, 0) : index].max() > threshold:
+            baselines[index], logs[index] = math.exp(median), median
     return baselines
 
 
 def collapses(norms: Array) -> Array:
-    """Whether each norm is a vanishing part of the running median, since a sudden drop. All are positive and finite."""
-    logs, most = np.log(norms), math.log(VANISHING)
-    places = _judged(logs - _running(logs, np.maximum) < most)
+    """A mask of the norms that are below `VANISHING` times the running median after a sudden drop."""
+    logs, threshold = np.log(norms), math.log(VANISHING)
+    indices = _candidate_indices(logs - _running_extreme(logs, np.maximum) < threshold)
     found = np.zeros(len(norms), bool)
-    found[places] = logs[places] - _baselines(logs, places)[0] < most
-    for first, last in list(stretches(found)):
-        found[first : last + 1] = logs[first] - logs[first - 1] < most / 2
+    found[indices] = logs[indices] - _baselines(logs, indices)[0] < threshold
+    for first, last in list(intervals(found)):
+        found[first : last + 1] = logs[first] - logs[first - 1] < threshold / 2
     return found
 
 
 def fades(norms: Array, others: Array) -> Array:
-    """Whether each norm has sunk to a vanishing part of its early level, while `others` have not sunk with it.
+    """A mask of the norms that are below `VANISHING` times their early level, both absolutely and relative to `others`.
 
-    A running baseline would follow a slow decline; and when all tensors decline together, the run converges.
+    A running baseline would follow a slow decline and miss it. A decline of all tensors together is just convergence.
     """
     early = slice(0, min(WINDOW, max(len(norms) // 4, 1)))
     level, shares = np.median(norms[early]), norms / others
     return np.asarray((norms < VANISHING * level) & (shares < VANISHING * np.median(shares[early])))
 
 
-def stretches(flags: Array) -> Iterator[tuple[int, int]]:
-    """The first and the last place of each unbroken stretch of true flags."""
+def intervals(flags: Array) -> Iterator[tuple[int, int]]:
+    """The first and last index of each run of consecutive true flags."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
     return zip(edges[::2].tolist(), (edges[1::2] - 1).tolist(), strict=True)
 
 
-def unlikely_stretches(flags: Array, chance: float) -> Iterator[tuple[int, int]]:
-    """The stretches that would arise with less than `chance`, if flags were set as often as they are elsewhere.
+def unlikely_intervals(flags: Array, chance: float) -> Iterator[tuple[int, int]]:
+    """The intervals whose probability is below `chance`, given how often flags are set outside the interval.
 
-    So an expert that is seldom routed to must stay idle far longer than a layer that has never been idle.
+    An MoE expert that is seldom used must therefore stay idle much longer than a layer that has never been idle.
     """
     count = int(flags.sum())
-    for first, last in stretches(flags):
+    for first, last in intervals(flags):
         length = last - first + 1
         rate = (count - length + 1) / (len(flags) - length + 2)
-        if length >= MIN_STRETCH and length * math.log(rate) < math.log(chance):
+        if length >= MIN_INTERVAL and length * math.log(rate) < math.log(chance):
             yield first, last
 
 
-def _running(logs: Array, extreme: Callable[[Array, Array], Array]) -> Array:
-    """The extreme of each value and those of its window. It is cheap, and rules out most places."""
+def _running_extreme(logs: Array, extreme: Callable[[Array, Array], Array]) -> Array:
+    """The running minimum or maximum of each value and its window: a cheap filter before the medians are computed."""
     result = logs.copy()
     for shift in (*(1 << power for power in range(WINDOW.bit_length() - 1)), 1):
         result[shift:] = extreme(result[shift:], result[:-shift])
     return result
 
 
-def _judged(candidates: Array) -> Array:
+def _candidate_indices(candidates: Array) -> Array:
+    """The first `MIN_WINDOW` norms have no baseline, so they are never candidates."""
     return np.flatnonzero(candidates[MIN_WINDOW:]) + MIN_WINDOW
 
 
-def _baselines(logs: Array, places: Array) -> tuple[Array, Array]:
-    """The median of the window before each place, and its robust standard deviation."""
-    groups = [logs[None, :place] for place in places[places < WINDOW]]
-    if len(late := places[places >= WINDOW] - WINDOW):
+def _baselines(logs: Array, indices: Array) -> tuple[Array, Array]:
+    """The median of the window before each index, and the window's robust standard deviation."""
+    groups = [logs[None, :index] for index in indices[indices < WINDOW]]
+    if len(late := indices[indices >= WINDOW] - WINDOW):
         windows = sliding_window_view(logs, WINDOW)
         groups += [windows[late[at : at + _WINDOWS_AT_ONCE]] for at in range(0, len(late), _WINDOWS_AT_ONCE)]
     medians = [_median(group) for group in groups]

@@ -2,8 +2,7 @@ from typing import Any
 
 import click
 
-from gradstore.analysis.aggregate import aggregate
-from gradstore.analysis.reductions import DEFAULT_BETA, DEFAULT_TRIM, METHODS
+from gradstore.analysis.aggregate import DEFAULT_BETA, DEFAULT_TRIM, METHODS, aggregate
 from gradstore.cli.common import open_existing
 from gradstore.cli.output import print_lines, progress_bar
 

@@ -40,7 +40,7 @@ def save(value: Any, path: FilePath, *, metadata: Mapping[str, str] | None = Non
         tensors[name] = make(
             source.form, [np.require(matrix, spec.dtype.word, ["C", "W"]) for matrix, spec in matrices]
         )
-    with replacing(os.path.expanduser(path)) as partial:
+    with replacing(path) as partial:
         if kind == "pt":
             import torch
 

@@ -1,4 +1,4 @@
-"""A page about one run or two: a single HTML file that needs no network."""
+"""A report on one run or two, as a single HTML file that needs no network."""
 
 from gradstore.report.writing import write
 

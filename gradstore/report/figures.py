@@ -1,4 +1,7 @@
-"""The report's charts, as the JSON that plotly.js draws."""
+"""The report's charts, as the JSON that plotly.js draws.
+
+A long run is downsampled by keeping the extremes of each bucket of steps, never by averaging, so no spike is lost.
+"""
 
 import html
 import math
@@ -7,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradstore.report.downsampling import edges_of, line_points, telling_places
 from gradstore.report.graph import Graph
 from gradstore.runtime.text import listed, printable, shortened
 from gradstore.tensorlogic import Finding
@@ -19,10 +21,10 @@ RUN_COLOURS = ("#2563eb", "#ea580c")
 ALARM, INK, MUTED, GRID = "#be123c", "#1e293b", "#64748b", "#e8edf3"
 
 LINE_BUCKETS = 1000
-HEAT_COLUMNS = 400  # so that each is at least two pixels wide, and the browser drops none
+HEAT_COLUMNS = 400  # so that each column is at least two pixels wide, and the browser drops none
 HEAT_ROWS = 300
-HEAT_RANGE = 2
-"""In powers of ten, either way."""
+HEAT_RANGE = 2  # the colour scale spans this many powers of ten above and below the median
+NOTABLE_RISE = 0.5  # in powers of ten
 MAX_MARKERS = 2000
 MAX_LABEL = 60
 
@@ -38,32 +40,32 @@ class Line(NamedTuple):
 
 
 class StepAxis(NamedTuple):
-    """What all charts over steps share."""
+    """The x axis that all charts over steps share."""
 
     first: int
     last: int
-    parting: int | None
+    divergence: int | None
 
 
 def label(text: str, most: int = 200) -> str:
-    """Plotly reads tags and entities in every string that it shows."""
+    """Shorten and escape a user's text. Plotly interprets HTML tags and entities in every string that it shows."""
     return html.escape(shortened(printable(text), most), quote=False) or '""'
 
 
 def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = (), log: bool | None = None) -> Figure:
-    """Over steps. The scale is logarithmic if `log` says so or, by default, if the values span more than 100 times."""
+    """A line chart, with a cross at each step in `alarms`. By default the scale is log if the values span over 100x."""
     data: list[Figure] = []
     least, most = math.inf, -math.inf
     for line in drawn:
-        places = line_points(line.values, LINE_BUCKETS)
-        shown = line.values[places]
+        indices = _line_indices(line.values, LINE_BUCKETS)
+        shown = line.values[indices]
         least, most = min(least, shown.min(initial=math.inf)), max(most, shown.max(initial=-math.inf))
         data.append(
             {
                 "name": label(line.name, MAX_LABEL),
-                "x": line.steps[places].tolist(),
+                "x": line.steps[indices].tolist(),
                 "y": [float(f"{value:.6g}") for value in shown],
-                "mode": "lines+markers" if len(places) < 30 else "lines",
+                "mode": "lines+markers" if len(indices) < 30 else "lines",
                 "line": {"color": line.colour, "width": 1.5, "dash": line.dash},
                 "marker": {"size": 4},
             }
@@ -81,12 +83,12 @@ def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = (), log
 
 
 def heat_map(names: Sequence[str], steps: Array, norms: Array, findings: Sequence[Finding], axis: StepAxis) -> Figure:
-    """Each tensor's norm against its own median. `norms` is infinite where a tensor is not finite."""
-    edges, bands = edges_of(len(steps), HEAT_COLUMNS), edges_of(len(names), HEAT_ROWS)
-    levels = np.array([_levels(row) for row in norms], np.float32)
-    columns = telling_places(levels, edges)
+    """Show each tensor's norm relative to its own median. `norms` is infinite where a tensor is not finite."""
+    edges, bands = bucket_edges(len(steps), HEAT_COLUMNS), bucket_edges(len(names), HEAT_ROWS)
+    levels = np.array([_log_ratios_to_median(row) for row in norms], np.float32)
+    columns = _extreme_columns(levels, edges)
     levels = np.take_along_axis(levels, columns, axis=1)
-    rows = telling_places(levels.T, bands).T  # of the tensors that share a row, the one to show in each cell
+    rows = _extreme_columns(levels.T, bands).T  # where tensors share a row, the tensor to show in each cell
     levels, columns = np.take_along_axis(levels, rows, axis=0), np.take_along_axis(columns, rows, axis=0)
     groups = [names[start : bands[band + 1]] for band, start in enumerate(bands[:-1])]
     labels = _distinct([label(group[0]) + f" +{len(group) - 1}" * (len(group) > 1) for group in groups])
@@ -115,18 +117,18 @@ def heat_map(names: Sequence[str], steps: Array, norms: Array, findings: Sequenc
     layout["yaxis"] |= {"tickvals": labels[::every], "ticktext": [label(g[0], MAX_LABEL) for g in groups[::every]]}
     layout["yaxis"]["showgrid"] = layout["xaxis"]["showgrid"] = False
     return {
-        "data": [heat, *_non_finite(heat, levels), *_markers(findings, row_of)],
+        "data": [heat, *_nonfinite_layer(heat, levels), *_markers(findings, row_of)],
         "layout": layout | {"showlegend": bool(findings)},
     }
 
 
-def _levels(norms: Array) -> Array:
+def _log_ratios_to_median(norms: Array) -> Array:
     usable = norms[np.isfinite(norms) & (norms > 0)]
     with np.errstate(all="ignore"):
         return np.asarray(np.log10(norms) - (np.median(np.log10(usable)) if len(usable) else 0))
 
 
-def _non_finite(heat: Figure, levels: Array) -> list[Figure]:
+def _nonfinite_layer(heat: Figure, levels: Array) -> list[Figure]:
     """A black layer over the cells that are not finite."""
     if not (is_bad := np.isposinf(levels)).any():
         return []
@@ -136,11 +138,9 @@ def _non_finite(heat: Figure, levels: Array) -> list[Figure]:
     return [shared | style | {"z": cells, "hovertemplate": "%{y}<br>step %{customdata}<br>not finite<extra></extra>"}]
 
 
-def _distinct(labels: Sequence[str]) -> list[str]:
-    """Plotly would lay rows of one label over each other."""
-    return (
-        list(labels) if len(set(labels)) == len(labels) else [f"{row + 1}: {text}" for row, text in enumerate(labels)]
-    )
+def _distinct(labels: list[str]) -> list[str]:
+    """Number the labels if any repeats, because Plotly merges rows that have the same label."""
+    return labels if len(set(labels)) == len(labels) else [f"{row}: {text}" for row, text in enumerate(labels, 1)]
 
 
 def _markers(findings: Sequence[Finding], row_of: dict[str, str]) -> list[Figure]:
@@ -162,14 +162,14 @@ def _markers(findings: Sequence[Finding], row_of: dict[str, str]) -> list[Figure
 
 
 def dag(graph: Graph, runs: Sequence[str]) -> Figure:
-    """Only the steps at which something happens get a place, so that a short branch of a long run can be seen."""
+    """Draw branches and merges. Only steps with an event get an x position, so a long run's short branch is visible."""
     stops = [(row, node.step) for row, lane in enumerate(graph.lanes) for node in (lane.first, lane.tip)]
     forks = [
         ((lane.fork[0], lane.fork[1].step), (row, lane.first.step)) for row, lane in enumerate(graph.lanes) if lane.fork
     ]
     stops = sorted({*stops, *graph.labels, *(end for edge in (*forks, *graph.merges) for end in edge)})
     steps = sorted({step for _, step in stops})
-    x = {step: place for place, step in enumerate(steps)}
+    x = {step: index for index, step in enumerate(steps)}
     colours = [MUTED] * len(graph.lanes)
     for name, colour in reversed(list(zip(runs, RUN_COLOURS, strict=False))):
         colours[next(row for (row, _), names in graph.labels.items() if name in names)] = colour
@@ -214,7 +214,34 @@ def _layout(height: int, steps: StepAxis | None, **more: Any) -> Figure:
     if steps:
         layout["xaxis"]["range"] = [steps.first - 0.5, steps.last + 0.5]
         layout["xaxis"] |= {"dtick": 1} if steps.last - steps.first < 6 else {}
-    if steps and steps.parting is not None:
-        mark = {"type": "line", "x0": steps.parting, "x1": steps.parting, "yref": "paper", "y0": 0, "y1": 1}
-        layout["shapes"] = [mark | {"line": {"color": ALARM, "width": 1.5, "dash": "dash"}}]
+    if steps and steps.divergence is not None:
+        rule = {"type": "line", "x0": steps.divergence, "x1": steps.divergence, "yref": "paper", "y0": 0, "y1": 1}
+        layout["shapes"] = [rule | {"line": {"color": ALARM, "width": 1.5, "dash": "dash"}}]
     return layout | more
+
+
+def bucket_edges(length: int, most: int) -> Array:
+    """Split `length` items into at most `most` buckets of nearly equal size, and return their bounds."""
+    return np.linspace(0, length, min(length, most) + 1).round().astype(np.intp)
+
+
+def _line_indices(values: Array, buckets: int) -> Array:
+    """The indices to draw: both ends, and each bucket's smallest and largest finite value."""
+    finite = np.flatnonzero(np.isfinite(values))
+    if len(finite) <= 2 * buckets:
+        return finite
+    parts = np.split(finite, bucket_edges(len(finite), buckets)[1:-1])
+    extremes = [part[pick(values[part])] for part in parts for pick in (np.argmin, np.argmax)]
+    return np.unique([finite[0], *extremes, finite[-1]])
+
+
+def _extreme_columns(levels: Array, edges: Array) -> Array:
+    """For each row and bucket of columns, the column to show: the peak or, if the peak is not notable, a deeper dip."""
+    indices = np.empty((len(levels), len(edges) - 1), np.intp)
+    for bucket, start in enumerate(edges[:-1]):
+        part = levels[:, start : edges[bucket + 1]]
+        high, low = np.where(np.isnan(part), -np.inf, part), np.where(np.isnan(part), np.inf, part)
+        peak, dip = high.max(axis=1), low.min(axis=1)
+        is_dip = (peak < NOTABLE_RISE) & (-dip > np.maximum(peak, NOTABLE_RISE))
+        indices[:, bucket] = start + np.where(is_dip, low.argmin(axis=1), high.argmax(axis=1))
+    return indices

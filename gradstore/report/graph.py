@@ -1,4 +1,4 @@
-"""The shape of the DAG around some runs: a lane for each line, and where lanes branch off and merge."""
+"""Lay out the DAG around some runs: one lane for each branch, and the points where lanes fork and merge."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,26 +15,26 @@ MAX_LANES = 16
 
 @dataclass(slots=True)
 class Lane:
-    """The versions of a line from `first` to `tip`, which no earlier lane has."""
+    """The first-parent chain from `first` to `tip`. No earlier lane has these versions."""
 
     first: Node
     tip: Node
     fork: "tuple[int, Node] | None"
-    """The lane and the version that it branches off."""
+    """The index of the lane that this lane forks from, and the version at the fork."""
 
 
 @dataclass(slots=True)
 class Graph:
     lanes: list[Lane] = field(default_factory=list)
     labels: dict[tuple[int, int], list[str]] = field(default_factory=dict)
-    """The names of the version at a lane and step."""
+    """The ref names of a version, by (lane, step)."""
     merges: list[tuple[tuple[int, int], tuple[int, int]]] = field(default_factory=list)
-    """From a further parent to its child, each as lane and step."""
+    """Edges from a second or later parent to its child, each given as (lane, step)."""
     left_out: int = 0
-    """The lines for which there was no room."""
+    """The number of branches that did not fit into `MAX_LANES`."""
 
-    def place(self, tip: Node, only_related: bool) -> tuple[int, int] | None:
-        """The lane and step of `tip`, for which a lane is added if need be."""
+    def locate(self, tip: Node, only_related: bool) -> tuple[int, int] | None:
+        """Return the (lane, step) of `tip`, adding a lane if needed. `only_related` skips unrelated histories."""
         lengths = [shared_length(lane.tip, tip, attrgetter("link")) for lane in self.lanes]
         shared = max(lengths, default=0)
         if shared > tip.height:
@@ -49,8 +49,8 @@ class Graph:
         return len(self.lanes) - 1, tip.step
 
     def label(self, name: str, tip: Node, only_related: bool) -> None:
-        if (place := self.place(tip, only_related)) and name not in self.labels.setdefault(place, []):
-            self.labels[place].append(name)
+        if (position := self.locate(tip, only_related)) and name not in self.labels.setdefault(position, []):
+            self.labels[position].append(name)
 
 
 def _tips(records: RecordReader) -> list[tuple[str, Link]]:
@@ -59,7 +59,7 @@ def _tips(records: RecordReader) -> list[tuple[str, Link]]:
 
 
 def graph_around(runs: Sequence[tuple[str, Node]], merges: Iterable[tuple[Database, Link]]) -> Graph:
-    """The runs, then the refs and unnamed heads that share a version with them, then the merges, newest first."""
+    """Give lanes to the runs, then to the refs and unnamed heads that share a version with them, then to `merges`."""
     graph = Graph()
     for name, head in runs:
         graph.label(name, head, only_related=False)
@@ -70,8 +70,8 @@ def graph_around(runs: Sequence[tuple[str, Node]], merges: Iterable[tuple[Databa
         child = Node(database, link)
         if len(graph.lanes) == MAX_LANES:
             graph.left_out += len(child.parents) - 1
-        elif target := graph.place(child, only_related=False):
+        elif target := graph.locate(child, only_related=False):
             parents = map(child.ancestor, child.parents[1:])
-            sources = (graph.place(parent, only_related=False) for parent in parents if not parent.is_outline)
+            sources = (graph.locate(parent, only_related=False) for parent in parents if not parent.is_outline)
             graph.merges += [(source, target) for source in sources if source]
     return graph

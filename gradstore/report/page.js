@@ -1,4 +1,4 @@
-// Draws each chart from the JSON beside it. The charts over steps zoom together.
+// Draws each chart from the JSON element after it. Zooming one chart over steps zooms the others too.
 const options = {
   responsive: true,
   displaylogo: false,

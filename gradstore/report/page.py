@@ -1,4 +1,4 @@
-"""HTML in which all that a store's writer chose stays text."""
+"""Build HTML. Names and meta come from whoever wrote the store, so they are always escaped."""
 
 import html
 import json
@@ -8,7 +8,7 @@ from importlib.resources import files
 from gradstore.report.figures import Figure
 from gradstore.runtime.text import printable
 
-# The page loads nothing and sends nothing, whatever it holds.
+# This content security policy stops the page from making any network request.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 
 
@@ -19,7 +19,7 @@ class Markup(str):
 
 
 def tag(name: str, *children: str, **attributes: str) -> Markup:
-    """Write `class_` for the attribute `class`."""
+    """An HTML element. Write `class_` for the attribute `class`."""
     pairs = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
     inside = "".join(child if isinstance(child, Markup) else html.escape(printable(child)) for child in children)
     return Markup(f"<{name}{pairs}>{inside}</{name}>")
@@ -36,7 +36,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str) -> Ma
 
 
 def chart(name: str, figure: Figure) -> Markup:
-    """`page.js` draws each figure into the element before it."""
+    """An empty element and the figure's JSON after it. `page.js` draws the figure into the element."""
     data = json.dumps(figure, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return Markup(tag("div", id=name, class_="chart") + tag("script", Markup(data), type="application/json"))
 

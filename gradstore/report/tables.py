@@ -27,7 +27,7 @@ def difference_row(found: Difference) -> tuple[str, ...]:
 
 
 def finding_row(group: Sequence[Finding]) -> tuple[str, ...]:
-    """Of findings of one step and kind; it describes the first."""
+    """One row for findings of the same step and kind. The row describes the first of them."""
     first = group[0]
     steps = str(first.step) if first.step == first.last_step else f"{first.step}-{first.last_step}"
     return steps, first.kind, (first.tensor or '""') + f" and {len(group) - 1:,} more" * (len(group) > 1), first.message

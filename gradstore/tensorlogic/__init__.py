@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradstore.analysis.aggregate import aggregate
     from gradstore.analysis.blame import Blame, blame
-    from gradstore.analysis.causes import Divergence
     from gradstore.analysis.diff import Difference, diff
-    from gradstore.analysis.diverge import diverge
+    from gradstore.analysis.diverge import Divergence, diverge
     from gradstore.analysis.einsum import einsum
     from gradstore.analysis.explain import Explanation, Operation, TensorPlan, explain
     from gradstore.analysis.gather import gather
@@ -40,7 +39,7 @@ __all__ = [
 _CLASS_MODULES = {
     "Blame": "blame",
     "Difference": "diff",
-    "Divergence": "causes",
+    "Divergence": "diverge",
     "Explanation": "explain",
     "Finding": "scan",
     "History": "history",

@@ -94,7 +94,7 @@ GOOD = {"w": np.full(2, 6e4, "f2"), "lr": 0.1}
         (GOOD, {"revisions": "good"}, "a list"),
     ],
 )
-def test_what_is_refused_is_named_and_writes_nothing(store, second, options, message):
+def test_an_invalid_call_names_its_mistake_and_writes_nothing(store, second, options, message):
     store.put(GOOD, ref="good")
     store.put(second, ref="bad")
     before = snapshot(store)

@@ -31,7 +31,7 @@ def test_each_kind_of_difference_is_named_and_equal_tensors_are_not_read(store, 
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.complex128, np.int16])
-def test_the_measures_are_numpys(store, rng, dtype):
+def test_the_measures_match_numpy(store, rng, dtype):
     a = (100 * rng.normal(size=(700, 500))).astype(dtype) * (1j if dtype is np.complex128 else dtype(1))
     b = a.copy()
     b[600:, 17:] = (a[600:, 17:] + 64).astype(dtype)
@@ -43,7 +43,7 @@ def test_the_measures_are_numpys(store, rng, dtype):
     assert found.cosine == pytest.approx(np.vdot(x, y).real / np.linalg.norm(x) / np.linalg.norm(y), rel=1e-12)
 
 
-def test_odd_values_are_measured_truly(store):
+def test_zeros_nans_and_huge_values_are_measured_correctly(store):
     zero = only(store, np.array([1.0, 0.0]), np.array([1.0, -0.0]))
     assert (zero.first_index, zero.max_abs, zero.cosine) == ((1,), 0, 1)
     nan = only(store, np.array([np.nan, 1, 3, 4]), np.array([np.nan, np.inf, 3, 5]))
@@ -59,13 +59,13 @@ def test_odd_values_are_measured_truly(store):
     assert only(store, np.ones(0, "f4"), np.ones(0, "f8")).differing == 0
 
 
-def test_a_tensor_without_a_payload_has_no_measures_and_spares_the_others(store):
+def test_a_tensor_without_a_payload_has_no_measures_but_the_other_tensors_do(store):
     a, b = {"x": np.ones(3), "y": np.ones(3)}, {"x": np.zeros(3), "y": np.zeros(3)}
     found = tl.diff(store, store.put(a), store.put(b, codec={"x": "fingerprint"}))
     assert [(each.kind, each.max_abs) for each in found] == [("changed", None), ("changed", 1)]
 
 
-def test_a_codecs_error_is_told_from_a_change(store, rng):
+def test_a_codecs_error_is_distinguished_from_a_change(store, rng):
     x = gradient(rng)
     recoded = only(store, x, x, codec="quantize:bits=4")
     stored = store.info(store.put(x, codec="quantize:bits=4")).tensors[""]

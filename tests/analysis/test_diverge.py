@@ -65,17 +65,17 @@ def test_runs_of_different_steps_and_tensors_are_compared_on_what_they_share(sto
 
 
 def test_scalars_shapes_and_chained_attachments_count_and_other_attachments_do_not(store):
-    def parted(a, b, **options):
+    def differing(a, b, **options):
         found = tl.diverge(store, store.put(*a[:1], attachments=a[1]), store.put(*b[:1], attachments=b[1]), **options)
         return found and found.tensors
 
     x = np.ones(4)
-    assert parted(({"x": x, "n": 1}, None), ({"x": x.reshape(2, 2), "n": 2}, None), rtol=1) == ["x", "n"]
-    assert parted(({"lr": 0.1}, None), ({"lr": 0.1 + 1e-12}, None), rtol=1e-6) is None
-    assert parted((x, {"w": x}), (x, {"w": 2 * x})) is None
-    assert parted((x, {"marks": x}), (2 * x, {"marks": 2 * x})) == [""]
+    assert differing(({"x": x, "n": 1}, None), ({"x": x.reshape(2, 2), "n": 2}, None), rtol=1) == ["x", "n"]
+    assert differing(({"lr": 0.1}, None), ({"lr": 0.1 + 1e-12}, None), rtol=1e-6) is None
+    assert differing((x, {"w": x}), (x, {"w": 2 * x})) is None
+    assert differing((x, {"marks": x}), (2 * x, {"marks": 2 * x})) == [""]
     chained = [{"w": gradstore.Attachment({"k": each}, chained=True)} for each in (x, 2 * x)]
-    assert parted((x, chained[0]), (x, chained[1])) == ["w:k"]
+    assert differing((x, chained[0]), (x, chained[1])) == ["w:k"]
 
 
 def rounded_then_wrong(step, value):
@@ -84,7 +84,7 @@ def rounded_then_wrong(step, value):
     value["a"][7] += step == 8
 
 
-def test_a_tolerance_passes_over_rounding(store):
+def test_a_tolerance_accepts_rounding(store):
     write(store, "good", range(10))
     write(store, "bad", range(10), rounded_then_wrong)
     assert tl.diverge(store, "good", "bad").step == 2
@@ -103,7 +103,7 @@ def test_without_exact_payloads_a_tolerance_reports_what_is_proven_and_warns_of_
         assert tl.diverge(store, "good", "bad", rtol=1e-5).step == step
 
 
-def test_non_finite_values_agree_only_with_their_like_whatever_the_tolerance(store):
+def test_non_finite_values_agree_only_with_equal_ones_whatever_the_tolerance(store):
     def agree(x, y):
         a, b = np.array([*x, 1.0]), np.array([*y, 1 + 1e-9])
         return tl.diverge(store, store.put(a), store.put(b), rtol=0.5, atol=1e30) is None

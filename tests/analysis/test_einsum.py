@@ -79,7 +79,9 @@ def test_a_history_is_indexed_like_an_array_and_decodes_only_when_it_must(store,
         ("ij,jk,", "mm."),
     ],
 )
-def test_einsum_is_numpys_in_float64_however_it_is_cut(store, steps, rng, monkeypatch, subscripts, operands, is_tight):
+def test_einsum_matches_numpy_in_float64_however_it_is_split(
+    store, steps, rng, monkeypatch, subscripts, operands, is_tight
+):
     for budget, small in (
         {"SINGLE_PASS_BYTES": 200, "REPEATED_BYTES": 300, "PIECE_ELEMENTS": 11}.items() if is_tight else ()
     ):
@@ -99,7 +101,7 @@ def test_one_letter_for_the_steps_decodes_each_version_once(store, steps, decode
     assert len(decodes) == 7
 
 
-def test_sums_are_wide_and_operands_may_be_lists_or_tensors(store):
+def test_sums_are_in_float64_and_operands_may_be_lists_or_tensors(store):
     for value in (256, 1, 1, 1):
         store.put(np.array([value], ml_dtypes.bfloat16), ref="run")
     history = tl.history(store, "run")
@@ -138,9 +140,9 @@ def test_memory_does_not_grow_with_the_run(store, rng):
         ("tij->ij", np.ones(7), "for 1 operands, not 2"),
         ("t,tij->ik", np.ones(7), "'k' is repeated, or is in no operand"),
         ("t,t...->t", np.ones(7), "needs '...'"),
-        ("t;tij", np.ones(7), "is no equation"),
-        ("t,tij->ij", ["a"] * 7, "operand 0 is no history"),
-        ("t,tij->ij", [1.0, None], "operand 0 is no history"),
+        ("t;tij", np.ones(7), "is not an einsum equation"),
+        ("t,tij->ij", ["a"] * 7, "operand 0 is neither a history nor"),
+        ("t,tij->ij", [1.0, None], "operand 0 is neither a history nor"),
     ],
 )
 def test_a_wrong_equation_is_refused_before_anything_is_decoded(store, steps, decodes, subscripts, other, message):
@@ -149,7 +151,7 @@ def test_a_wrong_equation_is_refused_before_anything_is_decoded(store, steps, de
     assert decodes == []
 
 
-def test_a_history_names_what_it_cannot_give(store, steps):
+def test_history_errors_name_the_tensor_or_the_step(store, steps):
     with pytest.raises(gradstore.NotFoundError, match="did you mean 'other'"):
         tl.history(store, "run", "othr")
     store.put({"w": np.ones((4, 4), "f8")}, ref="run", codec="fingerprint", attachments={"extra": {"v": np.ones(2)}})

@@ -57,7 +57,7 @@ def test_a_tensor_vanishes_in_many_ways(store, fade, step):
     assert found.step == pytest.approx(step, abs=2 * (step > 40))
 
 
-def test_idle_experts_and_convergence_are_no_faults(store):
+def test_idle_experts_and_convergence_are_not_faults(store):
     rng = np.random.default_rng(1)
 
     def change(step, value):
@@ -81,10 +81,10 @@ def test_an_explosion_is_seen_before_it_overflows(store):
 def test_the_shortcuts_of_the_spike_detector_miss_nothing(rng):
     norms = np.exp(rng.normal(size=3000) * 0.2 + (rng.random(3000) < 0.03) * rng.uniform(1, 4, 3000))
     expected = np.full(3000, np.nan)
-    for place in range(signals.MIN_WINDOW, 3000):
-        window = np.log(norms[max(place - signals.WINDOW, 0) : place])
-        rise, spread = np.log(norms[place]) - np.median(window), 1.4826 * np.median(abs(window - np.median(window)))
-        expected[place] = np.exp(np.median(window)) if rise > max(np.log(8), 5 * spread) else np.nan
+    for index in range(signals.MIN_WINDOW, 3000):
+        window = np.log(norms[max(index - signals.WINDOW, 0) : index])
+        rise, spread = np.log(norms[index]) - np.median(window), 1.4826 * np.median(abs(window - np.median(window)))
+        expected[index] = np.exp(np.median(window)) if rise > max(np.log(8), 5 * spread) else np.nan
     assert np.isfinite(expected).sum() > 30
     np.testing.assert_allclose(signals.spikes(norms, 8, np.ones(3000, bool)), expected)
 

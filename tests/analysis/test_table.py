@@ -8,7 +8,7 @@ from gradstore import tensorlogic as tl
 from tests.helpers import block_key, flip
 
 
-def test_the_columns_say_what_info_does_while_tensors_come_and_go(store, rng):
+def test_the_columns_match_info_while_tensors_come_and_go(store, rng):
     for step in range(0, 150, 2):
         value = {f"t{n}": rng.normal(size=5).round() for n in rng.permutation(9)[: 9 if step < 80 else 4]}
         value["always"] = np.array([np.nan] * (step == 10) + [3, 4])

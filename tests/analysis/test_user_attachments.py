@@ -7,7 +7,7 @@ import gradstore
 from gradstore import recording
 from gradstore import tensorlogic as tl
 
-NAMES = ("marks", "settings", "edits", "buffers", "resume", "environment", "backward", "rank", "local")
+NAMES = ("marks", "settings", "edits", "buffers", "resume", "environment", "backward", "rank", "local", "snapshot")
 VALUES = {
     "tensors": {"x": np.ones(3)},
     "scalars": {"weights": b"", "buffers": b""},
@@ -23,15 +23,32 @@ def filled(store, request):
     return store
 
 
-def test_the_analyses_do_not_read_them(filled):
+def test_the_analyses_ignore_a_users_attachments(filled):
     assert tl.scan(filled, "run") == []
     found = tl.diverge(filled, "run", "other")
     assert (found.step, found.tensors, found.cause) == (3, ["w"], None)
     with pytest.raises(gradstore.InvalidInputError, match="not recorded by"):
         tl.gather(filled, "many")
+    with pytest.raises(gradstore.InvalidInputError, match="not recorded by"):
+        tl.blame(filled, "run")
+    assert "w/backward_norm" not in tl.table(filled, "run")
 
 
-def test_expire_keeps_nothing_for_their_sake(filled):
+@pytest.mark.parametrize("part", ["weights", "buffers"])
+def test_gather_does_not_take_a_users_snapshot_for_the_recorders(store, part):
+    store.put({"w": np.ones(3)}, ref="run", attachments={"snapshot": {part: {"w": np.ones(3)}}})
+    with pytest.raises(gradstore.NoPayloadError, match=r"run has no snapshot$"):
+        tl.gather(store, "run", part)
+
+
+def test_diverge_compares_chained_attachments_of_any_name(store):
+    for name in NAMES:
+        chained = ({name: gradstore.Attachment({"weights": np.full(2, x), "buffers": 1}, chained=True)} for x in (1, 2))
+        found = tl.diverge(store, *(store.put(np.ones(2), attachments=each) for each in chained))
+        assert (found.tensors, found.cause) == ([f"{name}:weights"], None)
+
+
+def test_expire_keeps_no_version_for_a_users_attachments(filled):
     filled.drop("other", "many/rank0")
     assert filled.expire("run", keep_last=1).expired == 3
 

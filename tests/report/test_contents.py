@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradstore import tensorlogic as tl
-from gradstore.analysis.span import span_of
+from gradstore.analysis.arguments import span_of
 from gradstore.report import figures, graph
 from gradstore.report.runs import read_run
 from tests.helpers import gradient, trajectory
@@ -34,7 +34,7 @@ def test_no_spike_is_lost_in_the_heat_map_even_beside_a_zero(rng, tensors, lengt
     assert sorted(steps[levels > 1]) == sorted(spikes)
 
 
-def test_bytes_by_tensor_are_those_of_stats(store, rng):
+def test_bytes_by_tensor_match_stats(store, rng):
     frozen = gradient(rng)
     for step, moving in enumerate(trajectory(rng, 40, (16, 32))):
         value = {"moving": moving, "frozen": frozen, "by turns": frozen * (step % 2), f"new{step // 30}": moving}
@@ -45,7 +45,7 @@ def test_bytes_by_tensor_are_those_of_stats(store, rng):
     assert sizes["extra", ""].stored == usages["extra:a"].stored_bytes + usages["extra:b"].stored_bytes
 
 
-def test_text_and_loss_scales_take_the_place_of_no_loss(store):
+def test_text_and_loss_scales_are_not_plotted_as_losses(store):
     texts = dict.fromkeys(["loss_fn", "loss_mode", "loss_name"], "mean")
     store.put(np.zeros(1), ref="run", meta=texts | {"LossScale": 1024.0, "train_loss": 0.5})
     assert list(read_run(span_of(store, "run"), None).losses()) == ["train_loss"]

@@ -5,7 +5,7 @@ import pytest
 import gradstore
 from gradstore import report
 from gradstore import tensorlogic as tl
-from gradstore.analysis.span import span_of
+from gradstore.analysis.arguments import span_of
 from gradstore.report.runs import read_run
 from tests.helpers import gradient
 

@@ -236,7 +236,9 @@ def test_blame_names_the_rank_on_which_each_fault_began(store, kind):
 
 def test_blame_names_a_replica_that_drifts_and_says_what_it_cannot_see(store):
     [found] = tl.blame(store, "ddp-edit")
-    assert str(found) == "step 4: rank 1: the copies of '2.bias' have parted, after a change outside the optimizer"
+    assert (
+        str(found) == "step 4: rank 1: the copies of '2.bias' have drifted apart, after a change outside the optimizer"
+    )
     for run in ("ddp", "replicas", "uneven"):
         with pytest.warns(UserWarning, match="only the weights were compared"):
             assert tl.blame(store, run) == []

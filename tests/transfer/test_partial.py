@@ -72,7 +72,7 @@ def test_diverge_works_on_a_partial_history_and_warns_at_its_boundary(store, oth
             store.put({"moving": -value["moving"]}, ref=name)
     with warnings.catch_warnings(action="error"):
         assert tl.diverge(other, "run", "late", other=store).step == 37
-    with pytest.warns(UserWarning, match="run is partial, so the runs may have parted earlier"):
+    with pytest.warns(UserWarning, match="run is partial, so the runs may have diverged earlier"):
         assert tl.diverge(other, "run", "early", other=store).step == 35
 
 

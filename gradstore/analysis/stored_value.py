@@ -1,6 +1,6 @@
-"""One stored value as the analyses see it: what its nodes say of each leaf, and its tensors on demand."""
+"""Read one stored value: the digests and statistics of its leaves, and its tensors on demand."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,27 +20,29 @@ from gradstore.values.tree import flatten
 BATCH_BYTES = 32 << 20
 
 
-class Side:
-    """A version's own value, or one of its attachments."""
+class StoredValue:
+    """A version's own value, or one of its attachments. `names` has all leaves, and `tensors` only the tensors."""
 
     def __init__(self, context: Context, node: Node, where: str, attachment: str | None = None) -> None:
-        self.context, self.node, self.where, self._attachment = context, node, where, attachment
+        self._context, self._node, self.where, self._attachment = context, node, where, attachment
         self.content = node.content(attachment, where)
         self.tensors = self.content.schema.tensors
         self.names = self.content.schema.names
 
     def identity(self, name: str) -> object:
-        """Equal for two leaves just when what was put is equal, bit for bit."""
+        """A key that is equal for two leaves exactly when the same bits were put."""
         if name not in self.tensors:
             return dagcbor.encode(scalars.encode(self.scalar(name)))
         form, arrays = self.tensors[name]
         return form, [self.content.summaries[array].digest for array in arrays]
 
     def scalar(self, name: str) -> Any:
-        return self.content.scalars[self.content.schema.scalars[name]]
+        """None if there is no scalar of that name."""
+        index = self.content.schema.scalars.get(name)
+        return None if index is None else self.content.scalars[index]
 
     def spec(self, name: str) -> Spec:
-        """Of the dense tensor."""
+        """The tensor's dtype and dense shape."""
         form = self.tensors[name].form
         return Spec(form.dtype, form.shape)
 
@@ -49,7 +51,7 @@ class Side:
         return self.tensors[name].form.shape if name in self.tensors else None
 
     def loss(self, name: str) -> Loss | None:
-        """None unless the tensor decodes to other values than were put."""
+        """The error of a lossy codec, or None if the leaf decodes to exactly what was put."""
         loss = self.content.entry(self.tensors[name].arrays[0]).loss if name in self.tensors else None
         return loss if loss and loss.digest != self.summary(name).digest else None
 
@@ -57,20 +59,20 @@ class Side:
         return self.content.summaries[self.tensors[name].arrays[0]]
 
     def load(self, names: Iterable[str], cache: Cache[Array] | None = None) -> dict[str, Array]:
-        """Decode tensors, densely. `cache` takes the place of the store's."""
+        """Decode tensors to dense NumPy arrays. `cache` is used instead of the store's cache."""
         ordered = sorted(set(names), key=lambda name: self.tensors[name].arrays[0])
         if not ordered:
             return {}
-        context = self.context if cache is None else replace(self.context, cache=cache)
+        context = self._context if cache is None else replace(self._context, cache=cache)
         with no_fork():
-            tree = get(context, self.node, self.where, Request(ordered, self._attachment, "numpy", None))
+            tree = get(context, self._node, self.where, Request(ordered, self._attachment, "numpy", None))
         return {name: source.load()[0] for name, source in zip(ordered, flatten(tree).tensors, strict=True)}
 
-    def batches(self, names: Sequence[str], limit: int = BATCH_BYTES) -> Iterator[list[str]]:
-        """Groups of tensors to decode together: many small ones, or a single large one."""
+    def batches(self, names: Iterable[str], max_bytes: int = BATCH_BYTES) -> Iterator[list[str]]:
+        """Group tensors to be decoded together. A tensor larger than `max_bytes` gets a batch of its own."""
         batch, size = list[str](), 0
         for name in names:
-            if batch and size + self.spec(name).nbytes > limit:
+            if batch and size + self.spec(name).nbytes > max_bytes:
                 yield batch
                 batch, size = [], 0
             batch.append(name)
@@ -79,14 +81,14 @@ class Side:
             yield batch
 
 
-def load_pairs(a: Side, b: Side, names: Sequence[str]) -> Iterator[tuple[str, Array, Array]]:
-    """Each tensor of both sides, a few at a time. Those that have no payload on either side are left out."""
+def load_pairs(a: StoredValue, b: StoredValue, names: Iterable[str]) -> Iterator[tuple[str, Array, Array]]:
+    """Decode each tensor from both values, in batches. Skips a tensor if either value has no payload for it."""
     for batch in a.batches(names):
         try:
-            ours, theirs = a.load(batch), b.load(batch)
+            from_a, from_b = a.load(batch), b.load(batch)
         except NoPayloadError:
             for name in batch if len(batch) > 1 else ():
                 yield from load_pairs(a, b, [name])
             continue
         for name in batch:
-            yield name, ours.pop(name), theirs.pop(name)
+            yield name, from_a.pop(name), from_b.pop(name)
