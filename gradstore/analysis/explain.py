@@ -153,7 +153,7 @@ def _chain(database: _ReadTracker, top: PlannedOperation) -> list[_Level]:
             levels.append(_Level(base, levels[-1].operation.entry.base))
         return levels[depth] if depth < len(levels) else None
 
-    first_tiled = 0
+    first_tiled = 0  # a chain is any number of lossy arrays, which are read whole, and then tiled exact arrays
     while (lossy := level(first_tiled)) and not lossy.operation.is_tiled:
         lossy.chunks = lossy.operation.chunks
         for chunk in lossy.chunks:

@@ -42,7 +42,7 @@ def has_shards(store: Store, run: str) -> bool:
 
 def any_rank(store: Store, revision: R) -> R | str:
     """Return `revision` or, if it names a run that has only per-rank refs, the same step of the store's lowest rank."""
-    context_of(store)
+    context_of(store)  # raises if `store` is not a Store
     name, suffix = split(revision)
     if name in store.refs:
         if has_shards(store, name):

@@ -11,7 +11,15 @@ from gradstore.runtime.text import share, size
 
 @click.command("compare")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
-@click.option("-c", "--codec", "codecs", metavar="CODEC", multiple=True, callback=empty_to_none, help="Only these.")
+@click.option(
+    "-c",
+    "--codec",
+    "codecs",
+    metavar="CODEC",
+    multiple=True,
+    callback=empty_to_none,
+    help="Measure only this codec. Can be repeated.",
+)
 @click.option("--feedback", type=click.Choice(["ef21", "residual"]), help="Use error feedback.")
 @json_option
 def command(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:

@@ -14,7 +14,12 @@ def _checked_output(context: click.Context, parameter: click.Parameter, path: st
 
 
 output_option = click.option(
-    "-o", "--output", metavar="FILE", required=True, callback=_checked_output, help="A .safetensors, .npy, .npz or .pt."
+    "-o",
+    "--output",
+    metavar="FILE",
+    required=True,
+    callback=_checked_output,
+    help="The file to write: .safetensors, .npy, .npz or .pt.",
 )
 
 

@@ -24,7 +24,14 @@ def _parse_meta(pair: str) -> tuple[str, Any]:
 @click.command("put")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("-r", "--ref", metavar="NAME", help="Append to this ref, or create it.")
-@click.option("-p", "--parent", metavar="REV", multiple=True, callback=empty_to_none, help="The first file's parent.")
+@click.option(
+    "-p",
+    "--parent",
+    metavar="REV",
+    multiple=True,
+    callback=empty_to_none,
+    help="A parent of the first file's version. Can be repeated.",
+)
 @click.option("--step", type=click.IntRange(0, MAX_STEP), help="The first file's step.")
 @click.option("-c", "--codec", default="lossless", show_default=True, help="A codec, such as raw or topk:ratio=0.01.")
 @feedback_option
