@@ -48,23 +48,23 @@ class Stats:
 class _Counter:
     versions: set[Link] = field(default_factory=set)
     raw_bytes: int = 0
-    pieces: set[Chunk] = field(default_factory=set)
+    slices: set[Chunk] = field(default_factory=set)
     bases: set[Link] = field(default_factory=set)
 
-    def add(self, version: Link, raw_bytes: int, pieces: list[Chunk]) -> None:
+    def add(self, version: Link, raw_bytes: int, slices: list[Chunk]) -> None:
         self.versions.add(version)
         self.raw_bytes += raw_bytes
-        self.pieces.update(pieces)
+        self.slices.update(slices)
 
     def add_bases(self, base: Link | None, read: Callable[[Link], tuple[Link | None, list[Chunk]]]) -> None:
         """Count a chain of bases, since the versions that wrote them may have expired or belong to another run."""
         while base and base not in self.bases:
             self.bases.add(base)
-            base, pieces = read(base)
-            self.pieces.update(pieces)
+            base, slices = read(base)
+            self.slices.update(slices)
 
     def usage(self) -> Usage:
-        return Usage(len(self.versions), self.raw_bytes, sum(piece.length for piece in self.pieces))
+        return Usage(len(self.versions), self.raw_bytes, sum(chunk.length for chunk in self.slices))
 
 
 def count_usage(database: Database, runs: Mapping[str, Link] | None, progress: Progress | None) -> Stats:
@@ -89,7 +89,7 @@ def _count(runs: Mapping[str, Link] | None, progress: Progress, database: Databa
     read_base, expired = lru_cache(16)(partial(_read_base, database)), 0
     for done, (link, run_counters) in enumerate(members.items(), 1):
         node, counters = Node(database, link), (total, *run_counters)
-        nodes, raw_bytes, pieces, is_expired = [link], 0, [], node.is_expired()
+        nodes, raw_bytes, slices, is_expired = [link], 0, [], node.is_expired()
         expired += is_expired
         for attachment, content in node.contents.items():
             nodes += content.links()
@@ -106,10 +106,10 @@ def _count(runs: Mapping[str, Link] | None, progress: Progress, database: Databa
                     for counter in counters:
                         counter.add_bases(entry.base, partial(read_base, with_nodes=True))
                     raw_bytes += size
-                    pieces += chunks
-        pieces += _as_chunks(database, nodes)
+                    slices += chunks
+        slices += _as_chunks(database, nodes)
         for counter in counters:
-            counter.add(link, raw_bytes, pieces)
+            counter.add(link, raw_bytes, slices)
         progress(done, len(members))
     return Stats(total.usage(), _usages(by_run), _usages(by_tensor), _usages(by_codec), database.disk_bytes(), expired)
 
@@ -121,6 +121,7 @@ def _read_base(database: Database, base: Link, with_nodes: bool) -> tuple[Link |
 
 
 def _as_chunks(database: Database, nodes: list[Link]) -> list[Chunk]:
+    """Each node as a slice of its whole block, so that nodes and chunks are deduplicated and summed alike."""
     return [Chunk(link, 0, database.size(link) or 0) for link in nodes]
 
 

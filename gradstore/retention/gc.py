@@ -109,7 +109,7 @@ class _Collector:
 
     def __init__(self, database: LocalDatabase) -> None:
         self._database, self._marker = database, Marker(database)
-        self._is_marking = False
+        self._is_marking = False  # tells a failed read from a failed delete, which is worth a smaller batch
         self._mark_roots()
         live = self._marker.live
         self._sizes = database.sizes(lambda blocks: {link: size for link, size in blocks if link not in live})
@@ -151,6 +151,7 @@ class _Collector:
         return self._report(deleted)
 
     def _is_kept(self, link: Link) -> bool:
+        """Whether a block is live, or is an outline that a live skip link points to."""
         return link in self._marker.live or (link in self._marker.skipped_to and link not in self._versions)
 
     def _mark_roots(self) -> None:
@@ -179,9 +180,10 @@ class _Collector:
         self._is_marking = False
         if not is_marked or len(moved) == BLOCKS_AT_ONCE:
             return None
+        # A lease never spares a version node, which would then outlive its blocks.
         spared = leases.leased(view.folder).difference(link for link in batch if link in self._versions)
         garbage = [link for link in batch if not self._is_kept(link) and link not in spared]
-        for link in self._marker.skipped_to.intersection(garbage):
+        for link in self._marker.skipped_to.intersection(garbage):  # live skip links still need these nodes
             OUTLINES.add(records, link, view.get(link))
         gone = [link for link in garbage if view.delete(link) or OUTLINES.remove(records, link)]
         for link in gone:

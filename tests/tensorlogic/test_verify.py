@@ -95,7 +95,7 @@ def forge(store, revision, change):
     """Rewrite a version node, with correct hashes, as the ref "forged"."""
     node = store.info(revision)._node
     fields = node.fields
-    fields["value"]["payload"] = node.value._payload.items()
+    fields["value"]["payload"] = node.value.payload.items()
     change(fields)
     with Batch(store._database) as batch:
         link = batch.add_node(fields)

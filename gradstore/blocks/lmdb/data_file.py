@@ -63,7 +63,7 @@ class DataFile:
     def transact(self, work: Callable[[lmdb.Transaction], T], write: bool = False, durable: bool = False) -> T:
         """Run `work` in one transaction, repeating it if the map had to grow. Buffers are invalid once it returns.
 
-        A power cut can undo a whole write transaction, never a part, until a `durable` one has followed it.
+        Writes are atomic, but a power cut can undo them until a `durable` transaction has synced the file.
         """
         with no_fork():
             while True:

@@ -22,8 +22,8 @@ FORMAT_KEY = b"format"
 
 _FORMAT_RECORD = b"gradstore %d" % FORMAT
 _BLOCK_PREFIX = b"b"
-_UNMAP_BYTES = 1 << 16
-_RESIDENT_BYTES = 32 << 20
+_RESIDENT_BYTES = 32 << 20  # once a handle has read this much, it unmaps each block after use,
+_UNMAP_BYTES = 1 << 16  # unless the block is smaller than this
 
 
 def _key(binary: bytes) -> bytes:
@@ -221,7 +221,7 @@ class View(LocalDatabase):
 
 
 def local(database: Database) -> LocalDatabase:
-    """Return `database` if it is a local store, as every change and every dry run of one requires."""
+    """Return `database` after checking that it is a local store, and not a read-only remote or CAR file."""
     if not isinstance(database, LocalDatabase):
         raise InvalidInputError(f"{database.where} can only be read in place; pull from it into a local store")
     return database
