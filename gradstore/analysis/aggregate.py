@@ -109,9 +109,8 @@ class _Reduction:
         elif method == "median":
             self.middle = slice((count - 1) // 2, count // 2 + 1)
         elif method == "trimmed_mean":
-            trim = check_number(
-                "trim", given.get("trim", DEFAULT_TRIM), "from 0 to below 0.5", 0, math.nextafter(0.5, 0)
-            )
+            below_half = math.nextafter(0.5, 0)
+            trim = check_number("trim", given.get("trim", DEFAULT_TRIM), "from 0 to below 0.5", 0, below_half)
             dropped = min(math.floor(round(trim * count, 9)), (count - 1) // 2)  # 0.29 * 100 is just below 29
             self.middle = slice(dropped, count - dropped)
             self.options |= {"trim": trim, "dropped": dropped}

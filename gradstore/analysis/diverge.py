@@ -204,9 +204,8 @@ class _StepComparison:
             edits = self._stored(EDITS)
             edited = self._differing(*edits) + _unshared(*edits)
         else:
-            edited = [
-                n for node in self._nodes if EDITS in node.attachments for n in node.attachments[EDITS].schema.names
-            ]
+            contents = [node.attachments[EDITS] for node in self._nodes if EDITS in node.attachments]
+            edited = [name for content in contents for name in content.schema.names]
         return [name for name in edited if has_all_gradients or name in self._shared_names]
 
 

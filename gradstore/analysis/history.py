@@ -91,9 +91,8 @@ class History:
         for row in rows:
             with no_fork():
                 node = Node(span.context.database, Link(self._links[row].tobytes()))
-                array = StoredValue(span.context, node, f"{span.where}@{node.step}", attachment).load([name], cache)[
-                    name
-                ]
+                value = StoredValue(span.context, node, f"{span.where}@{node.step}", attachment)
+            array = value.load([name], cache)[name]
             yield self._apply_indices(array).astype(self.dtype, copy=bool(self._indices))
 
     def _stack(self, rows: range, cache: Cache[Array], dtype: Any) -> Array:

@@ -21,9 +21,8 @@ def command(names: tuple[str, ...], heads: bool, dry_run: bool, as_json: bool) -
     if not lines:
         lines.append("there is no unnamed head")
     elif dry_run:
-        lines.append(
-            f"gc would then free {counted(report.versions or 0, 'version')} and {size(report.freed_bytes or 0)}"
-        )
+        versions = counted(report.versions or 0, "version")
+        lines.append(f"gc would then free {versions} and {size(report.freed_bytes or 0)}")
     else:
         lines.append("`gradstore gc` frees the space; until then, `gradstore rescue` can bring the versions back")
     print_result(report, lines, as_json, dry_run=dry_run)

@@ -31,10 +31,9 @@ def command(revision: str | None, limit: int | None, as_csv: bool, as_json: bool
         output.print_lines(*output.table_lines(("step", "cid", "meta"), rows, left=(1, 2)))
         return
     first_omitted = None if limit is None else next(islice(store.log(head), limit, None), None)
+    start = first_omitted.step + 1 if first_omitted else 0
     with output.progress_bar("Reading") as progress:
-        columns = tensorlogic.table(
-            store, head, start=first_omitted.step + 1 if first_omitted else 0, progress=progress
-        )
+        columns = tensorlogic.table(store, head, start=start, progress=progress)
     names = list(columns)
     if as_csv:
         output.print_csv(names, _rows(list(columns.values())))

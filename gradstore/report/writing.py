@@ -141,9 +141,8 @@ def _findings(runs: Sequence[Run]) -> Markup:
     for run in runs:
         parts += [tag("h3", run.name)] * (len(runs) > 1)
         if groups := group_findings(run.findings):
-            shown = sorted(groups, key=lambda group: group[0].kind == "spike")[
-                :MAX_ROWS
-            ]  # cut spikes before rarer kinds
+            # If there are too many rows, leave out spikes before the rarer kinds.
+            shown = sorted(groups, key=lambda group: group[0].kind == "spike")[:MAX_ROWS]
             rows = map(finding_row, sorted(shown, key=lambda group: group[0].step))
             parts += [table(FINDING_HEADER, rows, "findings"), *_truncation_note(len(groups), "scan")]
         else:
@@ -187,6 +186,5 @@ def _pair(*parts: Markup) -> Markup:
 
 
 def _truncation_note(count: int, verb: str) -> list[Markup]:
-    return [note(f"{count - MAX_ROWS:,} more rows are left out; gradstore {verb} lists all of them.")] * (
-        count > MAX_ROWS
-    )
+    text = f"{count - MAX_ROWS:,} more rows are left out; gradstore {verb} lists all of them."
+    return [note(text)] if count > MAX_ROWS else []
