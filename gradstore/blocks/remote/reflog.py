@@ -2,6 +2,7 @@
 
 So compare-and-swap needs only create-if-absent, which buckets, shared folders and Kubo's files all offer.
 `log/NAME/N` is update N. `refs/NAME` is a copy of a recent update, from which readers search forward.
+docs/format.md gives the layout of an update, as a "log record".
 """
 
 import re
