@@ -24,9 +24,11 @@ def source(tensor: torch.Tensor) -> Source:
     if tensor.is_cuda and dense_spec(tensor):
         return _cuda_source(tensor, Form("dense", dtype, shape))
     if not tensor.is_cpu:  # now, since only this thread is ordered after the work that the device has yet to do
-        if tensor.layout == torch.strided and not tensor.is_quantized:
+        if not tensor.is_quantized and _has_memory(tensor):
             _check_storage(tensor)
         tensor = tensor.cpu()
+    if tensor.layout == torch.strided:
+        tensor = _with_memory(tensor)
     if tensor.is_quantized:
         per_tensor = tensor.qscheme() == torch.per_tensor_affine
         if not per_tensor and tensor.qscheme() != torch.per_channel_affine:
@@ -38,11 +40,12 @@ def source(tensor: torch.Tensor) -> Source:
     if tensor.layout == torch.strided:
         return Source(Form("dense", dtype, shape), lambda: [_bits(tensor)])
     coo = tensor if tensor.is_sparse else tensor.to_sparse_coo()
-    form = Form("coo", dtype, shape, (coo.sparse_dim(), coo._nnz(), int(coo.is_coalesced())))
-    indices = _bits(coo._indices())
+    # Despite their names, these two are PyTorch's documented way to read a tensor that is not coalesced.
+    values, indices = _with_memory(coo._values()), _bits(_with_memory(coo._indices()))
+    form = Form("coo", dtype, shape, (coo.sparse_dim(), len(values), int(coo.is_coalesced())))
     if points_outside(form, indices):
         raise InvalidInputError(f"it has an index outside its shape, {shape}")
-    return Source(form, lambda: [_bits(coo._values()), indices])
+    return Source(form, lambda: [_bits(values), indices])
 
 
 def _checked_dtype(tensor: torch.Tensor) -> DType:
@@ -52,8 +55,6 @@ def _checked_dtype(tensor: torch.Tensor) -> DType:
         raise InvalidInputError(f"its dtype, {tensor.dtype}, is unknown to this release")
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise InvalidInputError("it holds no data yet (it is on the meta device, or uninitialised)")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        raise InvalidInputError("it is being traced by torch.func, and holds no data; call put outside grad and vmap")
     if tensor.is_nested:
         raise InvalidInputError("it is a nested tensor; put the list that .unbind() gives")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -62,11 +63,27 @@ def _checked_dtype(tensor: torch.Tensor) -> DType:
     return DTYPES[name]
 
 
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """False for a sparse tensor, one that `torch.func` traces, and the unallocated zero tensors that autograd makes."""
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr()) or not storage.nbytes()
+    except RuntimeError:
+        return False
+
+
+def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Cloning allocates a zero tensor, but the clone of a traced tensor is traced too."""
+    if not _has_memory(tensor) and not _has_memory(tensor := tensor.clone()):
+        raise InvalidInputError("it is being traced by torch.func, and holds no data; call put outside grad and vmap")
+    return tensor
+
+
 def dense_spec(tensor: torch.Tensor) -> Spec | None:
     """The dtype and shape of a tensor whose elements a device may read from its storage; None for any other."""
     try:
         dtype = _checked_dtype(tensor)
-        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel() or tensor._is_zerotensor():
+        if tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel() or not _has_memory(tensor):
             return None
         _check_storage(tensor)
     except InvalidInputError:
@@ -120,7 +137,7 @@ def _bits(tensor: torch.Tensor) -> Array:
     """A view of a CPU tensor's elements as NumPy integers, which exist for every dtype."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.numel() or tensor._is_zerotensor():
+    if not tensor.numel():
         return np.zeros(tensor.shape, _INTEGERS[tensor.element_size()])
     return np.asarray(_Memory(tensor))
 

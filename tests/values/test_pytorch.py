@@ -139,8 +139,13 @@ def test_a_sparse_entry_keeps_its_bits_when_made_dense(store):
     assert_same(store.get(store.put(sparse)), np.array([-0.0, 1e-40, 0, 3], "f4"))
 
 
+def test_a_zero_tensor_without_memory_is_stored_as_zeros(store):
+    zeros = torch._efficientzerotensor(5)  # autograd returns these, as for the gradient of `sgn`
+    assert_same(store.get(store.put([zeros, zeros[1:]])), [np.zeros(5, "f4"), np.zeros(4, "f4")])
+
+
 def test_traced_and_empty_tensors_are_refused_everywhere(store):
-    for transform in (torch.func.grad, torch.func.vmap):
+    for transform in (torch.func.grad, torch.func.vmap, torch.func.functionalize):
         with pytest.raises(gradstore.InvalidInputError, match=r"torch\.func"):
             transform(store.put)(torch.ones(2))
     with pytest.raises(gradstore.InvalidInputError, match="'loss' in meta"):
