@@ -11,7 +11,7 @@ from torch import nn
 
 import gradstore
 from benchmarks.harness import Bar, print_table, timed
-from gradstore.recording.measures import measure_nothing
+from gradstore.recording.capture import measure_nothing
 from gradstore.recording.weight_digests import digest_weights
 from gradstore.torch import audit, record, restore
 from gradstore.torch.device.measuring import measure

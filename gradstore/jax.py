@@ -1,7 +1,7 @@
-"""Record, restore and audit a JAX run whose optimizer is one of optax's."""
+"""Record, restore and audit a JAX run that uses an optax optimizer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import optax
@@ -10,11 +10,13 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.recording.auditing import AuditReport, audit_run
+from gradstore.recording.collectors import standard_collectors
 from gradstore.recording.extras import Extra
-from gradstore.recording.options import Checks, Options, keywords
-from gradstore.recording.plain import restore_with
+from gradstore.recording.options import Checks, Options, parse_options
 from gradstore.recording.recorder import Recorder
+from gradstore.recording.restoring import restore_with_extras
 from gradstore.recording.run import Rules, State
+from gradstore.recording.step import Loop, UpdateInputs
 from gradstore.store import Store
 from gradstore.values.names import Path, unique_names
 
@@ -22,7 +24,7 @@ __all__ = ["JaxRecorder", "audit", "record", "restore"]
 
 
 class _Tree:
-    """Turns pytrees of one structure into dicts by name, and back."""
+    """Converts between pytrees that have the structure of `template` and flat dicts of named leaves."""
 
     def __init__(self, template: Any) -> None:
         self._structure: Any
@@ -34,8 +36,8 @@ class _Tree:
         return dict(zip(self._names, self._structure.flatten_up_to(tree), strict=True))
 
     def rebuilt(self, named: dict[str, Any]) -> Any:
-        if odd := sorted(named.keys() ^ set(self._names)):
-            raise InvalidInputError(f"{odd[0]!r} is not in both the run and the given parameters and optimizer")
+        if unmatched := sorted(named.keys() ^ set(self._names)):
+            raise InvalidInputError(f"{unmatched[0]!r} is not in both the run and the given parameters and optimizer")
         return self._structure.unflatten([named[name] for name in self._names])
 
 
@@ -44,7 +46,7 @@ class _OptaxRules(Rules):
 
     def __init__(self, params: Any, optimizer: optax.GradientTransformation) -> None:
         super().__init__(self._named_update)
-        self.params, self.moments = _Tree(params), _Tree(jax.eval_shape(optimizer.init, params))
+        self.params, self.opt_state = _Tree(params), _Tree(jax.eval_shape(optimizer.init, params))
 
         def apply(grads: Any, opt_state: Any, params: Any, settings: dict[str, Any]) -> tuple[Any, Any]:
             updates, opt_state = optimizer.update(grads, opt_state, params, **settings)
@@ -53,10 +55,9 @@ class _OptaxRules(Rules):
         self._compiled = jax.jit(apply)
 
     def apply(self, *arguments: Any) -> tuple[Any, Any]:
-        """Stored arrays are never weakly typed, so the live ones must not be: XLA would compile another program."""
-        params, opt_state = self._compiled(
-            *jax.tree.map(lambda x: jax.numpy.asarray(x, jax.numpy.result_type(x)), arguments)
-        )
+        """Weak types are dropped first. Stored arrays have none, so XLA would compile another program for a replay."""
+        arguments = jax.tree.map(lambda x: jax.numpy.asarray(x, jax.numpy.result_type(x)), arguments)
+        params, opt_state = self._compiled(*arguments)
         return params, opt_state
 
     def machine(self) -> dict[str, Any]:
@@ -64,32 +65,43 @@ class _OptaxRules(Rules):
         return super().machine() | versions
 
     def state(self, params: Any, opt_state: Any) -> State:
-        return {"weights": self.params.named(params), "buffers": {}, "optimizer": self.moments.named(opt_state)}
+        return {"weights": self.params.named(params), "buffers": {}, "optimizer": self.opt_state.named(opt_state)}
 
     def _named_update(self, state: State, gradients: dict[str, Any], settings: Any) -> State:
-        params, opt_state = self.params.rebuilt(state["weights"]), self.moments.rebuilt(state["optimizer"])
+        params, opt_state = self.params.rebuilt(state["weights"]), self.opt_state.rebuilt(state["optimizer"])
         return self.state(*self.apply(self.params.rebuilt(gradients), opt_state, params, settings))
 
 
 class JaxRecorder(Recorder):
-    """What `record` returns."""
-
-    _rules: _OptaxRules
+    """The recorder that `gradstore.jax.record` returns. Call its `update` instead of the optimizer's."""
 
     def update(self, grads: Any, opt_state: Any, params: Any, **settings: Any) -> tuple[Any, Any]:
-        """`optimizer.update` and `optax.apply_updates`, compiled and recorded; gives the new params and opt_state."""
-        self._begin(self._rules.state(params, opt_state), self._rules.params.named(grads), settings)
-        params, opt_state = self._rules.apply(grads, opt_state, params, settings)
-        self._end(self._rules.state(params, opt_state))
+        """Run `optimizer.update` and `optax.apply_updates` under jit, and record the step.
+
+        `settings` are passed on to `optimizer.update`. Returns the new `(params, opt_state)`.
+        """
+        rules = cast(_OptaxRules, self._loop.rules)
+        step = self._before_update(UpdateInputs(rules.state(params, opt_state), rules.params.named(grads), settings))
+        params, opt_state = rules.apply(grads, opt_state, params, settings)
+        self._after_update(step, rules.state(params, opt_state))
         return params, opt_state
 
 
 def record(
     store: Store, ref: str, params: Any, optimizer: optax.GradientTransformation, opt_state: Any, **options: Any
 ) -> JaxRecorder:
-    """Start or resume a run; docs/recording.md has the options."""
+    """Start recording a run under `ref`, or resume the run that is there, and return the recorder.
+
+    The options are those of `gradstore.recording.record`. Raises ConflictError if `ref` exists and its last step has
+    other `params` or another `opt_state`.
+
+        with record(store, "run", params, optimizer, opt_state) as recorder:
+            params, opt_state = recorder.update(grads, opt_state, params)
+    """
     rules = _OptaxRules(params, optimizer)
-    return JaxRecorder(store, ref, rules.state(params, opt_state), rules, keywords(Options, options))
+    state = rules.state(params, opt_state)
+    loop = Loop(state, rules, parse_options(Options, options))
+    return JaxRecorder(store, ref, state, loop, standard_collectors(loop))
 
 
 def restore(
@@ -102,10 +114,17 @@ def restore(
     approximate: bool = False,
     progress: Progress | None = None,
 ) -> tuple[Any, Any]:
-    """The params and opt_state just after a step. The given `params` lend only their structure."""
+    """Return `(params, opt_state)` just after a step. Only the structure of the given `params` is used.
+
+    With `extra`, those objects and the global random generators are restored too. `progress(done, total)` is called
+    after each replayed step. Raises NoPayloadError if the recorded data does not allow an exact replay, unless
+    `approximate` is true.
+
+        params, opt_state = restore(store, "run@77", params, optimizer)
+    """
     rules = _OptaxRules(params, optimizer)
-    state = restore_with(store, revision, rules, extra, approximate, progress).state
-    return rules.params.rebuilt(state["weights"]), rules.moments.rebuilt(state["optimizer"])
+    state = restore_with_extras(store, revision, rules, extra, approximate, progress).state
+    return rules.params.rebuilt(state["weights"]), rules.opt_state.rebuilt(state["optimizer"])
 
 
 def audit(
@@ -117,10 +136,16 @@ def audit(
     recompute: Callable[[Any, int], Any] | None = None,
     **checks: Any,
 ) -> AuditReport:
-    """Replay the run. `recompute(params, step)` gives that step's gradients from the params before it."""
+    """Replay the run up to `revision`, and report the first step that does not follow from the one before.
+
+    `recompute(params, step)` returns that step's gradients, given the params before it. The checks are `tolerance`,
+    `allow_edits`, `sample` and `progress`; see docs/recording.md. Raises NoPayloadError if the run cannot be replayed.
+
+        assert audit(store, "run", params, optimizer).ok
+    """
     rules = _OptaxRules(params, optimizer)
 
     def gradients(state: State, step: int) -> dict[str, Any]:
         return rules.params.named(recompute(rules.params.rebuilt(state["weights"]), step)) if recompute else {}
 
-    return audit_run(store, revision, rules, recompute and gradients, keywords(Checks, checks))
+    return audit_run(store, revision, rules, recompute and gradients, parse_options(Checks, checks))

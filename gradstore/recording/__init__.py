@@ -1,8 +1,8 @@
-"""Record, restore and audit a training run, free of any framework.
+"""Record, restore and audit a training run, independently of any framework.
 
-A run is a *state* and an `update(state, gradients, settings)` that returns the next one. A state is a dict:
-"weights" and optionally "buffers" map names to arrays, and "optimizer" is any value. A NumPy loop calls the
-three functions here; `gradstore.torch` and `gradstore.jax` adapt them.
+A run is a *state* plus a function `update(state, gradients, settings)` that returns the next state. A state is a dict:
+"weights" and the optional "buffers" map names to arrays, and the optional "optimizer" is any value. A NumPy loop calls
+the three functions of this package directly; `gradstore.torch` and `gradstore.jax` adapt them to those frameworks.
 """
 
 from gradstore.recording.auditing import AuditReport

@@ -1,8 +1,8 @@
-"""Copy a live value, so that training may go on while it is written."""
+"""Copy or fingerprint live tensors in the training thread, so that training can continue while they are written."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from gradstore.codecs import tiles
 from gradstore.codecs.fingerprint import Fingerprint
 from gradstore.history.content import Summary
 from gradstore.history.payload import Entry
-from gradstore.recording.measures import Measure, Measured
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.threads import default_threads
@@ -24,81 +23,102 @@ from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 from gradstore.values.words import digest, from_words
 
+SAMPLES = 8
+"""How many values of a weight are stored beside its digest."""
+
 
 class Captured(NamedTuple):
     value: Any
-    """For `put` only: its tensors are opaque."""
-    nbytes: int
+    """Its tensors are opaque objects that only `put` can read."""
+    nbytes: int = 0
 
 
-How = Literal["copy", "fingerprint"]
+class Measured(NamedTuple):
+    """What a GPU reports about a tensor that stays in its memory."""
+
+    spec: Spec
+    digest: bytes
+    samples: bytes
+    """The bytes of the elements at `probes.positions(size, SAMPLES)`."""
+    statistics: tuple[float, float, float, int, int] | None
+    """Norm, mean, largest magnitude, zero count and non-finite count, if statistics were requested."""
 
 
-def on_spare_cores(jobs: list[Job]) -> None:
-    """Half of the cores: the framework's own threads go on spinning on the others after each of its operations."""
+Measure = Callable[[Mapping[str, Any], bool], Mapping[str, Measured]]
+"""`measure(tensors, with_statistics)` starts hashing those of the named tensors that a device can hash itself.
+
+The result has a key for each such tensor, and reading a value waits for the device. The values describe the tensors
+as they were at the call, and keep no tensor alive.
+"""
+
+
+def measure_nothing(tensors: Mapping[str, Any], with_statistics: bool) -> Mapping[str, Measured]:
+    """The `Measure` that leaves every tensor to the host."""
+    return {}
+
+
+def run_on_spare_cores(jobs: list[Job]) -> None:
+    """Use half of the cores, because the framework's own threads keep spinning on the others after each operator."""
     run(jobs, max(default_threads() // 2, 1))
 
 
-def capture(value: Any, what: str, how: How = "copy") -> Captured:
-    """Whatever cannot be stored is refused now, in the training thread.
+def capture(value: Any, what: str, is_fingerprint: Callable[[str], bool] = lambda name: False) -> Captured:
+    """Copy `value`. Anything that cannot be stored raises here, in the training thread, with `what` in the message.
 
-    With "fingerprint", a dense tensor in this machine's memory is described where it lies, and never copied.
+    A dense tensor in host memory whose name passes `is_fingerprint` is hashed in place instead of being copied.
     """
-    fingerprint = how == "fingerprint"
     with no_fork():
         flat = flatten(value, what)
         schema = Schema(flat.tokens)
-        nbytes = sum(spec.nbytes for spec in schema.arrays)
         leaves: dict[str, Any] = dict(zip(schema.scalars, flat.scalars, strict=True))
         jobs = []
         for name, source in zip(schema.tensors, flat.tensors, strict=True):
-            if source.copy:
-                leaves[name] = source.copy()
-                continue
             specs = source.form.arrays
-            if fingerprint and len(specs) == 1:
-                jobs.append(Job(specs[0].nbytes, partial(_describe, source, name, leaves)))
-                continue
-            matrices = [np.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
-            work, leaves[name] = (
-                partial(_copy, source, matrices),
-                Source(source.form, partial(_arrays, matrices, specs)),
-            )
-            jobs.append(Job(specs[0].nbytes, work))
-        on_spare_cores(jobs)
-        return Captured(schema.build(leaves), nbytes)
+            if source.copy:  # a GPU tensor, which is copied asynchronously
+                leaves[name] = source.copy()
+            elif len(specs) == 1 and is_fingerprint(name):
+                jobs.append(Job(specs[0].nbytes, partial(_fingerprint_into, leaves, name, source)))
+            else:
+                matrices = [np.empty(tiles.grid(spec).size, spec.dtype.word) for spec in specs]
+                leaves[name] = Source(source.form, partial(_as_arrays, matrices, specs))
+                jobs.append(Job(specs[0].nbytes, partial(_copy_into, matrices, source)))
+        run_on_spare_cores(jobs)
+        return Captured(schema.build(leaves), sum(spec.nbytes for spec in schema.arrays))
 
 
-def fingerprints(leaves: Mapping[str, Any], what: str, measure: Measure) -> Captured:
-    """Like `capture` with "fingerprint", but a device measures its own tensors. Reading the value waits for it."""
-    on_device = measure(leaves, True)
-    rest, nbytes = capture({name: each for name, each in leaves.items() if name not in on_device}, what, "fingerprint")
-    return Captured(PendingMapping(leaves, lambda: rest | device_fingerprints(on_device)), nbytes)
+def capture_named(
+    tensors: Mapping[str, Any], what: str, is_fingerprint: Callable[[str], bool], measure: Measure
+) -> Captured:
+    """Like `capture`, but a GPU fingerprints its own tensors. Reading the captured value then waits for the GPU."""
+    on_device = measure({name: each for name, each in tensors.items() if is_fingerprint(str(name))}, True)
+    if not on_device:
+        return capture(tensors, what, is_fingerprint)
+    on_host, nbytes = capture({name: tensors[name] for name in tensors if name not in on_device}, what, is_fingerprint)
+    return Captured(PendingMapping(tensors, lambda: on_host | device_fingerprints(on_device)), nbytes)
 
 
 def device_fingerprints(measured: Mapping[str, Measured]) -> dict[str, PreparedTensor]:
     return {
-        name: _fingerprint(Form("dense", *each.spec), Summary(each.digest, *each.statistics))
+        name: _prepared(Form("dense", *each.spec), Summary(each.digest, *each.statistics))
         for name, each in measured.items()
         if each.statistics
     }
 
 
 def fingerprint_of(tensor: Any, what: str, measure: Measure) -> Callable[[], PreparedTensor]:
-    """Gives a leaf for `put` that holds no values, wherever the tensor lies. A sparse one counts as dense."""
+    """Fingerprint a tensor on any device, treating a sparse one as dense. Calling the result waits for the device."""
     if on_device := measure({"": tensor}, True):
         return lambda: device_fingerprints(on_device)[""]
     with no_fork():
         [source] = flatten(tensor, what).tensors
         if source.form.layout != "dense":
             [source] = flatten(dense_array(source)).tensors
-        leaves: dict[str, PreparedTensor] = {}
-        _describe(source, "", leaves)
-        return lambda: leaves[""]
+        fingerprint = _fingerprint(source)
+    return lambda: fingerprint
 
 
 class PendingNumber:
-    """A tensor of one element, as it is now, for a step's meta. Only `item` waits for the tensor's device."""
+    """The current value of a one-element tensor, for a step's meta. Only `item()` waits for the tensor's device."""
 
     shape = ()
 
@@ -109,20 +129,24 @@ class PendingNumber:
         return dense_array(self._copy).item()
 
 
-def _describe(source: Source, name: str, leaves: dict[str, Any]) -> None:
+def _fingerprint_into(leaves: dict[str, Any], name: str, source: Source) -> None:
+    leaves[name] = _fingerprint(source)
+
+
+def _fingerprint(source: Source) -> PreparedTensor:
     [array], [spec] = source.load(), source.form.arrays
     matrix = tiles.as_matrix(array, spec)
-    leaves[name] = _fingerprint(source.form, Summary(digest(matrix, spec), *measure_all(matrix, spec)[:5]))
+    return _prepared(source.form, Summary(digest(matrix, spec), *measure_all(matrix, spec)[:5]))
 
 
-def _fingerprint(form: Form, summary: Summary) -> PreparedTensor:
+def _prepared(form: Form, summary: Summary) -> PreparedTensor:
     return PreparedTensor(form, list, arrays=(PreparedArray(summary, Entry(Fingerprint.id)),))
 
 
-def _copy(source: Source, matrices: list[Array]) -> None:
+def _copy_into(matrices: list[Array], source: Source) -> None:
     for array, spec, matrix in zip(source.load(), source.form.arrays, matrices, strict=True):
         np.copyto(matrix, tiles.as_matrix(array, spec))
 
 
-def _arrays(matrices: list[Array], specs: tuple[Spec, ...]) -> list[Array]:
+def _as_arrays(matrices: list[Array], specs: tuple[Spec, ...]) -> list[Array]:
     return list(map(from_words, matrices, specs))

@@ -1,4 +1,4 @@
-"""What training needs to go on, beyond its state: random generators and objects with a `state_dict`."""
+"""*Extras* are the user's objects with a `state_dict`, such as schedulers. Resuming needs them and the generators."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -15,41 +15,32 @@ Extra = Mapping[str, Any] | Sequence[Any] | None
 
 
 def named_extras(extra: Extra) -> dict[str, Any]:
-    """The objects by name; those of a list are named by their places."""
+    """The objects that were given as `extra=`, by name. The items of a list are named by their index."""
     if extra is not None and not isinstance(extra, Mapping | list | tuple):
         raise InvalidInputError(f"extra must be a dict or a list of objects, not a {type(extra).__name__}")
     items = extra.items() if isinstance(extra, Mapping) else enumerate(extra or ())
-    named = {str(name): _with_state_dict(each) for name, each in items}
-    for name, each in named.items():
-        if not hasattr(each, "state_dict") or not hasattr(each, "load_state_dict"):
-            raise InvalidInputError(
-                f"the extra {name!r}, a {type(each).__name__}, needs state_dict and load_state_dict"
-            )
-    return named
+    return {str(name): _with_state_dict(str(name), each) for name, each in items}
 
 
-def _with_state_dict(extra: Any) -> Any:
-    """A `torch.Generator` has other names for the two methods."""
-    if hasattr(extra, "state_dict") or not (hasattr(extra, "get_state") and hasattr(extra, "set_state")):
+def _with_state_dict(name: str, extra: Any) -> Any:
+    if hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict"):
         return extra
-    return SimpleNamespace(state_dict=extra.get_state, load_state_dict=extra.set_state)
-
-
-def follows_update(extra: object) -> bool:
-    """Schedulers, scalers and averages move after an update; loaders and generators move before the next."""
-    return any(callable(getattr(extra, method, None)) for method in ("step", "update", "update_parameters"))
+    if hasattr(extra, "get_state") and hasattr(extra, "set_state"):  # a torch.Generator
+        return SimpleNamespace(state_dict=extra.get_state, load_state_dict=extra.set_state)
+    raise InvalidInputError(f"the extra {name!r}, a {type(extra).__name__}, needs state_dict and load_state_dict")
 
 
 def load_extras(extras: Mapping[str, Any], states: Mapping[str, Any]) -> None:
     for name, extra in extras.items():
         state = states[name]
-        with suppress(InvalidInputError):  # its lists have grown, so it keeps the base types
+        # Give the state the object's own container types. If the two differ in structure, plain dicts and lists stay.
+        with suppress(InvalidInputError):
             state = shaped_like(state, extra.state_dict())
         extra.load_state_dict(state)
 
 
 def random_state() -> dict[str, Any]:
-    """Of Python's and NumPy's global generators."""
+    """The state of Python's and NumPy's global random generators."""
     version, words, gauss = random.getstate()
     return {"python": (version, np.array(words, np.uint32), gauss), "numpy": np.random.get_state(legacy=False)}
 

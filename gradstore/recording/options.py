@@ -1,6 +1,6 @@
-"""The keywords that every `record` and every `audit` takes; docs/recording.md explains them."""
+"""The keyword options of `record()` and `audit()` in every framework. docs/recording.md explains each."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from gradstore.values.names import suggestion
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `record`."""
+    """Options for `record()`."""
 
     codec: CodecLike | Compressor = "lossless"
     snapshot_every: int = 1000
@@ -27,24 +27,42 @@ class Options:
     queue_bytes: int = 1 << 30
 
     def __post_init__(self) -> None:
-        if not isinstance(self.codec, Compressor):
-            codec_chooser(self.codec)
+        self.keeps_only_fingerprints([])  # raises for an unknown codec, or one that does not fit `window`
         for name, least in (("snapshot_every", 1), ("every", 1), ("window", 0), ("start_step", 0), ("queue_bytes", 0)):
             value = getattr(self, name)
             if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
                 raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
-        if self.window and self.codec == "fingerprint":
-            raise InvalidInputError("with window=, the run keeps fingerprints anyway, and codec= is for the window")
+
+    def fingerprint_test(self) -> Callable[[str], bool]:
+        """A function that tells whether `codec` keeps only a fingerprint of the tensor with a given name."""
+        codec_for = codec_chooser(self._codec)
+        return lambda name: not codec_for(name).has_payload
+
+    def keeps_only_fingerprints(self, names: Collection[str]) -> bool:
+        """Whether `codec` keeps the values of none of these tensors. Combined with `window`, that is an error."""
+        is_fingerprint = self.fingerprint_test()
+        if not isinstance(self._codec, Mapping):
+            names = ["any name"]
+        if not names or not all(map(is_fingerprint, names)):
+            return False
+        if self.window:
+            raise InvalidInputError(
+                "with window=, the run already keeps fingerprints and codec= applies to the window; "
+                "choose a codec that keeps values"
+            )
+        return True
+
+    def records_step(self, number: int) -> bool:
+        return number % self.every == 0 or number % self.snapshot_every == 0
 
     @property
-    def is_partial(self) -> bool:
-        """Whether so much is left out that no step can be replayed."""
-        return self.names is not None or self.every > 1 or self.window > 0 or self.codec == "fingerprint"
+    def _codec(self) -> CodecLike:
+        return self.codec.codec if isinstance(self.codec, Compressor) else self.codec
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checks:
-    """Those of `audit`."""
+    """Options for `audit()`."""
 
     tolerance: float = 0.0
     allow_edits: bool = False
@@ -60,7 +78,7 @@ class Checks:
 K = TypeVar("K", bound=Options | Checks)
 
 
-def keywords(kind: type[K], given: Mapping[str, Any]) -> K:
+def parse_options(kind: type[K], given: Mapping[str, Any]) -> K:
     known = [field.name for field in fields(kind)]
     if unknown := [name for name in given if name not in known]:
         raise InvalidInputError(f"unknown option {unknown[0]!r}{suggestion(unknown[0], known)}")

@@ -1,4 +1,4 @@
-"""Record, restore and audit a loop that has its update as a function."""
+"""Record, restore and audit a loop whose update is a plain function, as in NumPy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,27 +7,40 @@ from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.recording import extras
 from gradstore.recording.auditing import AuditReport, Recompute, audit_run
-from gradstore.recording.options import Checks, Options, keywords
+from gradstore.recording.collectors import standard_collectors
+from gradstore.recording.options import Checks, Options, parse_options
 from gradstore.recording.recorder import Recorder
-from gradstore.recording.restoring import Restored, random_state_at, rebuild, resume_data
-from gradstore.recording.run import Rules, State, Update, whole_state
+from gradstore.recording.restoring import Restored, restore_with_extras
+from gradstore.recording.run import Rules, State, Update, complete_state
+from gradstore.recording.step import Loop, UpdateInputs
 from gradstore.store import Store
 
 
 class LoopRecorder(Recorder):
-    """A recorder that makes each update itself."""
+    """The recorder that `gradstore.recording.record` returns. Call its `update` instead of your own."""
 
     def update(self, state: State, gradients: Mapping[str, Any], settings: Any = None) -> State:
-        """Call the run's `update`, record it, and return the new state."""
-        self._begin(whole_state(state), gradients, settings)
-        state = self._rules.update_in({})(state, dict(gradients), settings)
-        self._end(whole_state(state))
+        """Call the run's `update(state, gradients, settings)`, record the step, and return the new state."""
+        step = self._before_update(UpdateInputs(complete_state(state), gradients, settings))
+        state = self._loop.rules.update_for({})(state, dict(gradients), settings)
+        self._after_update(step, complete_state(state))
         return state
 
 
 def record(store: Store, ref: str, state: State, update: Update, **options: Any) -> LoopRecorder:
-    """Start a run at `state`, or resume one. `update` must depend on its three arguments alone."""
-    return LoopRecorder(store, ref, whole_state(state), Rules(update), keywords(Options, options))
+    """Start recording a run under `ref`, or resume the run that is there, and return the recorder.
+
+    `state` is a dict of "weights" and optionally "buffers" and "optimizer". `update(state, gradients, settings)`
+    returns the next state, and must depend on nothing but its arguments. The options are `codec`, `snapshot_every`,
+    `extra`, `start_step`, `rewind`, `every`, `names`, `window` and `queue_bytes`; see docs/recording.md.
+    Raises ConflictError if `ref` exists and its last step has another state.
+
+        with record(store, "run", state, update) as recorder:
+            state = recorder.update(state, gradients, {"rate": 0.1})
+    """
+    state = complete_state(state)
+    loop = Loop(state, Rules(update), parse_options(Options, options))
+    return LoopRecorder(store, ref, state, loop, standard_collectors(loop))
 
 
 def restore(
@@ -39,25 +52,25 @@ def restore(
     approximate: bool = False,
     progress: Progress | None = None,
 ) -> Restored:
-    """The state just after a step. A snapshot's step needs no `update`. `extra` also sets the global generators."""
-    return restore_with(store, revision, Rules(update), extra, approximate, progress)
+    """Return the state just after a step, by replaying `update` from the nearest snapshot.
 
+    A snapshot step needs no `update`. With `extra`, those objects and the global random generators are restored too.
+    `progress(done, total)` is called after each replayed step. Raises NoPayloadError if the recorded data does not
+    allow an exact replay, unless `approximate` is true.
 
-def restore_with(
-    store: Store, revision: Revision, rules: Rules, extra: extras.Extra, approximate: bool, progress: Progress | None
-) -> Restored:
-    objects = extras.named_extras(extra)
-    resume = None if extra is None else resume_data(store, revision, list(objects), rules)
-    restored = rebuild(store, revision, rules, approximate, progress)
-    if resume:
-        restored.state["weights"] |= resume["edits"]
-        extras.load_extras(objects, resume["extra"])
-        extras.set_random_state(random_state_at(store, revision) or {})
-    return restored
+        state = restore(store, "run@77", update).state
+    """
+    return restore_with_extras(store, revision, Rules(update), extra, approximate, progress)
 
 
 def audit(
     store: Store, revision: Revision, update: Update, *, recompute: Recompute | None = None, **checks: Any
 ) -> AuditReport:
-    """Replay the run. `recompute(state, step)` gives that step's gradients from the state before it."""
-    return audit_run(store, revision, Rules(update), recompute, keywords(Checks, checks))
+    """Replay the run up to `revision`, and report the first step that does not follow from the one before.
+
+    `recompute(state, step)` returns that step's gradients, given the state before it. The checks are `tolerance`,
+    `allow_edits`, `sample` and `progress`; see docs/recording.md. Raises NoPayloadError if the run cannot be replayed.
+
+        assert audit(store, "run", update).ok
+    """
+    return audit_run(store, revision, Rules(update), recompute, parse_options(Checks, checks))

@@ -1,5 +1,6 @@
-"""Rebuild the state after any step, from the nearest snapshot."""
+"""Rebuild the state after any step, by replaying from the nearest snapshot."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,19 +8,22 @@ from gradstore.errors import CorruptError, InvalidInputError, NoPayloadError, No
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
-from gradstore.recording import run
-from gradstore.recording.following import Follower
+from gradstore.recording import extras, run
+from gradstore.recording.replay import Replay
 from gradstore.recording.run import Rules, State
+from gradstore.runs.attachments import RESUME, SNAPSHOT
 from gradstore.store import Store
 
 
 @dataclass(frozen=True)
 class Restored:
+    """The result of `restore`."""
+
     step: int
     exact: bool
-    """Whether the state was replayed in full and matches the recorded digests; always so unless `approximate`."""
+    """Whether every step was replayed and the state matches the recorded digests. Always true without `approximate`."""
     replayed: int
-    """How many updates followed the snapshot."""
+    """The number of updates that were replayed after the snapshot."""
     state: State = field(repr=False)
 
 
@@ -28,16 +32,15 @@ def rebuild(
 ) -> Restored:
     check_progress(progress)
     target, where = run.recorded(store, revision), label(revision)
-    snapshot = run.latest_with(store, target, run.SNAPSHOT)
-    if not snapshot:
-        raise run.no_snapshot(store, target, where)
+    if not (snapshot := run.latest_with(store, target, SNAPSHOT)):
+        raise run.no_snapshot_error(store, target, where)
     if snapshot.expired:
         raise NoPayloadError(f"{where} cannot be restored: its snapshot, at step {snapshot.step}, has expired")
-    follower = Follower(store, snapshot, rules)
+    replay = Replay(store, snapshot, rules)
     try:
-        for version, gradients in follower.steps_to(target, approximate):
-            follower.apply_edits(version)
-            follower.update(version, gradients)
+        for version, gradients in replay.steps_to(target, approximate):
+            replay.prepare(version)
+            replay.update(version, gradients)
             if progress:
                 progress(version.step - snapshot.step, target.step - snapshot.step)
     except NoPayloadError as error:
@@ -46,36 +49,46 @@ def rebuild(
                 f"{where} cannot be restored exactly ({run.cause_of(error, target)}); "
                 f"restore the snapshot at step {snapshot.step}, or ask for an approximation"
             ) from None
-    wrong = follower.deviations()
+    wrong = list(replay.deviations())
     if wrong and not approximate:
-        raise _mismatch(where, next(iter(wrong)), snapshot, follower.excuses())
-    exact = not wrong and follower.version == target
-    return Restored(target.step, exact, follower.version.step - snapshot.step, rules.finish_replay(follower.state))
+        fact = f"replaying {where} from step {snapshot.step} gives another {wrong[0]!r} than was recorded"
+        if causes := replay.rounding_causes():
+            raise InvalidInputError(f"{fact}; {', '.join(causes)}. Restore a snapshot, or ask for an approximation")
+        raise CorruptError(f"{fact}; `audit` finds the first step that does not follow")
+    exact = not wrong and replay.version == target
+    return Restored(target.step, exact, replay.version.step - snapshot.step, rules.finish_replay(replay.state))
 
 
-def _mismatch(where: str, name: str, snapshot: Version, changes: list[str]) -> Exception:
-    fact = f"replaying {where} from step {snapshot.step} gives another {name!r} than was recorded"
-    if changes:
-        return InvalidInputError(f"{fact}; {', '.join(changes)}. Restore a snapshot, or ask for an approximation")
-    return CorruptError(f"{fact}; `audit` finds the first step that does not follow")
+def restore_with_extras(
+    store: Store, revision: Revision, rules: Rules, extra: extras.Extra, approximate: bool, progress: Progress | None
+) -> Restored:
+    """`rebuild` the state. If `extra` is given, also load those objects and set the global random generators."""
+    objects = extras.named_extras(extra)
+    resume = None if extra is None else read_resume_point(store, revision, objects, rules)
+    restored = rebuild(store, revision, rules, approximate, progress)
+    if resume:
+        restored.state["weights"] |= resume["edits"]
+        extras.load_extras(objects, resume["extra"])
+        extras.set_random_state(random_state_at(store, run.recorded(store, revision)) or {})
+    return restored
 
 
-def resume_data(store: Store, revision: Revision, wanted: list[str], rules: Rules) -> dict[str, Any]:
-    """What the iteration after `revision` starts from, apart from the generators. It must hold the `wanted` extras."""
+def read_resume_point(store: Store, revision: Revision, extra_names: Collection[str], rules: Rules) -> dict[str, Any]:
+    """The extras, settings and edits that the iteration after `revision` starts from."""
     version, where = run.recorded(store, revision), label(revision)
-    if run.RESUME not in version.attachments:
-        nearest = run.latest_with(store, version, run.RESUME)
-        way_out = f"; the nearest step before it that has them is {nearest.step}" if nearest else ""
-        raise NoPayloadError(f"{where} keeps no extras or generator state{way_out}")
-    resume = store.get(version, attachment=run.RESUME, framework=rules.framework)
-    kept = {name.removeprefix("extra:"): state for name, state in resume.items() if name.startswith("extra:")}
-    if missing := [name for name in wanted if name not in kept]:
-        raise NotFoundError(f"{where} has no extra {missing[0]!r}; it was recorded with {sorted(kept)}")
-    return {"extra": kept, "settings": resume["settings"], "edits": resume["edits"]}
+    if RESUME not in version.attachments:
+        nearest = run.latest_with(store, version, RESUME)
+        advice = f"; the nearest step before it that has them is {nearest.step}" if nearest else ""
+        raise NoPayloadError(f"{where} keeps no extras or generator state{advice}")
+    resume = store.get(version, attachment=RESUME, framework=rules.framework)
+    states = {name.removeprefix("extra:"): state for name, state in resume.items() if name.startswith("extra:")}
+    if missing := [name for name in extra_names if name not in states]:
+        raise NotFoundError(f"{where} has no extra {missing[0]!r}; it was recorded with {sorted(states)}")
+    return {"extra": states, "settings": resume["settings"], "edits": resume["edits"]}
 
 
-def random_state_at(store: Store, revision: Revision) -> dict[str, Any] | None:
-    version = run.recorded(store, revision)
-    if run.RESUME not in version.attachments:
+def random_state_at(store: Store, version: Version) -> dict[str, Any] | None:
+    """The generators' state, as NumPy arrays, if the version is a resume point."""
+    if RESUME not in version.attachments:
         return None
-    return dict(store.get(version, attachment=run.RESUME, names="random/*")["random"])
+    return dict(store.get(version, attachment=RESUME, names="random/*")["random"])

@@ -1,6 +1,6 @@
-"""Marks: what a step keeps of its weights and buffers, to check a replay against.
+"""Compute, store and compare the digests that each step keeps of its weights and buffers.
 
-A digest tells whether a tensor is the same. A few sampled values tell rounding from forgery when it is not.
+A digest tells whether a replayed tensor is identical. If it is not, a few sampled values tell rounding from forgery.
 """
 
 from collections.abc import Callable, Mapping
@@ -8,17 +8,16 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from xxhash import xxh3_128_intdigest as _checksum_of
+from xxhash import xxh3_128_intdigest
 
 from gradstore.codecs.lossless.probes import positions
 from gradstore.history.version import Version, node_of
 from gradstore.ipld import dagcbor
-from gradstore.recording.capture import on_spare_cores
-from gradstore.recording.measures import SAMPLES, Measure, Measured, measure_nothing
+from gradstore.recording.capture import SAMPLES, Measure, Measured, measure_nothing, run_on_spare_cores
 from gradstore.runs.attachments import stored_weight_digests
-from gradstore.runtime import workers
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import PendingMapping
+from gradstore.runtime.workers import Job
 from gradstore.tensorlogic.arrays import dense_array
 from gradstore.values import frameworks, words
 from gradstore.values.dtypes import Array, Spec
@@ -34,20 +33,20 @@ class WeightDigest(NamedTuple):
     samples: bytes = b""
     """Little-endian float32."""
     checksum: int | None = None
-    """Not stored, and taken only on the host. It is five times as fast as the digest, and notices an accident."""
+    """Detects edits between steps five times as fast as the digest. Only host tensors have one; it is not stored."""
 
     def distance(self, other: "WeightDigest") -> float:
-        """0 for equal content; otherwise how far apart the samples are, which may be 0 too."""
+        """The relative distance between the sampled values. It can be 0 even if the digests differ."""
         if self.digest == other.digest:
             return 0.0
         if not self.samples or len(self.samples) != len(other.samples):
             return np.inf
-        return relative_distance(np.frombuffer(self.samples, "<f4"), np.frombuffer(other.samples, "<f4"))
+        return _relative_distance(np.frombuffer(self.samples, "<f4"), np.frombuffer(other.samples, "<f4"))
 
 
-def pack_weight_digests(marks: Mapping[str, WeightDigest]) -> bytes:
-    """One scalar, since a put spends more on each leaf than on hashing a small tensor."""
-    return dagcbor.encode({name: mark.digest + mark.samples for name, mark in marks.items()})
+def pack_weight_digests(digests: Mapping[str, WeightDigest]) -> bytes:
+    """All digests as one bytes value, because a put spends more time on each leaf than on hashing a small tensor."""
+    return dagcbor.encode({name: each.digest + each.samples for name, each in digests.items()})
 
 
 def read_weight_digests(version: Version) -> dict[str, dict[str, WeightDigest]]:
@@ -55,90 +54,98 @@ def read_weight_digests(version: Version) -> dict[str, dict[str, WeightDigest]]:
     return {part: {name: WeightDigest(*each) for name, each in digests.items()} for part, digests in stored.items()}
 
 
-def digest_weights(leaves: Mapping[str, Any], measure: Measure) -> Mapping[str, WeightDigest]:
-    """Where a device takes some of the marks, the first look at a value waits for it."""
-    on_device = measure(leaves, False)
-    rest = {name: leaf for name, leaf in leaves.items() if name not in on_device}
-    on_host = _for_each(rest, _mark, lambda leaf: WeightDigest(digest := value_digest(leaf), b"", _checksum_of(digest)))
-    return PendingMapping(leaves, lambda: on_host | {name: _device_mark(each) for name, each in on_device.items()})
+def digest_weights(tensors: Mapping[str, Any], measure: Measure) -> Mapping[str, WeightDigest]:
+    """If a GPU hashes some of the tensors, the first read of a value from the result waits for it."""
+    on_device = measure(tensors, False)
+    on_host = _hash_each({name: tensors[name] for name in tensors if name not in on_device}, _digest_dense, _digest_any)
+    return PendingMapping(tensors, lambda: on_host | {name: _from_device(each) for name, each in on_device.items()})
 
 
-def changed_on_host(marks: Mapping[str, WeightDigest], leaves: Mapping[str, Any]) -> dict[str, Any]:
-    """The leaves that `marks`, which `digest_weights` gave, lack or no longer fit."""
-    checksums = _for_each(leaves, _checksum, lambda leaf: _checksum_of(value_digest(leaf)))
-
-    def has_changed(name: str, mark: WeightDigest) -> bool:
-        if mark.checksum is None:  # the leaf has been moved off its device since
-            return digest_weights({name: leaves[name]}, measure_nothing)[name].digest != mark.digest
-        return mark.checksum != checksums[name]
-
-    return {name: leaf for name, leaf in leaves.items() if name not in marks or has_changed(name, marks[name])}
+def changed_names(before: Mapping[str, WeightDigest], now: Mapping[str, WeightDigest | Measured]) -> list[str]:
+    return [name for name, each in now.items() if name not in before or before[name].digest != each.digest]
 
 
-def _for_each(leaves: Mapping[str, Any], dense: Callable[[Array, Spec], T], other: Callable[[Any], T]) -> dict[str, T]:
+def changed_on_host(known: Mapping[str, WeightDigest], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors that are new or have changed since `digest_weights` returned `known`."""
+    checksums = _hash_each(tensors, _checksum, lambda value: _digest_any(value).checksum)
+
+    def has_changed(name: str, before: WeightDigest) -> bool:
+        if before.checksum is None:  # the tensor was on a GPU then
+            return digest_weights({name: tensors[name]}, measure_nothing)[name].digest != before.digest
+        return before.checksum != checksums[name]
+
+    return {name: each for name, each in tensors.items() if name not in known or has_changed(name, known[name])}
+
+
+def _hash_each(
+    values: Mapping[str, Any], hash_dense: Callable[[Array, Spec], T], hash_other: Callable[[Any], T]
+) -> dict[str, T]:
+    """Dense tensors are hashed on the thread pool, and other values in this thread."""
     results: dict[str, T] = {}
 
     def work(name: str, source: Source) -> None:
         [array], [spec] = source.load(), source.form.arrays
-        results[name] = dense(np.ascontiguousarray(words.as_words(array, spec), spec.dtype.word).reshape(-1), spec)
+        results[name] = hash_dense(np.ascontiguousarray(words.as_words(array, spec), spec.dtype.word).reshape(-1), spec)
 
     with no_fork():
         jobs = []
-        for name, leaf in leaves.items():  # in this thread, whose stream a GPU's tensors must wait for
-            if (source := frameworks.source(leaf)) and source.form.layout == "dense":
-                jobs.append(workers.Job(source.form.arrays[0].nbytes, partial(work, name, source)))
+        for name, value in values.items():  # `source` must run in this thread, to pick up its CUDA stream
+            if (source := frameworks.source(value)) and source.form.layout == "dense":
+                jobs.append(Job(source.form.arrays[0].nbytes, partial(work, name, source)))
             else:
-                results[name] = other(leaf)
-        on_spare_cores(jobs)
-    return {name: results[name] for name in leaves}
+                results[name] = hash_other(value)
+        run_on_spare_cores(jobs)
+    return {name: results[name] for name in values}
 
 
 def _checksum(flat: Array, spec: Spec) -> int:
-    return _checksum_of(flat.data) ^ hash(spec)
+    return xxh3_128_intdigest(flat.data) ^ hash(spec)
 
 
-def _mark(flat: Array, spec: Spec) -> WeightDigest:
+def _digest_dense(flat: Array, spec: Spec) -> WeightDigest:
     return WeightDigest(words.digest(flat, spec), _as_float32(sampled(flat, spec), spec), _checksum(flat, spec))
 
 
-def _device_mark(measured: Measured) -> WeightDigest:
+def _digest_any(value: Any) -> WeightDigest:
+    """For a sparse or quantized tensor, a scalar or a tree. No values are sampled."""
+    flat = flatten(value)
+    arrays = (pair for source in flat.tensors for pair in zip(source.load(), source.form.arrays, strict=True))
+    digests = [words.digest(words.as_words(array, spec), spec) for array, spec in arrays]
+    digest = Schema(flat.tokens).digest(digests, flat.scalars)
+    return WeightDigest(digest, b"", xxh3_128_intdigest(digest))
+
+
+def _from_device(measured: Measured) -> WeightDigest:
     return WeightDigest(measured.digest, _as_float32(measured.samples, measured.spec))
 
 
 def sampled(contiguous_words: Array, spec: Spec) -> bytes:
-    """The bytes of the elements that a mark keeps."""
+    """The bytes of the elements that are stored beside a digest."""
     elements = contiguous_words.reshape(-1, spec.dtype.itemsize // spec.dtype.word_size)
     return elements[positions(len(elements), SAMPLES)].tobytes()
 
 
 def _as_float32(samples: bytes, spec: Spec) -> bytes:
-    """Nothing, unless the samples are real floats."""
+    """Empty for integer and complex dtypes."""
     if not spec.dtype.is_float or spec.dtype.itemsize != spec.dtype.word_size:
         return b""
     values = np.frombuffer(samples, spec.dtype.numpy)
     return (values.clip(-3e38, 3e38) if values.itemsize > 4 else values).astype("<f4").tobytes()
 
 
-def value_digest(value: Any) -> bytes:
-    flat = flatten(value)
-    arrays = (pair for source in flat.tensors for pair in zip(source.load(), source.form.arrays, strict=True))
-    digests = [words.digest(words.as_words(array, spec), spec) for array, spec in arrays]
-    return Schema(flat.tokens).digest(digests, flat.scalars)
-
-
 def differences(ours: Any, theirs: Any) -> dict[str, float]:
-    """For each leaf in which two values differ, how far apart they are."""
+    """The leaves in which two trees differ, with their relative distance. It is infinite where none can be computed."""
     with no_fork():
         a, b = _leaves(ours), _leaves(theirs)
         found = dict.fromkeys((name for name in a | b if name not in a or name not in b), np.inf)
-        for name in (name for name in a if name in b and value_digest(a[name]) != value_digest(b[name])):
-            x, y = _numbers(a[name]), _numbers(b[name])
-            found[name] = np.inf if x is None or y is None or x.shape != y.shape else relative_distance(x, y)
+        for name in (name for name in a if name in b and _digest_any(a[name]) != _digest_any(b[name])):
+            x, y = _as_numbers(a[name]), _as_numbers(b[name])
+            found[name] = np.inf if x is None or y is None or x.shape != y.shape else _relative_distance(x, y)
         return found
 
 
-def relative_distance(a: Array, b: Array) -> float:
-    """The norm of the difference over the norm of `b`. Non-finite values must agree."""
+def _relative_distance(a: Array, b: Array) -> float:
+    """`norm(a - b) / norm(b)` over the finite values, or infinity if the non-finite values differ."""
     a, b = (each.astype(complex if each.dtype.kind == "c" else float) for each in (a, b))
     finite = np.isfinite(b)
     if not np.isfinite(a[finite]).all() or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
@@ -153,7 +160,7 @@ def _leaves(value: Any) -> dict[str, Any]:
     return dict(zip([*schema.tensors, *schema.scalars], [*flat.tensors, *flat.scalars], strict=True))
 
 
-def _numbers(leaf: Any) -> Array | None:
-    if not isinstance(leaf, Source):
-        return np.array(leaf) if isinstance(leaf, float) else None
-    return dense_array(leaf)
+def _as_numbers(leaf: Any) -> Array | None:
+    if isinstance(leaf, Source):
+        return dense_array(leaf)
+    return np.array(leaf) if isinstance(leaf, float) else None

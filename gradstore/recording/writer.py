@@ -1,53 +1,37 @@
-"""Write a run's steps in the background, through a queue bounded in bytes."""
+"""Write a run's steps on a background thread, through a queue with a limit in bytes."""
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from multiformats import CID
 
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError
-from gradstore.recording.capture import Captured
-from gradstore.recording.run import SNAPSHOT
+from gradstore.history.version import Version
+from gradstore.recording.options import Options
+from gradstore.recording.run import latest_with
+from gradstore.recording.step import Step
+from gradstore.runs.attachments import SNAPSHOT
 from gradstore.runtime.mutex import Monitor
 from gradstore.runtime.threads import start_thread
 from gradstore.store import Store
-from gradstore.tensorlogic.put import Attachment
-
-
-@dataclass
-class Step:
-    """A version that waits to be written. It owns all that it holds."""
-
-    number: int
-    gradients: Any = field(default_factory=dict)
-    attachments: dict[str, Attachment] = field(default_factory=dict)
-    meta: dict[str, Any] = field(default_factory=dict)
-    nbytes: int = 0
-    finishers: list[Callable[["Step"], None]] = field(default_factory=list)
-    """They add what a device has yet to report. The writer calls them, so that training need not wait."""
-
-    def attach(self, name: str, captured: Captured, **options: Any) -> None:
-        self.attachments[name] = Attachment(captured.value, **options)
-        self.nbytes += captured.nbytes
 
 
 class Queue:
-    """Runs tasks in order on a thread of its own. After one has failed, none runs, and each call raises its error."""
+    """Runs tasks in order on a background thread. Once a task fails, no other runs and every call raises its error."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._monitor = Monitor()  # guards all that follows
+        self._monitor = Monitor()  # guards the attributes below
         self._tasks: deque[tuple[int, Callable[[], object]]] = deque()
         self._bytes = 0
         self._running = False
         self._error: BaseException | None = None
 
     def add(self, size: int, task: Callable[[], object]) -> None:
-        """Waits for room. A task that is larger than the whole queue goes in alone."""
+        """Waits until the queue has room for `size` bytes. A task that exceeds the limit waits for an empty queue."""
         self._wait_for(lambda: not self._tasks or self._bytes + size <= self._limit)
         with self._monitor:
             self._bytes += size
@@ -62,12 +46,12 @@ class Queue:
             raise self._error
 
     def _wait_for(self, is_ready: Callable[[], bool]) -> None:
-        self._wake()  # a Ctrl-C may have kept `add` from it
+        self._wake()  # in case a Ctrl-C interrupted `add` before it started the thread
         self._monitor.wait_until(is_ready)
         self.check()
 
     def _wake(self) -> None:
-        """Only a thread that runs sets `_running`, so a start that is interrupted is simply made again."""
+        """The new thread itself sets `_running`, so an interrupted start is retried by the next call."""
         with self._monitor:
             if self._running or not self._tasks:
                 return
@@ -75,7 +59,7 @@ class Queue:
             self._work()
 
     def _work(self) -> None:
-        """The thread lives only while there is work, and is no daemon: so exit waits for the queue, and no longer."""
+        """The thread is not a daemon and ends when the queue is empty, so exit waits just for the pending writes."""
         with self._monitor:
             if self._running:
                 return
@@ -97,42 +81,41 @@ class Queue:
 
 
 class Writer:
-    """Appends steps to a ref. With a window, they go there as fingerprints, and the last few are held back."""
+    """Appends steps to a ref. With `window=N` it writes fingerprints, and holds the last N steps in memory."""
 
-    def __init__(self, store: Store, run: str, suffix: str, codec: CodecLike | Compressor, window: int) -> None:
-        """`suffix` tells one rank's refs from another's."""
-        self._store, self._run, self._suffix, self._codec = store, run, suffix, codec
-        self._window: deque[tuple[CID | None, Step]] = deque(maxlen=window)
+    def __init__(self, store: Store, run: str, rank_suffix: str, options: Options, head: Version | None) -> None:
+        self._store, self._run, self._rank_suffix, self._codec = store, run, rank_suffix, options.codec
+        self._window: deque[tuple[CID, Step]] = deque(maxlen=options.window)  # each step with its parent
         self._was_finite = True
         self._last_number = -1
-        self.head: CID | None = None
-        self.snapshot: CID | None = None
+        snapshot = head and latest_with(store, head, SNAPSHOT)
+        self._head, self._last_snapshot = head.cid if head else None, snapshot.cid if snapshot else None
 
     def write(self, step: Step) -> None:
-        if step.number == self._last_number:  # sent again, since a Ctrl-C hid that it had been taken
+        if step.number == self._last_number:  # after a Ctrl-C the recorder may queue a step twice
             return
         self._last_number = step.number
         while step.finishers:
             step.finishers.pop(0)(step)
-        if has_snapshot := SNAPSHOT in step.attachments:
-            step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self.snapshot)
-        parent = self.head
-        codec = "fingerprint" if self._window.maxlen else self._codec
-        self.head = self._put(step, parent, self._run + self._suffix, codec)
-        self.snapshot = self.head if has_snapshot else self.snapshot
+        if step.is_snapshot:
+            step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self._last_snapshot)
+        parent, codec = self._head, "fingerprint" if self._window.maxlen else self._codec
+        self._head = self._put(step, parent, self._run + self._rank_suffix, codec)
+        if step.is_snapshot:
+            self._last_snapshot = self._head
         if self._window.maxlen and parent:
             step.attachments.pop(SNAPSHOT, None)
             self._window.append((parent, step))
-            is_finite = not any(tensor.nonfinite for tensor in next(self._store.log(self.head)).tensors.values())
+            is_finite = not any(tensor.nonfinite for tensor in next(self._store.log(self._head)).tensors.values())
             if self._was_finite and not is_finite:
                 self.dump()
             self._was_finite = is_finite
 
     def dump(self) -> str:
-        """Store the window on top of the version before it, so that it has the same steps and digests."""
+        """Store the window as a branch of the run, so that its versions have the same steps and history digests."""
         if not self._window:
-            raise InvalidInputError("there is nothing to dump: that takes record(window=N), and at least one step")
-        ref, parent = f"{self._run}/window-{self._window[-1][1].number}{self._suffix}", self._window[0][0]
+            raise InvalidInputError("there is nothing to dump: dump() needs record(window=N) and at least one step")
+        ref, parent = f"{self._run}/window-{self._window[-1][1].number}{self._rank_suffix}", self._window[0][0]
         for _, step in self._window:
             parent = self._put(step, parent, None, self._codec)
         self._store.set_ref(ref, str(parent))

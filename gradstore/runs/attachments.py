@@ -51,7 +51,7 @@ def backward_list(node: Node) -> Any:
 
 
 def unpack_backward(data: bytes) -> tuple[list[str], bytes]:
-    """The tensor names and their packed norms. Call this inside `parsing`. It skips the schema, for speed."""
+    """The tensor names and their packed norms. Call this inside `parsing`. For speed, the schema is not read."""
     joined, norms = dagcbor.decode_own(data)
     names = typed(scalars.decode(joined), str).split("\0")
     if len(typed(norms, bytes)) != 8 * len(names):

@@ -16,7 +16,7 @@ class Shard(NamedTuple):
     whole: tuple[int, ...]
     """The shape of the whole tensor."""
     offset: tuple[int, ...]
-    """An empty shard lies at the end."""
+    """The index of the shard's first element. An empty shard is positioned at the end of the tensor."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Rank:
     sharded: bool
     """Whether each rank has a part of the model; if not, each has a replica of rank 0's."""
     launch: str
-    """The same for the ranks that were started together, and for no others."""
+    """A token that is shared only by ranks that started recording together."""
     shards: Mapping[str, Shard] = field(default_factory=dict)
     """By the name of a weight or buffer. Tensors that are not listed are not sharded."""
     sharded_state: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
-"""Record a PyTorch run with one line; restore and audit any step, bit for bit.
+"""Record a PyTorch run with one line, then restore or audit any step bit for bit.
 
-`gradstore.torch.transformers` and `gradstore.torch.lightning` hold callbacks for those trainers.
+`gradstore.torch.transformers` and `gradstore.torch.lightning` have callbacks for those trainers.
 """
 
 from gradstore.torch.recorder import TorchRecorder, record

@@ -1,45 +1,43 @@
-"""Watch the calls of a method, on one object or on a whole class, where PyTorch has no hook."""
+"""Wrap a method of one object, or of a whole class, for calls that PyTorch has no hook for."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-Watcher = Callable[..., Any]
-"""Gets the method to call, and then the call's arguments."""
 
-
-class _Method:
-    """Stands in for the method. Several recorders may share it, and leave in any order."""
+class _InterceptedMethod:
+    """Replaces the method. Several recorders can share one instance, and remove their wrappers in any order."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self.own, self._original = vars(owner).get(name), getattr(owner, name)
+        self.replaced_attribute, self._original = vars(owner).get(name), getattr(owner, name)
         self._owner, self._name = owner, name
-        self.watchers: list[Watcher] = []
+        self.wrappers: list[Callable[..., Any]] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         method = self._original
-        for watcher in self.watchers:
-            method = partial(watcher, method)
+        for wrapper in self.wrappers:
+            method = partial(wrapper, method)
         return method(*arguments, **options)
 
     def __get__(self, instance: object, _kind: object = None) -> Any:
-        """On a class, it binds the instance as a function would."""
+        """When set on a class, bind the instance as a function would."""
         return self if instance is None else partial(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner is not watched."""
+        """A pickled or copied owner gets the plain method."""
         return partial, (getattr(type(self._owner), self._name), self._owner)
 
 
 @contextmanager
-def intercepting(owner: Any, name: str, watcher: Watcher) -> Iterator[None]:
-    if not isinstance(method := getattr(owner, name), _Method):
-        setattr(owner, name, method := _Method(owner, name))
-    method.watchers.append(watcher)
+def intercepting(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Within the `with` block, `owner.name(...)` calls `wrapper(original_method, ...)`."""
+    if not isinstance(method := getattr(owner, name), _InterceptedMethod):
+        setattr(owner, name, method := _InterceptedMethod(owner, name))
+    method.wrappers.append(wrapper)
     try:
         yield
     finally:
-        method.watchers.remove(watcher)
-        if not method.watchers and getattr(owner, name) is method:
-            setattr(owner, name, method.own) if method.own else delattr(owner, name)
+        method.wrappers.remove(wrapper)
+        if not method.wrappers and getattr(owner, name) is method:
+            setattr(owner, name, method.replaced_attribute) if method.replaced_attribute else delattr(owner, name)

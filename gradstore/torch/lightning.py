@@ -6,15 +6,17 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from gradstore.errors import InvalidInputError
-from gradstore.torch.callbacks import Recording
+from gradstore.torch.callbacks import RecordingCallback
 
 __all__ = ["GradStoreCallback"]
 
 
-class GradStoreCallback(Recording, Callback):
-    """`Trainer(callbacks=[GradStoreCallback("runs.gs", "run")])`; takes the options of `record`.
+class GradStoreCallback(RecordingCallback, Callback):
+    """Record a Lightning run under `ref`, in a store or at a path. The options are those of `gradstore.torch.record`.
 
-    `run@N` is the Trainer's `global_step` N, and the loss of the step's last batch goes into its meta.
+    Step N is the Trainer's `global_step` N, and its meta has the loss of its last batch.
+
+        Trainer(callbacks=[GradStoreCallback("runs.gs", "run")])
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

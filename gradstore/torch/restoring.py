@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,22 +15,23 @@ from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.walk import Progress
 from gradstore.recording import extras, run
-from gradstore.recording import ranks as by_rank
 from gradstore.recording.auditing import AuditReport
-from gradstore.recording.options import Checks, keywords
-from gradstore.recording.restoring import Restored, random_state_at, resume_data
+from gradstore.recording.options import Checks, parse_options
+from gradstore.recording.ranks import audit_ranks, check_same_step, rebuild_rank, replica_revision, shard_revision
+from gradstore.recording.restoring import Restored, random_state_at, read_resume_point
+from gradstore.runs.attachments import SETTINGS
 from gradstore.runs.ranks import Rank, rank_of
 from gradstore.store import Store
 from gradstore.torch import shards
 from gradstore.torch.device import generators, placement
-from gradstore.torch.live import LOOSE, Live, members
-from gradstore.torch.ranks import Ranks, is_running, team_in, team_of
-from gradstore.torch.rules import OptimizerLike, TorchRules, class_name
+from gradstore.torch.live import OPTIMIZER_ONLY, LiveModel, parameter_names
+from gradstore.torch.ranks import Ranks, find_membership, is_distributed, membership_in
+from gradstore.torch.rules import OptimizerLike, TorchRules, class_name, has_class_name
 
 _MODEL_PARTS: tuple[Part, ...] = ("weights", "buffers")
 
 
-@torch.inference_mode(False)  # or the optimizer could not update the state that it is given
+@torch.inference_mode(False)  # an optimizer cannot update inference tensors in place
 def restore(
     store: Store,
     revision: Revision,
@@ -43,46 +45,48 @@ def restore(
     ranks: Ranks = "auto",
     group: Any = None,
 ) -> Restored:
-    """Put `model` and `optimizer` into their state just after a step. If that cannot be done, neither is touched.
+    """Put `model` and `optimizer` into their state just after a step. If that fails, neither is changed.
 
-    With `extra`, it is the state that the next iteration starts from. Where the step keeps the state of the
-    global random generators, they are set too, unless `rng` is false.
+    With `extra`, those objects are loaded too, and the state is the one that the next iteration starts from. If the
+    step keeps the global random generators, they are set unless `rng` is false. `progress(done, total)` is called after
+    each replayed step. In a distributed run each rank gets its own state, and for a sharded model all must call this.
 
-    In a run of several ranks, each gets its own state. For a sharded model every rank must make this call.
+    Raises NoPayloadError if the recorded data does not allow an exact replay, unless `approximate` is true, and
+    InvalidInputError if the model or optimizer does not fit the run.
+
+        restore(store, "run@1000", model, optimizer, extra={"scheduler": scheduler})
     """
-    team, live = team_of(model, ranks, group), Live(model, optimizer)
-
-    def prepare(own: Revision) -> _Plan:
-        return _plan(store, own, live, extra, approximate, progress)
-
-    if team and team.sharded:
-        number, world = team.number, team.world
-        plan, found = team.together(
-            lambda: prepare(by_rank.own_shards(store, revision, number, world)),
-            lambda plan: (plan.restored.step, plan.rank and plan.rank.launch),
+    membership, live = find_membership(model, ranks, group), LiveModel(model, optimizer)
+    read = partial(_read_checkpoint, store, live=live, extra=extra, approximate=approximate, progress=progress)
+    if membership and membership.sharded:
+        number, world = membership.number, membership.world
+        checkpoint, steps_and_launches = membership.on_all_ranks(
+            lambda: read(shard_revision(store, revision, number, world)),
+            lambda own: (own.restored.step, own.rank and own.rank.launch),
         )
-        by_rank.check_same_step(revision, found)
+        check_same_step(revision, steps_and_launches)
     else:
-        if not team and ranks != "single" and is_running():  # DDP may wrap the model only after this
-            team = team_in(group, sharded=False)
-        plan = prepare(by_rank.own_replica(store, revision, *(team[:2] if team else (0, 1))))
+        if not membership and ranks != "single" and is_distributed():  # the model may be wrapped in DDP only later
+            membership = membership_in(group, sharded=False)
+        number, world = (membership.number, membership.world) if membership else (0, 1)
+        checkpoint = read(replica_revision(store, revision, number, world))
 
-    live.load_model(plan.restored.state)
-    sharded_state = plan.rank.sharded_state if plan.rank else ()
-    live.load_optimizer(plan.restored.state["optimizer"], plan.groups, plan.environment, sharded_state)
-    extras.load_extras(extras.named_extras(extra), plan.extras)
-    if rng and plan.generators:
-        extras.set_random_state(plan.generators)
-        layouts = plan.environment["layouts"]
-        generators.load(
-            plan.generators, {layouts[name][0]: each for name, each in live.devices().items() if name in layouts}
-        )
-    return plan.restored
+    state, environment = checkpoint.restored.state, checkpoint.environment
+    live.load_model(state)
+    sharded_keys = checkpoint.rank.sharded_state if checkpoint.rank else ()
+    live.load_optimizer(state["optimizer"], checkpoint.groups, environment, sharded_keys)
+    extras.load_extras(extras.named_extras(extra), checkpoint.extras)
+    if rng and checkpoint.generators:
+        extras.set_random_state(checkpoint.generators)
+        layouts = environment["layouts"]
+        new_devices = {layouts[name][0]: device for name, device in live.devices().items() if name in layouts}
+        generators.load(checkpoint.generators, new_devices)
+    return checkpoint.restored
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """All that a restore will load, read and checked."""
+class _Checkpoint:
+    """Everything that `restore` loads. It is read and checked in full before any of the user's objects changes."""
 
     restored: Restored
     environment: dict[str, Any]
@@ -92,36 +96,32 @@ class _Plan:
     rank: Rank | None
 
 
-def _plan(
-    store: Store, revision: Revision, live: Live, extra: extras.Extra, approximate: bool, progress: Progress | None
-) -> _Plan:
+def _read_checkpoint(
+    store: Store, revision: Revision, live: LiveModel, extra: extras.Extra, approximate: bool, progress: Progress | None
+) -> _Checkpoint:
     version, where = run.recorded(store, revision), label(revision)
     rules, objects = TorchRules(live.optimizer, live.devices()), extras.named_extras(extra)
     environment = run.environment_at(store, version)
-    rules.update_in(environment)
-    if live.optimizer and not rules.same_class(class_name(live.optimizer), environment["optimizer"]):
-        raise InvalidInputError(
-            f"{where} was recorded with {environment['optimizer']}, not {class_name(live.optimizer)}"
-        )
-    is_root = run.SETTINGS not in version.attachments
-    resume = resume_data(store, revision, list(objects), rules) if extra is not None or is_root else None
-    restored = by_rank.rebuild_own(store, revision, rules, approximate, progress)
-    if resume:
-        restored.state["weights"] |= resume["edits"]
-    settings = (
-        resume["settings"]
-        if resume
-        else store.get(version, attachment=run.SETTINGS, names="given/*", framework="torch")["given"]
-    )
+    rules.update_for(environment)  # raises for a run of another framework
+    if live.optimizer and not has_class_name(live.optimizer, recorded := environment["optimizer"]):
+        raise InvalidInputError(f"{where} was recorded with {recorded}, not {class_name(live.optimizer)}")
+    is_first = SETTINGS not in version.attachments  # its parameter groups are only in its resume point
+    resume = read_resume_point(store, revision, objects, rules) if extra is not None or is_first else {}
+    restored = rebuild_rank(store, revision, rules, approximate, progress)
+    restored.state["weights"] |= resume.get("edits", {})
+    groups = resume["settings"]["groups"] if resume else _recorded_groups(store, version)
     rank = rank_of(version)
     live.check_fits(restored.state, where)
     live.check_shards(rank.shards if rank else {}, where)
-    kept = resume["extra"] if resume else {}
-    states = {  # a module copies a state to its own tensors, and other objects may keep the tensors that they are given
-        name: kept[name] if isinstance(each, nn.Module) else placement.placed_like(kept[name], each.state_dict())
-        for name, each in objects.items()
-    }
-    return _Plan(restored, environment, settings["groups"], states, random_state_at(store, version), rank)
+    states = {name: resume["extra"][name] for name in objects}
+    for name, each in objects.items():
+        if not isinstance(each, nn.Module):  # a module copies a state, but other objects may keep the given tensors
+            states[name] = placement.placed_like(states[name], each.state_dict())
+    return _Checkpoint(restored, environment, groups, states, random_state_at(store, version), rank)
+
+
+def _recorded_groups(store: Store, revision: Revision) -> list[dict[str, Any]]:
+    return list(store.get(revision, attachment=SETTINGS, names="given/*", framework="torch")["given"]["groups"])
 
 
 def weights_at(
@@ -132,29 +132,32 @@ def weights_at(
     approximate: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """The model's `state_dict` just after a step, on the CPU and without the model's code.
+    """Return the model's `state_dict` just after a step, on the CPU. The model's code is not needed.
 
     The steps since the snapshot are replayed on the kind of device that recorded them. A sharded run gives whole
-    tensors.
+    tensors. `optimizer` is the class or an instance of an optimizer from outside `torch.optim`. The other arguments
+    and the errors are those of `restore`.
+
+        model.load_state_dict(weights_at(store, "run@77"))
     """
 
-    def rebuilt(own: Revision) -> run.State:
-        return by_rank.rebuild_own(store, own, TorchRules(optimizer), approximate, progress).state
+    def state_at(own: Revision) -> run.State:
+        return rebuild_rank(store, own, TorchRules(optimizer), approximate, progress).state
 
-    if found := shard_members(store, revision):
-        states, versions = [(each.rank, rebuilt(each.where)) for each in found], [each.version for each in found]
+    if members := shard_members(store, revision):
+        states, versions = [(each.rank, state_at(each.where)) for each in members], [each.version for each in members]
         weights, buffers = (
             assemble([(rank, state[part]) for rank, state in states], part, label(revision), "torch")
             for part in _MODEL_PARTS
         )
     else:
-        state, versions = rebuilt(revision), [run.recorded(store, revision)]
+        state, versions = state_at(revision), [run.recorded(store, revision)]
         weights, buffers = state["weights"], state["buffers"]
-    aliases = {
-        name: first for each in versions for name, first in run.environment_at(store, each).get("aliases", {}).items()
-    }
-    own = {name: each for name, each in weights.items() if not name.startswith(LOOSE)}
-    return own | {name: weights[first] for name, first in aliases.items()} | dict(buffers)
+    state_dict = {name: each for name, each in weights.items() if not name.startswith(OPTIMIZER_ONLY)}
+    for version in versions:
+        aliases = run.environment_at(store, version).get("aliases", {})
+        state_dict |= {alias: weights[name] for alias, name in aliases.items()}
+    return state_dict | dict(buffers)
 
 
 def audit(
@@ -166,30 +169,32 @@ def audit(
     recompute: Callable[[nn.Module, int], object] | None = None,
     **checks: Any,
 ) -> AuditReport:
-    """Replay the whole run. Without `recompute`, this proves that it is consistent, not that it is honest.
+    """Replay the run up to `revision`, and report the first step that does not follow from the one before.
 
-    `recompute(model, step)` gets `model` as it was before that step, and runs the step's backward pass on your
-    data. An optimizer outside `torch.optim` must be passed, as its class or an instance.
-    Checks: `tolerance`, `allow_edits`, `sample` and `progress`.
+    Without `recompute`, this proves that the run is consistent, not that its gradients came from your data.
+    `recompute(model, step)` gets `model` with the weights from before that step, and runs the step's backward pass.
+    `optimizer` is the class or an instance of an optimizer from outside `torch.optim`. The checks are `tolerance`,
+    `allow_edits`, `sample` and `progress`; see docs/recording.md, and docs/distributed.md for runs of several ranks.
+    Raises NoPayloadError if the run cannot be replayed.
 
-    A sharded run is audited rank by rank; of a replica, rank 0's run is audited, and the replica held against it.
+        report = audit(store, "run")
+        assert report.ok, report.message
     """
     if (model is None) != (recompute is None):
         raise InvalidInputError("recompute= and model= go together: the model is loaded with each step's weights")
 
     def gradients(state: run.State, step: int) -> dict[str, Any]:
         assert model is not None and recompute is not None  # noqa: PT018
-        live = Live(model, optimizer if isinstance(optimizer, Optimizer) else None)
+        live = LiveModel(model, optimizer if isinstance(optimizer, Optimizer) else None)
         live.check_fits(state, label(revision))
         live.load_model(state)
         for weight in live.weights.values():
             weight.grad = None
         with torch.enable_grad():
             given = recompute(model, step)
-        groups = store.get(f"{label(revision)}@{step}", attachment=run.SETTINGS, names="given/*")["given"]["groups"]
-        trained = {name for group in groups for name in members(group)}
+        trained = set(parameter_names(*_recorded_groups(store, f"{label(revision)}@{step}")))
         found = given if isinstance(given, Mapping) else {name: each.grad for name, each in live.weights.items()}
         return {name: shards.local(each) for name, each in found.items() if each is not None and name in trained}
 
-    rules = TorchRules(optimizer, None if model is None else Live(model, None).devices())
-    return by_rank.audit_ranks(store, revision, rules, recompute and gradients, keywords(Checks, checks))
+    rules = TorchRules(optimizer, None if model is None else LiveModel(model, None).devices())
+    return audit_ranks(store, revision, rules, recompute and gradients, parse_options(Checks, checks))

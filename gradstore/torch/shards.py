@@ -1,4 +1,4 @@
-"""DTensors: this rank's shard of one, and where it lies. Nothing here talks to another rank."""
+"""Get this rank's shard of a DTensor, and its position in the whole tensor. Nothing here communicates."""
 
 import sys
 from functools import lru_cache
@@ -9,32 +9,32 @@ from torch import nn
 
 from gradstore.errors import InvalidInputError
 from gradstore.runs.ranks import Shard
+from gradstore.torch import compat
 
 
-def loaded(module: str, name: str) -> Any:
-    """A class for `isinstance`. Where its module has not been imported nothing is one, and that saves a second."""
+def class_if_imported(module: str, name: str) -> Any:
+    """The class for an `isinstance` check, or `()` if its module is not imported. Importing it takes a second."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def is_dtensor(value: object) -> bool:
-    return type(value) not in (torch.Tensor, nn.Parameter) and isinstance(
-        value, loaded("torch.distributed.tensor", "DTensor")
-    )
+    is_plain = type(value) in (torch.Tensor, nn.Parameter)  # the fast path
+    return not is_plain and isinstance(value, class_if_imported("torch.distributed.tensor", "DTensor"))
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
-    kind = loaded("torch.distributed.fsdp", "FSDPModule")
+    kind = class_if_imported("torch.distributed.fsdp", "FSDPModule")
     return [module for module in model.modules() if isinstance(module, kind)] if kind else []
 
 
 def reshard(model: nn.Module) -> None:
-    """Make the model show its shards again, if a forward pass has left whole weights in their place."""
+    """Put the shards back into the model, if a forward pass has left unsharded weights there."""
     for module in fsdp_modules(model):
         module.reshard()
 
 
 def local(value: Any) -> Any:
-    """The shard of a DTensor, in the same memory; anything else as it is."""
+    """A view of a DTensor's local shard. Any other value is returned as it is."""
     if not is_dtensor(value):
         return value
     with torch.no_grad():
@@ -42,11 +42,11 @@ def local(value: Any) -> Any:
 
 
 def local_like(value: Any, weight: Any, what: str) -> Any:
-    """The shard of a gradient or moment. Only if it covers what its weight's does can one rank replay the update."""
+    """The shard of a gradient or optimizer state. A rank can replay alone only if it is sharded like its weight."""
     if is_dtensor(value) and (not is_dtensor(weight) or _layout(value) != _layout(weight)):
         raise InvalidInputError(
             f"cannot record {what}: it is {_describe(value)}, but its weight is {_describe(weight)}; "
-            "the two must be cut up alike"
+            "the two must be sharded in the same way"
         )
     return local(value)
 
@@ -57,21 +57,21 @@ def local_state(state: Any, weight: torch.Tensor, name: str) -> Any:
     return {key: local_like(each, weight, f"the optimizer's {key!r} of {name!r}") for key, each in state.items()}
 
 
-def spread_like(shard: Any, like: Any) -> Any:
-    """The inverse of `local`, for a value that is cut up as `like` is."""
+def distribute_like(shard: Any, like: Any) -> Any:
+    """The inverse of `local`, for a value that is sharded in the same way as `like`."""
     if not is_dtensor(like):
         return shard
-    # Not `from_local`, which would move the shard of an offloaded weight to the mesh's device.
-    spread = torch.empty_like(like, dtype=shard.dtype, requires_grad=False)
-    local(spread).copy_(shard)
-    return spread
+    # `DTensor.from_local` would move the shard of an offloaded weight to the mesh's device.
+    dtensor = torch.empty_like(like, dtype=shard.dtype, requires_grad=False)
+    local(dtensor).copy_(shard)
+    return dtensor
 
 
 def shard_of(tensor: Any, name: str) -> Shard:
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     if (coordinate := mesh.get_coordinate()) is None:
         return Shard(shape, shape)
-    found = _block(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
+    found = _offset_and_shape(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
     held = local(tensor)
     if not found or (found[1] != held.shape and (held.numel() or 0 not in found[1])):
         raise InvalidInputError(
@@ -82,23 +82,22 @@ def shard_of(tensor: Any, name: str) -> Shard:
 
 
 @lru_cache(4096)
-def _block(
+def _offset_and_shape(
     shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The offset and shape of a shard, found by cutting up each axis's indices as PyTorch cuts up the tensor."""
+    """Split each axis's indices as PyTorch splits the tensor. Returns None if the shard is not one contiguous block."""
     axes = [torch.arange(size, device="cpu") for size in shape]
-    for placement, count, place in zip(placements, mesh, coordinate, strict=True):
-        if type(placement).__name__ in ("Shard", "_StridedShard"):  # the latter is FSDP's on top of tensor parallelism
-            stripes = axes[placement.dim].chunk(getattr(placement, "split_factor", 1))
-            chunks = [chunk for stripe in stripes for chunk in stripe.chunk(count)[place : place + 1]]
+    for placement, count, index in zip(placements, mesh, coordinate, strict=True):
+        if stripe_count := compat.shard_stripes(placement):
+            stripes = axes[placement.dim].chunk(stripe_count)
+            chunks = [chunk for stripe in stripes for chunk in stripe.chunk(count)[index : index + 1]]
             axes[placement.dim] = torch.cat([axes[placement.dim][:0], *chunks])
         elif not placement.is_replicate():
             return None
     if any((axis.diff() != 1).any() for axis in axes):
         return None
-    return tuple(int(axis[0]) if len(axis) else size for axis, size in zip(axes, shape, strict=True)), tuple(
-        map(len, axes)
-    )
+    offset = tuple(int(axis[0]) if len(axis) else size for axis, size in zip(axes, shape, strict=True))
+    return offset, tuple(map(len, axes))
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:
@@ -106,4 +105,4 @@ def _layout(tensor: Any) -> tuple[object, ...]:
 
 
 def _describe(tensor: Any) -> str:
-    return f"{list(tensor.shape)} as {list(tensor.placements)}" if is_dtensor(tensor) else "no DTensor"
+    return f"{list(tensor.shape)} as {list(tensor.placements)}" if is_dtensor(tensor) else "not a DTensor"

@@ -4,15 +4,17 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from gradstore.torch.callbacks import Recording
+from gradstore.torch.callbacks import RecordingCallback
 
 __all__ = ["GradStoreCallback"]
 
 
-class GradStoreCallback(Recording, TrainerCallback):
-    """`Trainer(..., callbacks=[GradStoreCallback("runs.gs", "run")])`; takes the options of `record`.
+class GradStoreCallback(RecordingCallback, TrainerCallback):
+    """Record a Trainer's run under `ref`, in a store or at a path. The options are those of `gradstore.torch.record`.
 
-    `run@N` is the Trainer's `global_step` N, and what the Trainer logs becomes that step's meta.
+    Step N is the Trainer's `global_step` N, and its meta has the values that the Trainer logs.
+
+        Trainer(model, args, callbacks=[GradStoreCallback("runs.gs", "run")])
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -27,7 +29,7 @@ class GradStoreCallback(Recording, TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         logs = {key: value for key, value in objects["logs"].items() if key != "step"}
-        if self.recorder and "train_runtime" not in logs:  # the closing timings would change the last CID every time
+        if self.recorder and "train_runtime" not in logs:  # the final timings would give every run another CID
             self.recorder.log(**logs)
 
     def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

@@ -9,49 +9,51 @@ import numpy as np
 import pytest
 
 from gradstore import recording
+from gradstore.recording import collectors, step, writer
 from gradstore.recording import recorder as recorder_module
-from gradstore.recording import writer
+
+INTERRUPTED = (recorder_module.__file__, step.__file__, writer.__file__, *collectors.__path__)
 
 
 def descend(state, gradients, settings):
     return {"weights": {"w": state["weights"]["w"] - gradients["w"]}}
 
 
-def ctrl_c_at(place):
-    """A profiler that interrupts at one of the places where Python looks for a signal: around the calls."""
-    places = count()
+def ctrl_c_at(point):
+    """A profiler that interrupts at one of the points where Python looks for a signal: around the calls."""
+    points = count()
 
     def profile(frame, event, _):
         caller = frame.f_back if event == "call" else frame
-        is_ours = caller.f_code.co_filename in (recorder_module.__file__, writer.__file__)
-        if event in ("call", "c_return") and is_ours and frame.f_code.co_name != "__enter__" and next(places) == place:
+        is_ours = caller.f_code.co_filename.startswith(INTERRUPTED)
+        if event in ("call", "c_return") and is_ours and frame.f_code.co_name != "__enter__" and next(points) == point:
             raise KeyboardInterrupt
 
     return profile
 
 
 def test_a_ctrl_c_anywhere_in_a_step_leaves_a_run_that_passes_its_audit(store):
-    def session(place):
+    def session(point):
         state, gradients = {"weights": {"w": np.zeros(3)}}, {"w": np.ones(3)}
-        with suppress(KeyboardInterrupt), recording.record(store, f"run{place}", state, descend) as recorder:
+        with suppress(KeyboardInterrupt), recording.record(store, f"run{point}", state, descend) as recorder:
             state = recorder.update(state, gradients)
-            sys.setprofile(ctrl_c_at(place))
+            sys.setprofile(ctrl_c_at(point))
             try:
                 recorder.update(state, gradients)
             finally:
                 sys.setprofile(None)
-            finished.append(place)
+            finished.append(point)
 
     finished = []
-    for place in count():
-        (thread := threading.Thread(target=session, args=(place,), daemon=True)).start()
+    for point in count():
+        (thread := threading.Thread(target=session, args=(point,), daemon=True)).start()
         thread.join(60)
         assert not thread.is_alive()
-        report = recording.audit(store, f"run{place}", descend)
+        report = recording.audit(store, f"run{point}", descend)
         assert (report.ok, report.replayed in (1, 2)) == (True, True)
         if finished:
             break
-    assert place > 30
+    assert point > 30
 
 
 def test_after_a_step_that_could_not_be_recorded_the_next_is_restorable(store):

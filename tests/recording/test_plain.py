@@ -7,6 +7,12 @@ import pytest
 
 import gradstore
 from gradstore import recording
+from gradstore.codecs import Fingerprint
+from gradstore.recording.capture import capture
+from gradstore.recording.collectors import standard_collectors
+from gradstore.recording.options import Options
+from gradstore.recording.run import Rules
+from gradstore.recording.step import Collector, Loop
 from tests.helpers import assert_same, python
 
 
@@ -74,3 +80,45 @@ def test_a_partial_or_thinned_run_says_what_restoring_it_takes(store, tmp_path):
         assert str(recording.audit(other, "run", descend)).startswith("steps 4 to 7 follow")
     report = store.expire("run", keep_last=1, keep_every=4)
     assert (report.expired, report.replayed) == (3, 2)
+
+
+def test_a_codec_object_or_map_records_what_its_name_does(store):
+    for number, codec in enumerate(["fingerprint", Fingerprint(), {"w": "fingerprint"}]):
+        state = {"weights": {"w": np.zeros((5, 2))}, "buffers": {"seen": np.zeros(1)}, "optimizer": np.zeros((5, 2))}
+        with recording.record(store, f"run{number}", state, momentum, codec=codec) as recorder:
+            state["buffers"]["seen"] += 8
+            recorder.update(state, gradient_at(state, 1), {"rate": 0.01})
+    assert len(set(store.refs.values())) == 1
+
+
+def test_a_new_collector_is_called_at_fixed_moments_and_needs_no_change_to_the_recorder(store):
+    class Diary(Collector):
+        def start(self, number, state, head):
+            calls.append(f"start {number}")
+
+        def before_update(self, step, inputs):
+            calls.append(f"before {step.number}")
+
+        def after_update(self, step):
+            calls.append(f"after {step.number}")
+
+        def record_state(self, step, state):
+            calls.append(f"state {step.number}")
+            step.attach("total", capture(state["weights"]["w"].sum(), "the total"))
+
+        def at_resume_point(self, step, state, is_explicit):
+            calls.append(f"resume {step.number}")
+
+        def after_unrecorded_update(self):
+            calls.append("unrecorded")
+
+    calls, state = [], {"weights": {"w": np.zeros(2)}, "buffers": {}, "optimizer": 0}
+    loop = Loop(state, Rules(momentum), Options(every=2, snapshot_every=4))
+    with recording.LoopRecorder(store, "run", state, loop, [*standard_collectors(loop), Diary(loop)]) as recorder:
+        for _ in range(5):
+            recorder.update(state, {"w": np.ones(2)}, {"rate": 1})
+    assert ", ".join(calls) == (
+        "start 0, state 0, resume 0, unrecorded, before 2, after 2, state 2, "
+        "unrecorded, before 4, after 4, state 4, resume 4, unrecorded"
+    )
+    assert store.get("run@2", attachment="total") == pytest.approx(-5.8)

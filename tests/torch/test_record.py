@@ -10,9 +10,20 @@ from torch import optim
 
 import gradstore
 from gradstore import ConflictError, InvalidInputError, NoPayloadError
+from gradstore.codecs import Fingerprint, Lossless
 from gradstore.torch import audit, record, restore
 from tests.helpers import python
-from tests.torch.loops import assert_equal_bits, assert_restores, loss_of, network, plain_step, state_of, watch
+from tests.torch.loops import (
+    assert_equal_bits,
+    assert_restores,
+    build,
+    loss_of,
+    network,
+    plain_step,
+    state_of,
+    train_built,
+    watch,
+)
 
 
 def make():
@@ -200,6 +211,44 @@ def test_the_codec_and_the_snapshots_leave_the_history_digest_alone(store):
     assert store.info("run").history_digest == store.info("bare").history_digest
 
 
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("fingerprint", [Fingerprint(), {"*": "fingerprint"}, {"*.weight": Fingerprint(), "*.bias": "fingerprint"}]),
+        ("lossless", [Lossless(), "lossless:level=default", {"*": Lossless()}, {"no such layer": "fingerprint"}]),
+    ],
+)
+def test_every_spelling_of_a_codec_records_the_same_versions(store, name, spellings):
+    for number, codec in enumerate([name, gradstore.Compressor(name), *spellings]):
+        torch.manual_seed(0)
+        model, optimizer = build(optim.LBFGS, torch.float32, {})
+        with record(store, f"run{number}", model, optimizer, codec=codec, snapshot_every=2):
+            for _ in range(3):
+                model[0].bias.data += 0.1
+                train_built(model, optimizer, 1)
+    assert len(set(store.refs.values())) == 1
+
+
+def test_a_codec_map_keeps_no_values_of_the_gradients_that_it_fingerprints(store):
+    model, optimizer = build(optim.LBFGS, torch.float32, {})
+    with record(store, "run", model, optimizer, codec={"0.*": Fingerprint()}):
+        train_built(model, optimizer, 1)
+    for prefix, attachment in (("", None), ("closure/1/gradients/", "settings")):
+        assert store.get("run", attachment=attachment, names=f"{prefix}4.weight")
+        with pytest.raises(NoPayloadError):
+            store.get("run", attachment=attachment, names=f"{prefix}0.weight")
+
+
+def test_a_run_that_fingerprints_only_frozen_weights_can_be_replayed(store):
+    model, optimizer = make()
+    model[0].requires_grad_(False)
+    states = watch(model, optimizer)
+    with record(store, "run", model, optimizer, codec={"0.*": "fingerprint"}):
+        for _ in range(3):
+            plain_step(model, optimizer)
+    assert_restores(store, make, states, [3])
+
+
 def test_a_snapshot_is_coded_against_the_one_before(store):
     model = torch.nn.Sequential(torch.nn.Linear(8, 512), torch.nn.Linear(512, 3))
     optimizer = optim.SGD(model.parameters(), lr=1e-4)
@@ -282,6 +331,8 @@ def test_training_waits_when_the_queue_is_full_and_no_sooner(store, monkeypatch)
         ({"names": "fc.*"}, "matches 'fc"),
         ({"extra": {"lr": 0.1}}, "'lr', a float"),
         ({"window": 2, "codec": "fingerprint"}, "window"),
+        ({"window": 2, "codec": Fingerprint()}, "window"),
+        ({"window": 2, "codec": {"*": "fingerprint"}}, "window"),
     ],
 )
 def test_a_wrong_option_writes_and_attaches_nothing(store, options, message):

@@ -1,1 +1,1 @@
-"""Record and replay on a GPU: kernels that hash tensors where they lie, CUDA graphs, and the placement of a replay."""
+"""Record and replay on a GPU: hashing kernels, CUDA graphs, and the devices and switches of a replay."""

@@ -1,4 +1,4 @@
-"""The state of PyTorch's global random generators: the CPU's, and those of the devices that a model lies on."""
+"""The state of PyTorch's global random generators: the CPU's, and those of the model's devices."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from gradstore.torch.device.placement import CPU, replay_device
 
 
 def read(devices: Collection[torch.device]) -> dict[str, Any]:
-    """The current CUDA device's generator is always included, since a model that lies elsewhere may draw from it."""
+    """The current CUDA device's generator is always included, since a model on another device may draw from it."""
     states = {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
@@ -23,11 +23,11 @@ def read(devices: Collection[torch.device]) -> dict[str, Any]:
     return states | ({"devices": own} if own else {})
 
 
-def load(states: Mapping[str, Any], successors: Mapping[str, torch.device]) -> None:
-    """`successors` gives, for a recorded device, the one on which its weights lie now."""
+def load(states: Mapping[str, Any], new_devices: Mapping[str, torch.device]) -> None:
+    """`new_devices` maps the name of a recorded device to the device that now holds its weights."""
     torch.set_rng_state(torch.from_numpy(states["torch"]))
     if states["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(torch.from_numpy(states["cuda"]))
     for name, state in states.get("devices", {}).items():
-        if (device := replay_device(name, successors.get(name))) != CPU:
+        if (device := replay_device(name, new_devices.get(name))) != CPU:
             torch.get_device_module(device).set_rng_state(torch.from_numpy(state), device)

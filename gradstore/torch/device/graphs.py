@@ -1,4 +1,4 @@
-"""Record beside CUDA graphs. The replay of a graph runs no Python, so no hook sees a step inside it."""
+"""Detect optimizer steps inside CUDA graphs. Replaying a graph runs no Python, so no hook sees those steps."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ STEP_IN_GRAPH = (
 
 
 def is_capturing() -> bool:
-    """Whether CUDA work that this thread starts now goes into a graph, and does not run."""
+    """Whether CUDA work that this thread starts now is captured into a graph instead of being run."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -27,10 +27,10 @@ def is_capturing() -> bool:
 def watching(
     before_capture: Callable[[], None], read_state: Callable[[], State | None], on_update: Callable[[], None]
 ) -> Iterator[None]:
-    """Call `before_capture` as any capture begins, and `on_update` after each replay of a graph that trains.
+    """Call `before_capture` before any graph is captured, and `on_update` after each replay of a training graph.
 
-    A graph trains if its first replay changes the weights or the optimizer's state, so it may have been captured before
-    this call. While `read_state` returns None, no graph is examined.
+    A graph counts as training if its first replay changes the weights or the optimizer's state. That test also covers
+    graphs that were captured before this call. No graph is tested while `read_state` returns None.
     """
     trains: WeakKeyDictionary[torch.cuda.CUDAGraph, bool] = WeakKeyDictionary()
 
@@ -56,8 +56,7 @@ def watching(
 
 
 def _digests(state: State) -> list[bytes]:
-    moments = (each for own in state["optimizer"].values() if isinstance(own, dict) for each in own.values())
-    tensors = (each for each in (*state["weights"].values(), *moments) if getattr(each, "is_cuda", False))
-    return [
-        mark.digest for mark in digest_weights({str(at): each for at, each in enumerate(tensors)}, measure).values()
-    ]
+    state_values = (each for own in state["optimizer"].values() if isinstance(own, dict) for each in own.values())
+    tensors = (each for each in (*state["weights"].values(), *state_values) if getattr(each, "is_cuda", False))
+    digests = digest_weights({str(index): each for index, each in enumerate(tensors)}, measure)
+    return [each.digest for each in digests.values()]

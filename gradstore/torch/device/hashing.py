@@ -5,7 +5,7 @@ A tensor's message is its header (dtype and shape) followed by its bytes. BLAKE3
 `hash_chunks` gives each chunk to one thread. `merge_level` then runs once for each level of the tallest tree.
 
 `nodes` holds eight 32-bit words for each chunk. A parent overwrites its left child, so a node without a sibling
-moves up by staying where it is, and a tensor's digest ends in the place of its first chunk.
+needs no copy to move up a level, and a tensor's digest ends up in the row of its first chunk.
 """
 
 import triton
@@ -64,7 +64,7 @@ def _compress(chain: tl.tuple, m: tl.tuple, counter: tl.tensor, length: tl.tenso
 
 @triton.jit
 def _load_vector(address: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """Four words from each thread's address, which is a multiple of 16, in one instruction."""
+    """Load four words in one instruction from each thread's address, which must be a multiple of 16."""
     first = tl.multiple_of(address.to(tl.pointer_type(tl.uint32)), 16)
     vector = tl.load(first[:, None] + tl.arange(0, 4)[None, :], mask[:, None], other=0)
     even, odd = tl.split(tl.reshape(vector, (address.shape[0], 2, 2)))
@@ -99,9 +99,9 @@ def _with_edges(block: tl.tuple, at: tl.tensor, header: tl.tensor, begin: tl.ten
     """The block at byte `at` of its chunk, with the header before byte `begin` and zeros from byte `end` on."""
     words = ()
     for i in tl.static_range(16):
-        place = at + 4 * i
-        data = block[i] & (_low_bytes(end - place) ^ _low_bytes(begin - place))
-        words += (data | tl.load(header + place // 4, place < begin, other=0),)
+        position = at + 4 * i
+        data = block[i] & (_low_bytes(end - position) ^ _low_bytes(begin - position))
+        words += (data | tl.load(header + position // 4, position < begin, other=0),)
     return words
 
 
@@ -117,9 +117,9 @@ def hash_chunks(
     nodes: tl.tensor,
     lanes: tl.constexpr,
 ) -> None:
-    """Write each chunk's chaining value to `nodes`. `headers` has a row of `header_words` zero-padded words a tensor.
+    """Write each chunk's chaining value to `nodes`. `headers` has `header_words` zero-padded words per tensor.
 
-    The header shifts the tensor's bytes against the blocks. So a thread reads aligned vectors of 16 bytes, each of
+    The header misaligns the tensor's bytes with the blocks. So a thread reads aligned vectors of 16 bytes, each of
     which holds at least one byte of the tensor, and shifts them in its registers.
     """
     chunk = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
@@ -141,8 +141,8 @@ def hash_chunks(
     while at < longest:
         window = carried
         for i in tl.static_range(1, 5):
-            place = at + 16 * i - shift
-            carried = _load_vector(address + place, (place + 16 > begin) & (place < end))
+            position = at + 16 * i - shift
+            carried = _load_vector(address + position, (position + 16 > begin) & (position < end))
             window += carried
         block = _shifted(window, shift)
         if has_edges:
@@ -159,7 +159,7 @@ def hash_chunks(
 
 @triton.jit(do_not_specialize=["count", "level"])
 def merge_level(starts: tl.tensor, count: tl.tensor, level: tl.tensor, nodes: tl.tensor, lanes: tl.constexpr) -> None:
-    """Make the parents of one level, counted from 1. Row 0 of `starts` numbers the chunks, and row k those parents."""
+    """Compute the parents at `level`, from 1 up. Row 0 of `starts` indexes the chunks, and row k level k's parents."""
     parent = tl.program_id(0).to(tl.int64) * lanes + tl.arange(0, lanes)
     parent_starts = starts + level * (count + 1)
     is_parent = parent < tl.load(parent_starts + count)

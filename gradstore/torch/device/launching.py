@@ -1,4 +1,4 @@
-"""Launch the kernels on a batch of tensors, on a side stream, and bring their results to the host."""
+"""Launch the kernels on a batch of tensors, on a side stream, and copy their results to the host."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 
 from gradstore.codecs.lossless.probes import positions
-from gradstore.recording.measures import SAMPLES, Measured
+from gradstore.recording.capture import SAMPLES, Measured
 from gradstore.torch.device import addressing, hashing, statistics
 from gradstore.values import pinned
 from gradstore.values.dtypes import Array, DType, Spec
@@ -34,10 +34,10 @@ _NUMBER_TYPES = {
 def launch(
     tensors: Sequence[torch.Tensor], specs: tuple[Spec, ...], with_statistics: bool
 ) -> Callable[[], list[Measured]]:
-    """Start to measure tensors that are contiguous and not empty, and share a dtype and a device.
+    """Start measuring contiguous, non-empty tensors of one dtype on one device.
 
-    The current stream waits until they have been read, since its next kernel may overwrite them. It does not wait
-    for the rest: merging the trees, combining the statistics and the copy to the host. The result waits for all that.
+    The current stream waits until the tensors have been read, since its next kernel may overwrite them. It does not
+    wait for the tree merge, the combined statistics or the copy to the host. The returned function waits for those.
     """
     device = tensors[0].device
     streams = torch.get_device_module(device)
@@ -136,7 +136,7 @@ def number_type(dtype: DType) -> tuple[Any, bool]:
 
 
 def _starts(counts: Array) -> Array:
-    """Along the last axis, the sums of the counts before each one, and then the total."""
+    """The exclusive prefix sums along the last axis, followed by the total."""
     return np.cumulative_sum(counts, axis=-1, include_initial=True)
 
 
@@ -151,13 +151,13 @@ def _byte_values(dtype: DType) -> Array:
 
 
 def _upload(array: Array, device: torch.device) -> torch.Tensor:
-    """From pinned memory, since a copy from ordinary memory may wait for the stream."""
+    """Copy through pinned memory, since a copy from pageable memory may wait for the stream."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    """Of high priority, so that its small last kernels need not queue behind the next forward pass."""
+    """A high-priority stream, so that the small final kernels do not queue behind the next forward pass."""
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         return torch.get_device_module(device).Stream(priority=-1)

@@ -1,4 +1,4 @@
-"""Decide which tensors the kernels measure, and check the kernels against the host before trusting them."""
+"""Hash GPU tensors in batches with the Triton kernels, after checking the kernels against the host's results."""
 
 import math
 import warnings
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gradstore.codecs import tiles
-from gradstore.recording.measures import Measured
+from gradstore.recording.capture import Measured
 from gradstore.recording.weight_digests import sampled
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.mutex import Mutex
@@ -21,17 +21,17 @@ from gradstore.values import pytorch, words
 from gradstore.values.dtypes import DType, Spec
 
 DEVICE_TYPES = {"cuda"}
-"""Where the kernels run. Triton's interpreter can stand in on the CPU."""
+"""The device types that the kernels run on. Tests set it to the CPU, with Triton's interpreter."""
 BATCH_BYTES = 1 << 30
-"""Of tensors in one launch, whose scratch memory is a 32nd of that."""
+"""The most tensor bytes in one launch. The launch needs 1/32 of that as scratch memory."""
 COPIED_BYTES = 64 << 20
-"""Of contiguous copies in one launch, for tensors with other strides."""
+"""The most bytes that one launch may use for contiguous copies of non-contiguous tensors."""
 
 _Named = dict[str, tuple[torch.Tensor, Spec]]
 
 
 def measure(leaves: Mapping[str, Any], with_statistics: bool) -> Mapping[str, Measured]:
-    """The `Measure` of PyTorch: it takes the dense tensors on a GPU, and leaves all else to the host."""
+    """The `Measure` for PyTorch. It hashes dense GPU tensors, and leaves everything else to the host."""
     groups: dict[tuple[torch.device, DType], _Named] = defaultdict(dict)
     for name, leaf in leaves.items():
         if isinstance(leaf, torch.Tensor) and leaf.device.type in DEVICE_TYPES and (spec := pytorch.dense_spec(leaf)):
@@ -40,7 +40,7 @@ def measure(leaves: Mapping[str, Any], with_statistics: bool) -> Mapping[str, Me
     waits = []
     for (device, dtype), named in groups.items():
         for batch in _batches(named) if _self_check.passes(device, dtype) else ():
-            with suppress(torch.OutOfMemoryError):  # training may need all of it, and the host needs none
+            with suppress(torch.OutOfMemoryError):  # then the host hashes this batch, which needs no GPU memory
                 waits.append(_launch(list(batch.values()), with_statistics))
                 names += batch
     return PendingMapping(names, lambda: dict(zip(names, chain.from_iterable(wait() for wait in waits), strict=True)))
@@ -67,7 +67,7 @@ def _launch(batch: list[tuple[torch.Tensor, Spec]], with_statistics: bool) -> Ca
 
 
 class _SelfCheck:
-    """Tries the kernels once for each device and dtype. After one failure they are never used again."""
+    """Tests the kernels once for each device and dtype. After one failure they are never used again."""
 
     def __init__(self) -> None:
         self._lock = Mutex()
@@ -82,7 +82,7 @@ class _SelfCheck:
                     self._passed.add((device, dtype))
                 except torch.OutOfMemoryError:
                     return False
-                except Exception as error:  # Triton has no common base for what its compiler and driver raise
+                except Exception as error:  # Triton has no common base class for compiler and driver errors
                     self._has_failed = True
                     cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
                     warnings.warn(
@@ -97,7 +97,7 @@ _self_check = _SelfCheck()
 
 
 def _compare_with_host(device: torch.device, dtype: DType) -> None:
-    """On random bits, which hold NaNs and denormals, in unaligned tensors of one block, two chunks and two parts."""
+    """Use random bits, which include NaNs and denormals, in unaligned tensors of 1 block, 2 chunks and 2 parts."""
     lengths = (1, 1024 // dtype.itemsize, 33_001)
     data = np.random.default_rng(0).integers(
         2 if dtype.name == "bool" else 256, size=(1 + sum(lengths)) * dtype.itemsize, dtype=np.uint8

@@ -1,6 +1,6 @@
-"""Record on which device, and with which strides, each tensor of an update lay; and put them so for a replay.
+"""Record the device and memory layout of each tensor in an update, and reproduce both for a replay.
 
-An update rounds differently on another kind of device, and some kernels round by the order of elements in memory.
+An update rounds differently on another kind of device, and in some kernels rounding depends on the strides.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -30,7 +30,7 @@ def layout_of(weight: torch.Tensor) -> Layout:
 def replay_device(recorded: str, preferred: torch.device | None = None) -> torch.device:
     """A device of the recorded kind, or the CPU if this machine has none.
 
-    Among several it is the `preferred` one; for a rank its current one; and otherwise the one of the recorded index.
+    The choice is `preferred` if that fits, else a distributed rank's current device, else the recorded index.
     """
     kind, _, index = recorded.partition(":")
     accelerator = kind != "cpu" and torch.accelerator.is_available() and torch.accelerator.current_accelerator()
@@ -44,21 +44,21 @@ def replay_device(recorded: str, preferred: torch.device | None = None) -> torch
         return torch.device(kind, int(index) % torch.accelerator.device_count())
 
 
-def laid_out(weight: torch.Tensor, device: torch.device, order: tuple[int, ...] | None) -> torch.Tensor:
+def with_layout(weight: torch.Tensor, device: torch.device, order: tuple[int, ...] | None) -> torch.Tensor:
     if order and weight.is_contiguous():
         return torch.empty_permuted(weight.shape, order, dtype=weight.dtype, device=device).copy_(weight)
     return weight.to(device)
 
 
 def placed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """On the device of `like` and, if it has its shape, with its strides."""
+    """`tensor` on the device of `like`. If the shapes are equal, it also gets the strides of `like`."""
     if tensor.is_sparse or tensor.shape != like.shape or tensor.stride() == like.stride():
         return tensor.to(like.device)
     return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
 
 
 def placed_like(value: Any, template: Any) -> Any:
-    """`value`, with each tensor on the device of the tensor at its place in `template`."""
+    """`value`, with each tensor on the device of the corresponding tensor in `template`."""
     if isinstance(value, dict) and isinstance(template, Mapping):
         return {key: placed_like(each, template.get(key)) for key, each in value.items()}
     if type(value) in (list, tuple) and isinstance(template, list | tuple) and template:
@@ -73,7 +73,7 @@ def on_host(value: Any) -> Any:
 
 
 class GroupPlacement(NamedTuple):
-    """Where one parameter group keeps its tensors. By default settings are on the host, and state with its weight."""
+    """The exceptions to the default placement in a parameter group: settings on the host, state beside its weight."""
 
     device_settings: list[str]
     host_state: list[str]
@@ -91,24 +91,24 @@ class GroupPlacement(NamedTuple):
 
     @staticmethod
     def recorded(environment: Mapping[str, Any], number: int, group: Mapping[str, Any]) -> "GroupPlacement":
-        """Where the environment does not say, as for a run on the CPU, it is what `torch.optim` mostly does."""
+        """If no placement was recorded, as in a run on the CPU, assume the usual placement of `torch.optim`."""
         if number < len(placements := environment.get("placements", ())):
             with parsing("the placement of a parameter group"):
                 return GroupPlacement(*placements[number])
         return GroupPlacement([], [] if group.get("fused") or group.get("capturable") else ["step"])
 
     def settings(self, group: Mapping[str, Any], weights: list[torch.Tensor]) -> dict[str, Any]:
-        """A recorded group, for these weights."""
+        """A recorded parameter group, with `weights` as its parameters and its tensors on the right device."""
         device = weights[0].device if weights else CPU
         moved = {
             key: _map_tensors(lambda each: each.to(device), group[key]) for key in self.device_settings if key in group
         }
-        if weights and device == CPU and group.get("capturable"):  # a run from a GPU: PyTorch refuses it on the CPU
+        if weights and device == CPU and group.get("capturable"):  # PyTorch refuses `capturable` on the CPU
             moved["capturable"] = False
         return {**group, **moved, "params": weights}
 
     def state(self, state: Any, weight: torch.Tensor) -> Any:
-        """The optimizer's recorded state for one weight."""
+        """One weight's recorded optimizer state, with its tensors on the right device."""
         to_weight = partial(_map_tensors, partial(placed, like=weight))
         if not isinstance(state, dict):
             return to_weight(state)
@@ -116,7 +116,7 @@ class GroupPlacement(NamedTuple):
 
 
 def device_names(devices: Collection[torch.device]) -> str | None:
-    """The models of the accelerators among `devices`, such as "NVIDIA H100"."""
+    """The product names of the accelerators among `devices`, such as "NVIDIA H100"."""
     names = {torch.cuda.get_device_name(each) if each.type == "cuda" else each.type for each in devices if each != CPU}
     return ", ".join(sorted(names)) or None
 

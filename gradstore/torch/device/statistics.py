@@ -1,8 +1,8 @@
 """The statistics of many tensors at once, as Triton kernels. All sums are float64, and in a fixed order.
 
-`measure_parts` gives each part of PART_ELEMENTS elements to one program, and `combine_parts` each tensor. Both write
-rows of five float64: norm, mean, largest magnitude, zeros and non-finite values. As on the host, the first three
-cover the finite values only, and a complex mean is its real part.
+`measure_parts` runs one program for each part of PART_ELEMENTS elements, and `combine_parts` one for each tensor. Both
+write rows of five float64: norm, mean, largest magnitude, zero count and non-finite count. As on the host, the first
+three cover only the finite values, and the mean of a complex tensor is that of its real parts.
 """
 
 import triton
@@ -17,7 +17,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def _load_numbers(data: tl.tensor, index: tl.tensor, mask: tl.tensor, byte_values: tl.tensor) -> tl.tensor:
-    """As float64. A dtype of one byte goes through a table of its 256 values, which serves every kind of float8."""
+    """Load as float64. A one-byte dtype is looked up in a table of its 256 values, which covers every float8 kind."""
     if data.dtype.element_ty == tl.uint8:
         numbers = tl.load(byte_values + tl.load(data + index, mask, other=0).to(tl.int32), mask, other=0)
     elif data.dtype.element_ty == tl.bfloat16:
@@ -32,7 +32,7 @@ def _load_numbers(data: tl.tensor, index: tl.tensor, mask: tl.tensor, byte_value
 def _load_elements(
     data: tl.tensor, index: tl.tensor, size: tl.tensor, byte_values: tl.tensor, is_complex: tl.constexpr
 ) -> tl.tuple:
-    """Real parts and magnitudes, which are 0 where an element is not finite; and where that is."""
+    """The real parts, the magnitudes and a mask of the non-finite elements, whose first two results are 0."""
     real = _load_numbers(data, index * (1 + is_complex), index < size, byte_values)
     magnitude = tl.abs(real)
     is_finite = magnitude < INFINITY
@@ -67,14 +67,14 @@ def measure_parts(
     number_type: tl.constexpr,
     is_complex: tl.constexpr,
 ) -> None:
-    """For tensors of one dtype. A part's mean is its sum over the whole tensor's length, which cannot overflow."""
+    """All tensors have one dtype. A part's mean is its sum divided by the whole tensor's length, to avoid overflow."""
     tensor = find_tensor(tl.program_id(0), starts, count)
     length, first = tl.load(lengths + tensor), (tl.program_id(0) - tl.load(starts + tensor)) * PART_ELEMENTS
     data = tl.load(addresses + tensor).to(tl.pointer_type(number_type)) + first * (1 + is_complex)
     size = tl.minimum(length - first, PART_ELEMENTS).to(tl.int32)
 
     largest, scale = tl.zeros((LANES,), tl.float64), tl.full((), 1, tl.float64)
-    if number_type == tl.float64:  # only their squares can overflow or vanish, so only they are scaled
+    if number_type == tl.float64:  # only float64 squares can overflow or underflow, so only float64 is scaled
         at = 0
         while at < size:
             largest = tl.maximum(

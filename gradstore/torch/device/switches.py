@@ -25,13 +25,13 @@ _ATTRIBUTES = _TF32 | {
 
 
 def read() -> dict[str, Any]:
-    mode = torch.get_deterministic_debug_mode()  # 0 is off, 1 warns of other algorithms, 2 refuses them
-    return {DETERMINISTIC: mode} | {name: getattr(*place) for name, place in _ATTRIBUTES.items()}
+    mode = torch.get_deterministic_debug_mode()  # 0 is off, 1 warns of nondeterministic algorithms, 2 refuses them
+    return {DETERMINISTIC: mode} | {name: getattr(*attribute) for name, attribute in _ATTRIBUTES.items()}
 
 
 @contextmanager
 def set_to(recorded: Mapping[str, Any]) -> Iterator[None]:
-    """Switches that this version of PyTorch lacks are left out."""
+    """Set the recorded switches within a `with` block, ignoring those that this version of PyTorch lacks."""
     before = read() if recorded else {}
     changed = [name for name, value in before.items() if recorded.get(name, value) != value]
     try:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradstore.recording.measures import measure_nothing
+from gradstore.recording.capture import measure_nothing
 from gradstore.recording.weight_digests import digest_weights
 from gradstore.torch import record
 from gradstore.torch.device import measuring
