@@ -35,3 +35,9 @@ def test_an_example_prints_what_it_sets_out_to_show(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
     printed = capsys.readouterr().out
     assert [line for line in PRINTS[example.name] if line not in printed] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text())
+    assert [name for name in named if not (ROOT / name).exists() and not (ROOT / "gradstore" / name).exists()] == []
