@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -128,6 +129,24 @@ def test_a_run_has_the_same_history_digest_with_and_without_the_kernels(store, d
     with_kernels = record_two_steps(store, "device", device)
     monkeypatch.setattr(measuring, "DEVICE_TYPES", set())
     assert record_two_steps(store, "host", device) == with_kernels
+
+
+def test_with_fingerprints_only_the_writer_thread_waits_for_the_kernels(store, device, monkeypatch):
+    launch, waiters = measuring._launch, []
+
+    def noting_waits(*arguments):
+        wait = launch(*arguments)
+        return lambda: waiters.append(threading.current_thread()) or wait()
+
+    model = torch.nn.Linear(8, 1, bias=False, device=device)
+    model.register_buffer("mean", torch.zeros(1, device=device))
+    optimizer = torch.optim.SGD(model.parameters())
+    with record(store, "run", model, optimizer, codec="fingerprint", rank_fingerprints=True) as recorder:
+        monkeypatch.setattr(measuring, "_launch", noting_waits)
+        plain_step(model, optimizer)
+        assert threading.current_thread() not in waiters
+        recorder.flush()
+    assert waiters
 
 
 def without_triton(monkeypatch):
