@@ -33,14 +33,14 @@ class Options:
             if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
                 raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
 
-    def fingerprint_test(self) -> Callable[[str], bool]:
+    def fingerprint_predicate(self) -> Callable[[str], bool]:
         """A function that tells whether `codec` keeps only a fingerprint of the tensor with a given name."""
         codec_for = codec_chooser(self._codec)
         return lambda name: not codec_for(name).has_payload
 
     def keeps_only_fingerprints(self, names: Collection[str]) -> bool:
         """Whether `codec` keeps the values of none of these tensors. Combined with `window`, that is an error."""
-        is_fingerprint = self.fingerprint_test()
+        is_fingerprint = self.fingerprint_predicate()
         if not isinstance(self._codec, Mapping):
             names = ["any name"]
         if not names or not all(map(is_fingerprint, names)):

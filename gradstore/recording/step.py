@@ -61,7 +61,7 @@ class Loop:
         self.is_replica = bool(rank and rank.is_replica)
         weights = state["weights"]
         self._names = None if options.names is None else select(patterns_of(options.names), weights, "the model")
-        self.is_fingerprint = options.fingerprint_test()
+        self.is_fingerprint = options.fingerprint_predicate()
         only_fingerprints = options.keeps_only_fingerprints(self.selected(weights))
         self.is_partial = only_fingerprints or options.names is not None or options.every > 1 or options.window > 0
         """Whether the options leave out so much that no step can be replayed."""

@@ -55,7 +55,7 @@ class Rank:
         number, world = natural(fields["number"]), natural(fields["world"])
         shards = {name: Shard(*(tuple(map(natural, part)) for part in each)) for name, each in fields["shards"].items()}
         if number >= world or any(len(each.whole) != len(each.offset) for each in shards.values()):
-            raise ValueError("a rank lies outside its world, or a shard outside its tensor")
+            raise ValueError("a rank exceeds its world size, or a shard's offset and shape differ in length")
         keys = tuple(typed(key, str) for key in fields["sharded_state"])
         return Rank(number, world, typed(fields["sharded"], bool), typed(fields["launch"], str), shards, keys)
 
