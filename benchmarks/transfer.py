@@ -15,7 +15,7 @@ import gradstore
 from benchmarks.harness import Bar, load_trace, print_table, timed, trace_names
 from gradstore import tensorlogic
 from gradstore.blocks.remote.packs import PACK_BYTES
-from gradstore.runtime.threads import AT_ONCE
+from gradstore.runtime.threads import NETWORK_CALLS
 from stress import servers
 
 TRACE = "gpt-f32"
@@ -36,7 +36,7 @@ def fill(store: gradstore.Store, traces: Path) -> None:
 
 
 def plain_upload(client, files: list[Path]) -> None:
-    with ThreadPoolExecutor(AT_ONCE) as threads:
+    with ThreadPoolExecutor(NETWORK_CALLS) as threads:
         list(threads.map(lambda file: client.put(file.name, file.read_bytes(), use_multipart=False), files))
 
 
@@ -47,7 +47,7 @@ def plain_download(client, names: list[str], folder: Path) -> None:
             os.fsync(file.fileno())
 
     folder.mkdir()
-    with ThreadPoolExecutor(AT_ONCE) as threads:
+    with ThreadPoolExecutor(NETWORK_CALLS) as threads:
         list(threads.map(download, names))
 
 

@@ -26,4 +26,4 @@ with tempfile.TemporaryDirectory() as folder, gradstore.open(folder) as store:
         head = store.info(ref)
         print(f"{ref}: step {head.step}, loss {head.meta['loss']:.0f}")
     total = store.stats().total
-    print(f"{total.versions} versions, {total.ratio:.1f} times smaller than raw; sound: {store.verify(deep=True).ok}")
+    print(f"{total.versions} versions, {total.ratio:.1f} times smaller than raw; ok: {store.verify(deep=True).ok}")

@@ -158,8 +158,7 @@ class Store:
     def set_ref(self, name: str, revision: Revision, *, expect: Revision | EllipsisType | None = ...) -> None:
         """Point a ref at a version. A version that it leaves behind becomes an unnamed head.
 
-        With `expect`, raises ConflictError unless the ref is at that revision now; `expect=None` means that it must be
-        new.
+        With `expect`, raises ConflictError unless the ref is at that revision or, for `expect=None`, does not exist.
         """
         commit.set_ref(local(self._database), name, resolve(self._database, revision), expect)
 

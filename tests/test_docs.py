@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 PRINTS = {
-    "branches.py": ["fast: step 19", "30 versions", "sound: True"],
+    "branches.py": ["fast: step 19", "30 versions", "ok: True"],
     "delta_coder.py": ["exact: True"],
     "equations.py": ["largest error of W0 - sum(lr * G): below 1e-05", "cosine matrix of 40 x 40", "step 31 is unlike"],
     "federated.py": ["round 20, mean: error 1", "round 20, median: error 0.0", "5 parents", "refused: "],

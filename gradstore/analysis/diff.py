@@ -66,7 +66,7 @@ def diff(
         for name, x, y in load_pairs(before, after, changed):
             measures = distance(x, y)._asdict()
             del measures["l2"]
-            if measures["nonfinite"]:  # or a NaN among equal values would look like no difference
+            if measures["nonfinite"]:  # otherwise a NaN among equal values would look like no difference
                 measures["max_abs"], measures["relative_l2"] = math.inf, measures["relative_l2"] or math.inf
             found[name] = replace(found[name], **measures, lossy=bool(before.loss(name) or after.loss(name)))
         return list(found.values())

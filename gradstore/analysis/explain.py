@@ -168,14 +168,14 @@ def _chain(database: _ReadTracker, top: PlannedOperation) -> list[_Level]:
 
 def _read_tile(database: _ReadTracker, level: _Level, tile: int) -> int:
     """Add a tile's chunk to `level`, and return the number of bases that the chunk needs."""
-    operation, (rows, columns) = level.operation, level.operation.grid.shape(tile)
+    operation = level.operation
     if not level.chunks:
         for chunk in operation.shared_chunks:
             level.chunks.append(chunk)
             level.modes["factors"] += 1
             database.chunk(chunk)
     level.chunks.append(operation.chunks[tile])
-    data, tile_bytes = database.chunk(level.chunks[-1]), rows * columns * operation.spec.dtype.word_size
+    data, tile_bytes = database.chunk(level.chunks[-1]), operation.tile_bytes(tile)
     if isinstance(operation.codec, Lossless):
         level.modes["raw" if len(data) == tile_bytes else tile_modes.NAMES[tile_modes.header(data).mode]] += 1
     return operation.tile_codec.base_count(data, tile_bytes)

@@ -11,7 +11,7 @@ from gradstore.cli.output import json_option, print_result, progress_bar
 @click.command("blame")
 @click.argument("revision", metavar="RUN")
 @click.option("--against", metavar="RUN", help="A reference run that should be equal, bit for bit.")
-@click.option("--spike-factor", default=SPIKE_FACTOR, show_default=True, help="A spike's least ratio to other ranks.")
+@click.option("--spike-factor", default=SPIKE_FACTOR, show_default=True, help="The ratio to other ranks for a spike.")
 @json_option
 def command(as_json: bool, **options: Any) -> int:
     """Find the faulty rank of a distributed run; exit 1 if there is one.

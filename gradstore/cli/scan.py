@@ -11,7 +11,7 @@ from gradstore.report.tables import FINDING_HEADER, finding_row
 @click.command("scan")
 @optional_revision
 @names_option
-@click.option("--spike-factor", default=SPIKE_FACTOR, show_default=True, help="A spike's least ratio to the median.")
+@click.option("--spike-factor", default=SPIKE_FACTOR, show_default=True, help="The ratio to the median for a spike.")
 @click.option("--all-overflows", is_flag=True, help="Also report the overflows that a GradScaler causes on purpose.")
 @json_option
 def command(revision: str | None, as_json: bool, **options: Any) -> int:

@@ -173,7 +173,7 @@ class Compressor:
                 f"{name!r} is a difference from a step that this Compressor has not just decompressed; "
                 "create the Compressor with feedback='ef21', and decompress every step in order"
             )
-        raise CorruptError(f"the codec {tensor.codec} decodes {name!r} to other values than when it was compressed")
+        raise CorruptError(f"the codec {tensor.codec} decodes {name!r} to different values than at compression")
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state, for `load_state_dict`. It is a tree that `put` accepts."""

@@ -67,7 +67,7 @@ class Link(NamedTuple):
             except Exception:  # as in `_parsed`
                 is_cid = False
             if not is_cid:
-                raise ValueError("a link is no CID")
+                raise ValueError("a link is not a CID")
         return Link(binary)
 
     @property

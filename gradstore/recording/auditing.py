@@ -164,7 +164,7 @@ class _Auditor:
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise _StepError(version.step, None, "update", f"its update fails ({error!r})") from error
         found = self._replay.deviations()
-        self._judge(version.step, found, "update", "the update gives another {!r} than was recorded")
+        self._judge(version.step, found, "update", "the update gives a different {!r} than was recorded")
 
     def _check_snapshot(self, step: int) -> None:
         snapshot = self._replay.read_snapshot()
@@ -192,5 +192,5 @@ class _Auditor:
         if explanations and not tolerance and worst <= ROUNDING:
             kind, cause = "environment", f"{cause}, by so little that a tolerance of {ROUNDING} would cover it"
         elif explanations:
-            cause = f"{cause}, by {worst:.1g} in what was compared"
+            cause = f"{cause}, by a relative distance of {worst:.1g}"
         raise _StepError(step, failed[0], kind, "; ".join([cause, *explanations]))

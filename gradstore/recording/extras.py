@@ -1,4 +1,4 @@
-"""*Extras* are the user's objects with a `state_dict`, such as schedulers. Resuming needs them and the generators."""
+"""Save and load the random generators and the *extras*: the user's objects with a `state_dict`, such as schedulers."""
 
 import random
 from collections.abc import Mapping, Sequence

@@ -100,8 +100,8 @@ def rebuild_rank(
     state = restored.state | {"buffers": {name: each for name, each in buffers.items() if name in digests["buffers"]}}
     if (wrong := list(deviations(state, digests, rules))) and not approximate:
         raise InvalidInputError(
-            f"{label(revision)} had another {wrong[0]!r} than {main_ref}@{version.step}, and keeps no weights of its "
-            f"own; `blame` tells when the two diverged, and {_USE_RANK_0}"
+            f"{label(revision)} had a different {wrong[0]!r} than {main_ref}@{version.step}, and keeps no weights of "
+            f"its own; `blame` tells when the two diverged, and {_USE_RANK_0}"
         )
     return replace(restored, state=state, exact=restored.exact and not wrong)
 
@@ -139,7 +139,7 @@ def _audit_replica(
     for own in reversed([each for each in store.log(version) if each.step in theirs]):
         ours, recorded = (read_weight_digests(each)["weights"] for each in (own, theirs[own.step]))
         if wrong := [name for name in recorded | ours if ours.get(name) != recorded.get(name)]:
-            message = f"step {own.step} does not follow: rank {rank.number} has another {wrong[0]!r} than rank 0"
+            message = f"step {own.step} does not follow: rank {rank.number} has a different {wrong[0]!r} than rank 0"
             return replace(report, message=message, step=own.step, tensor=wrong[0], kind="drift", rank=rank.number)
     return replace(report, message=f"{report.message}, and rank {rank.number} has the weights of rank 0")
 

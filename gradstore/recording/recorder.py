@@ -106,11 +106,11 @@ class Recorder:
             return
         step.is_open = False  # first, so that the step is written even if a collector raises
         self._logs.close_step()
-        is_in_time = not self._loop.has_new_gradients
-        if step.is_snapshot or (resumable and is_in_time):
+        is_before_backward = not self._loop.has_new_gradients
+        if step.is_snapshot or (resumable and is_before_backward):
             state = next_state or self._loop.read_state()
             for collector in self._collectors:
-                collector.at_resume_point(step, state, is_explicit and is_in_time)
+                collector.at_resume_point(step, state, is_explicit and is_before_backward)
 
     def _open_step(self) -> Step | None:
         return self._unqueued[-1] if self._unqueued and self._unqueued[-1].is_open else None
@@ -134,7 +134,7 @@ class Recorder:
         self._logs.add(values, step, self.step, self._loop.has_new_gradients)
 
     def end_step(self) -> None:
-        """Mark the end of the loop's iteration, so that a resumed run starts from the current generators and extras.
+        """End the loop's iteration here, so that a resumed run starts from the current random generators and extras.
 
         This is needed only if the loop draws random numbers between its update and the end of the iteration.
         """

@@ -51,7 +51,7 @@ def rebuild(
             ) from None
     wrong = list(replay.deviations())
     if wrong and not approximate:
-        fact = f"replaying {where} from step {snapshot.step} gives another {wrong[0]!r} than was recorded"
+        fact = f"replaying {where} from step {snapshot.step} gives a different {wrong[0]!r} than was recorded"
         if causes := replay.rounding_causes():
             raise InvalidInputError(f"{fact}; {', '.join(causes)}. Restore a snapshot, or ask for an approximation")
         raise CorruptError(f"{fact}; `audit` finds the first step that does not follow")

@@ -89,9 +89,9 @@ def environment_at(store: Store, version: Version) -> dict[str, Any]:
 def no_snapshot_error(store: Store, version: Version, where: str) -> NoPayloadError:
     *_, first = store.log(version)
     if first.boundary:
-        cause = f"the history is partial, and has none from step {first.step} on; pull it with a greater depth, or none"
+        cause = f"the history is partial, and has none from step {first.step} on; pull more of it"
         return NoPayloadError(f"{where} needs a snapshot before it, but {cause}")
-    return NoPayloadError(f"no snapshot that has not expired comes before {where}")
+    return NoPayloadError(f"there is no unexpired snapshot before {where}")
 
 
 def cause_of(error: NoPayloadError, *targets: Version) -> str:

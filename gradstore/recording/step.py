@@ -115,8 +115,8 @@ class Collector:
     def at_resume_point(self, step: Step, state: State | None, is_explicit: bool) -> None:
         """The iteration has ended, and it must be possible to resume training from this step.
 
-        `state` is what the next update starts from, if that is known. `is_explicit` is true if the user marked the
-        end of the iteration, by `end_step()`, `flush()` or `dump()`.
+        `state` is what the next update starts from, if that is known. `is_explicit` is true if the user ended the
+        iteration with `end_step()`, `flush()` or `dump()`.
         """
 
     def after_unrecorded_update(self) -> None:

@@ -109,7 +109,7 @@ class _Collector:
 
     def __init__(self, database: LocalDatabase) -> None:
         self._database, self._marker = database, Marker(database)
-        self._is_marking = False  # tells a failed read from a failed delete, which is worth a smaller batch
+        self._is_marking = False  # a failed delete is retried with a smaller batch, but a failed read is not
         self._mark_roots()
         live = self._marker.live
         self._sizes = database.sizes(lambda blocks: {link: size for link, size in blocks if link not in live})

@@ -55,5 +55,5 @@ def unpack_backward(data: bytes) -> tuple[list[str], bytes]:
     joined, norms = dagcbor.decode_own(data)
     names = typed(scalars.decode(joined), str).split("\0")
     if len(typed(norms, bytes)) != 8 * len(names):
-        raise ValueError("a backward pass has another number of norms than of names")
+        raise ValueError("a backward pass does not have one norm for each name")
     return names, norms

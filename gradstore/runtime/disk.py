@@ -18,7 +18,7 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
         if (path := Path(target)).exists() and not path.is_file():  # a pipe or a device is written directly
             yield path
             return
-        with aside(path := Path(os.path.realpath(path))) as partial:
+        with temp_beside(path := Path(os.path.realpath(path))) as partial:
             yield partial
             sync(partial)
             partial.replace(path)
@@ -28,7 +28,7 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def aside(target: Path) -> Iterator[Path]:
+def temp_beside(target: Path) -> Iterator[Path]:
     """Yields a temporary path in the folder of `target`, and deletes that file after the block."""
     partial = target.with_name(f".gradstore-{os.urandom(8).hex()}.partial")
     try:

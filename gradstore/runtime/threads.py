@@ -17,7 +17,7 @@ from gradstore.runtime.forks import before_fork, no_fork
 T = TypeVar("T")
 R = TypeVar("R")
 
-AT_ONCE = 8  # network calls
+NETWORK_CALLS = 8  # in flight at a time
 
 _Inbox = SimpleQueue[Callable[[], None] | None]
 _pool: dict[_Inbox, threading.Thread] = {}
@@ -27,7 +27,7 @@ _idle: list[_Inbox] = []
 def default_threads(waiting: bool = False) -> int:
     """The number of usable cores, up to 16. Work that is `waiting` for a network gets at least 8 threads."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores, AT_ONCE * waiting), 16)
+    return min(max(cores, NETWORK_CALLS * waiting), 16)
 
 
 def start_thread(work: Callable[[], None], name: str, daemon: bool = True) -> threading.Thread | None:
@@ -65,7 +65,7 @@ def _serve(inbox: _Inbox) -> None:
 
 
 def _stop_pool() -> None:
-    _idle.clear()  # first, so that a Ctrl-C below cannot leave a stopped thread on offer
+    _idle.clear()  # first, so that a Ctrl-C below cannot leave a stopped thread in `_idle`
     while _pool:
         inbox, thread = _pool.popitem()
         inbox.put(None)
@@ -80,7 +80,7 @@ def overlapped(call: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`, with several network calls in flight. After an error, the results of those in flight are ignored."""
     in_flight: deque[Future[R]] = deque()
     for item in items:
-        if len(in_flight) == AT_ONCE:
+        if len(in_flight) == NETWORK_CALLS:
             yield in_flight.popleft().result()
         in_flight.append(_start_network_call(partial(call, item)))
     while in_flight:

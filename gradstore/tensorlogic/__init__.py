@@ -1,4 +1,4 @@
-"""Tensors to versions and back, and questions about whole histories: where runs part, and what went wrong."""
+"""Turn tensors into versions and back. Also exports the analyses of whole runs, such as `diverge` and `scan`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -184,7 +184,7 @@ class Checker:
             with check_memory(spec.nbytes, "it"):
                 decoded = decoder.decode_whole(operation, keep=entry.base is not None)
             if words.digest(decoded, spec) != (entry.loss.digest if entry.loss else content.summaries[array].digest):
-                raise CorruptError("it decodes to other content than its digest names")
+                raise CorruptError("its decoded values do not match its digest")
 
 
 def _check_node(node: Node, deep: bool) -> None:

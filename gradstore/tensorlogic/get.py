@@ -41,14 +41,14 @@ class Request:
 
 
 def get(context: Context, node: Node, where: str, request: Request) -> Any:
-    with _beside_gc(context, node.link):
+    with _dropped_as_not_found(context, node.link):
         content = node.content(request.attachment, where)
         names = None if request.names is None else select(patterns_of(request.names), content.schema.names, where)
         return _build(context, node, Plan(context.database, content, names), _is_delta, where, request)
 
 
 @contextmanager
-def _beside_gc(context: Context, version: Link) -> Iterator[None]:
+def _dropped_as_not_found(context: Context, version: Link) -> Iterator[None]:
     """Reports a missing block as NotFoundError, not as damage, if its version was dropped and collected meanwhile."""
     try:
         yield
@@ -96,7 +96,7 @@ def _replay(
 
     upcoming = None
     for link, following in zip(links, [*links[1:], None], strict=False):
-        with no_fork(), _beside_gc(context, link):
+        with no_fork(), _dropped_as_not_found(context, link):
             node, plan = upcoming or prepare(link)
             upcoming, needed = None, set()
             with suppress(GradStoreError):  # raised again in the next round, after this version is yielded
@@ -104,8 +104,8 @@ def _replay(
                     upcoming = prepare(following)
                     needed = _needed_next(plan, upcoming[1])
             specs = [plan.content.schema.arrays[array] for name, array in plan.arrays() if name in needed]
-            room = sum(spec.nbytes + grid(spec).count * ITEM_OVERHEAD_BYTES for spec in specs)
-            context.cache.limit = max(context.cache.limit, (MAX_BASES + 2) * room)
+            tile_bytes = sum(spec.nbytes + grid(spec).count * ITEM_OVERHEAD_BYTES for spec in specs)
+            context.cache.limit = max(context.cache.limit, (MAX_BASES + 2) * tile_bytes)
             value = _build(context, node, plan, partial(_is_among, needed), f"{where}@{node.step}", request)
         yield Version(node), value
 
@@ -138,7 +138,7 @@ def _build(
             arrays = Decoder(context).run(plan, keep, where)
         except NoPayloadError as error:
             name = next((name for name, array in plan.arrays() if plan.content.entry(array).chunks is None), None)
-            raise NoPayloadError(f"{error}; {_way_to_payload(node, name, request.attachment, _NO_PAYLOAD)}") from None
+            raise NoPayloadError(f"{error}; {_payload_advice(node, name, request.attachment, _NO_PAYLOAD)}") from None
         except CorruptError:
             _refuse_expired(node, plan, where, request.attachment)  # the version may have just expired
             raise
@@ -150,7 +150,7 @@ def _build(
             except (RuntimeError, TypeError, ValueError) as error:
                 if tensor.form.layout == "dense":
                     raise
-                raise CorruptError(f"the arrays of {name!r} of {where} make no tensor: {error}") from error
+                raise CorruptError(f"the arrays of {name!r} of {where} do not form a tensor: {error}") from error
     tree = plan.content.schema.build(leaves)
     return tree if request.like is None else shaped_like(tree, request.like)
 
@@ -165,11 +165,11 @@ def _decoded_bytes(plan: Plan, framework: str) -> int:
 
 def _refuse_expired(node: Node, plan: Plan, where: str, attachment: str | None) -> None:
     if node.is_expired():
-        way_out = _way_to_payload(node, next(iter(plan.tensors), None), attachment, "`log` shows which have not")
-        raise NoPayloadError(f"{where} has expired, and keeps only digests and statistics; {way_out}") from None
+        advice = _payload_advice(node, next(iter(plan.tensors), None), attachment, "`log` shows what has expired")
+        raise NoPayloadError(f"{where} has expired, and keeps only digests and statistics; {advice}") from None
 
 
-def _way_to_payload(node: Node, name: str | None, attachment: str | None, otherwise: str) -> str:
+def _payload_advice(node: Node, name: str | None, attachment: str | None, otherwise: str) -> str:
     with suppress(CorruptError):
         for earlier in islice(line(node.parent()), PAYLOAD_SEARCH_VERSIONS) if name is not None else ():
             content = earlier.value if attachment is None else earlier.attachments.get(attachment)

@@ -123,7 +123,7 @@ def put(
                 must_encode = (conflicts := conflicts + 1) <= MAX_REENCODINGS
             except SweptError as error:
                 if (sweeps := sweeps + 1) > MAX_SWEEPS:
-                    raise ConflictError(f"a gc has overtaken this put {sweeps} times ({error}); try again") from None
+                    raise ConflictError(f"gc deleted this put's blocks {sweeps} times ({error}); try again") from None
                 must_encode = True
     for draft in drafts.values():
         draft.encoding.commit()

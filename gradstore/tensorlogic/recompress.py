@@ -43,7 +43,7 @@ def recompress(
     refs.check_name(to)
     if first_height(head):
         raise InvalidInputError(f"{where} is partial, and a copy could not keep its history digests; pull the rest")
-    codec_for, side_codec = start_encoding(codec, feedback).codec_for, _for_attachments(codec)
+    codec_for, attachment_codec = start_encoding(codec, feedback).codec_for, _for_attachments(codec)
     last = None
     if tip := context.database.records(lambda records: refs.read_ref(records, to)):
         last = Node(context.database, tip)
@@ -57,8 +57,8 @@ def recompress(
             load = partial(_leaves, context, node, f"{where}@{node.step}")
             attachments = {
                 name: Attachment(
-                    load(content, lambda name: side_codec),
-                    side_codec,
+                    load(content, lambda name: attachment_codec),
+                    attachment_codec,
                     against=latest[name].cid() if name in latest else None,
                     chained=bool(node.fields["attachments"][name].get("chained")),
                 )
@@ -87,14 +87,14 @@ def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedb
     if tip.height > head.height:
         return False
     options = codec if isinstance(codec, Compressor) else Compressor(codec, feedback)
-    codec_for, side_codec = codec_chooser(options.codec), _for_attachments(codec)
+    codec_for, attachment_codec = codec_chooser(options.codec), _for_attachments(codec)
     originals = line(oldest_where(head, lambda node: node.height >= tip.height))
     for copy, original in zip(line(tip), originals, strict=False):
         if _identity(copy) != _identity(original):
             return False
         for attachment, content in () if original.is_expired() else original.contents.items():
             for name, (form, arrays) in content.schema.tensors.items():
-                wanted = codec_for(name) if attachment is None else side_codec
+                wanted = codec_for(name) if attachment is None else attachment_codec
                 wanted = Lossless() if is_lossy(wanted) and copy.height < options.warmup else wanted
                 copied = copy.contents[attachment]
                 found = copied.entry(copied.schema.tensors[name].arrays[0])

@@ -74,7 +74,7 @@ class Decoder:
         elif chunk.length < OWN_BLOCK_BYTES:
             self._decode_tile(operation, tile, self._chunk(chunk), (), out)
         else:  # straight from the database's memory, with no copy
-            self._predictor(operation)  # now, since no thread may wait for another inside a transaction
+            self._predictor(operation)  # load it first: no thread may wait for another inside a transaction
             self._context.database.borrow(
                 [chunk.block], lambda blocks: self._decode_tile(operation, tile, chunk.cut(blocks[0]), (), out)
             )
@@ -133,7 +133,7 @@ class Decoder:
         """Checks the digest too: a user's codec may have changed since the put, which no block's hash would show."""
         words, loss = self.decode_whole(operation, keep), operation.entry.loss
         if not loss or digest(words, operation.spec) != loss.digest:
-            raise CorruptError(f"the codec {operation.entry.codec} decodes it to other values than when it was put")
+            raise CorruptError(f"the codec {operation.entry.codec} decodes it to different values than when it was put")
         arrays.append(words if words.flags.writeable else words.copy())
 
     def decode_whole(self, top: Operation, keep: bool) -> Array:

@@ -94,10 +94,10 @@ def _walk(start: Link | None, database: Database) -> tuple[list[Link], list[Prob
     def unreadable(link: Link, error: Exception) -> None:
         problems.append(Problem(str(error), link.cid(), block=link.cid() if bad_block(error) else None))
 
-    return reachable(database, [start] if start else _sound_roots(database), unreadable), problems
+    return reachable(database, [start] if start else _readable_roots(database), unreadable), problems
 
 
-def _sound_roots(database: Database) -> list[Link]:
+def _readable_roots(database: Database) -> list[Link]:
     """The targets of the readable refs and heads. `database.faults` reports the unreadable ones."""
     roots = []
 

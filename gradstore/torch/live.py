@@ -177,7 +177,7 @@ class LiveModel:
         del self._groups[len(groups) :]
         self._groups.extend(dict(self.optimizer.defaults, params=[]) for _ in groups[len(self._groups) :])
         self.optimizer.state.clear()
-        for weight in self.weights.values():  # or the next backward pass would add to stale gradients
+        for weight in self.weights.values():  # otherwise the next backward pass would add to stale gradients
             weight.grad = None
         for number, (group, recorded) in enumerate(zip(self._groups, groups, strict=True)):
             placement = GroupPlacement.recorded(environment, number, recorded)

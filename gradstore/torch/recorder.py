@@ -120,7 +120,7 @@ class TorchRecorder(Recorder):
         self._finish_step(step)
 
     def _begin_step(self, called: bool, is_inside_optimizer: bool = False) -> Step:
-        """`is_inside_optimizer` means that it may already have created state, as LBFGS does before its closure."""
+        """`is_inside_optimizer` means that `step()` has begun and may have created state, as LBFGS does."""
         loop = self._loop
         loop.refresh()
         settings = {"called": called, "groups": loop.live.groups()}

@@ -31,7 +31,7 @@ class ExternalDatabase(Database):
         self.reset()
 
     def reset(self) -> None:
-        """Forget the refs read so far. Transfers call this per ref, as one may leave out what another has."""
+        """Forget the refs read so far. Call this for each ref, since one ref may omit versions that another has."""
         self.heads: list[Link] = []
         self.outlines: dict[Link, bytes] = {}
 

@@ -47,7 +47,7 @@ def repair_blocks(store: LocalDatabase, source: Database, revisions: Revisions, 
             repairing.replace(link, data)
     if lost := repairing.lost:
         raise CorruptError(
-            f"{counted(repairing.totals.blocks, 'block')} repaired, but {source.where} has no sound copy of "
+            f"{counted(repairing.totals.blocks, 'block')} repaired, but {source.where} has no intact copy of "
             f"{len(lost):,} more, such as {min(lost)}; `verify` says what is affected"
         )
     return repairing.totals.report()

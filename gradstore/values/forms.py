@@ -60,7 +60,7 @@ class Source:
 
     form: Form
     load: Callable[[], Sequence[Array]]
-    """Returns the stored arrays. A GPU tensor is copied to the host only now, so one at a time."""
+    """Returns the stored arrays. A GPU tensor is copied only by this call, which bounds the host memory."""
     copy: "Callable[[], Source] | None" = None
     """For a GPU tensor: starts an asynchronous copy, which later writes to the tensor do not affect."""
 

@@ -87,7 +87,7 @@ def _buffer_with_room() -> _Buffer:
     if _buffers and _is_free(_buffers[0]):
         memory = _buffers.popleft().memory
     else:
-        with torch.inference_mode(False):  # or it could not be written outside that mode
+        with torch.inference_mode(False):  # an inference tensor cannot be written outside inference mode
             memory = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
     _buffers.append(_Buffer(memory))
     return _buffers[-1]

@@ -23,7 +23,7 @@ def source(tensor: torch.Tensor) -> Source:
     tensor, shape = tensor.detach(), tuple(tensor.shape)
     if tensor.is_cuda and dense_spec(tensor):
         return _cuda_source(tensor, Form("dense", dtype, shape))
-    if not tensor.is_cpu:  # now, since only this thread is ordered after the work that the device has yet to do
+    if not tensor.is_cpu:  # copy in this thread: only its stream waits for the pending work on the device
         if not tensor.is_quantized and _has_memory(tensor):
             _check_storage(tensor)
         tensor = tensor.cpu()
@@ -73,7 +73,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Cloning allocates a zero tensor, but the clone of a traced tensor is traced too."""
+    """Clone an unallocated zero tensor of autograd, to give it memory. A traced tensor has none even then."""
     if not _has_memory(tensor) and not _has_memory(tensor := tensor.clone()):
         raise InvalidInputError("it is being traced by torch.func, and holds no data; call put outside grad and vmap")
     return tensor
@@ -122,7 +122,7 @@ def _cuda_source(tensor: torch.Tensor, form: Form) -> Source:
 
 
 def to_torch(form: Form, arrays: Sequence[Array]) -> torch.Tensor:
-    """The CPU tensor that the words of these stored arrays spell."""
+    """Build a CPU tensor from the words of its stored arrays."""
     if form.layout == "affine":
         return _affine_tensor(form, *map(from_words, arrays, form.arrays))
     values, *rest = map(_tensor, arrays, form.arrays)
@@ -143,7 +143,7 @@ def _bits(tensor: torch.Tensor) -> Array:
 
 
 class _Memory:
-    """Lends NumPy a tensor's memory. After `Tensor.numpy` it could never be resized, as observers' buffers are."""
+    """Lends NumPy a tensor's memory. `Tensor.numpy` would forbid resizing it, which quantization observers do."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, size, shape, strides = tensor, tensor.element_size(), tuple(tensor.shape), tensor.stride()
@@ -191,7 +191,7 @@ def _affine_arrays(tensor: torch.Tensor, form: Form) -> list[Array]:
 def _affine_tensor(form: Form, integers: Array, scales: Array, zero_points: Array) -> torch.Tensor:
     dtype, blank = _dtype(form.dtype.name), torch.zeros(form.shape, dtype=torch.float32, device="cpu")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PyTorch deprecates these; the user has been told when making them
+        warnings.simplefilter("ignore")  # PyTorch warns that quantized tensors are deprecated
         if form.options:
             channels = torch.from_numpy(scales), torch.from_numpy(zero_points), form.options[0]
             tensor = torch.quantize_per_channel(blank, *channels, dtype)

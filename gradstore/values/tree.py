@@ -61,7 +61,7 @@ def _add_leaf(flat: Flat, leaf: Any) -> Token:
         return ["scalar"]
     hint = "; put its .state_dict()" if hasattr(leaf, "state_dict") else ""
     raise InvalidInputError(
-        f"its type, {type(leaf).__name__}, is no array, dict, list, tuple, number, string, bytes or None{hint}"
+        f"its type, {type(leaf).__name__}, is not an array, dict, list, tuple, number, string, bytes or None{hint}"
     )
 
 

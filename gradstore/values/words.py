@@ -36,18 +36,13 @@ def from_words(words: Array, spec: Spec) -> Array:
 
 
 def digest_header(spec: Spec) -> bytes:
-    """The bytes that are hashed ahead of an array's own."""
+    """The bytes that are hashed before an array's data."""
     return f"{spec.dtype.name} {','.join(map(str, spec.shape))}\n".encode()
-
-
-def start_digest(spec: Spec) -> blake3:
-    """A hasher that gives the array's digest once it has been fed the array's bytes."""
-    return blake3(digest_header(spec))
 
 
 def digest(words: Array, spec: Spec) -> bytes:
     """BLAKE3 of an array's dtype, shape and little-endian C-order bytes."""
-    hasher = start_digest(spec)
+    hasher = blake3(digest_header(spec))
     if words.flags.c_contiguous and words.dtype == spec.dtype.word:
         hasher.update(words.reshape(-1).view(np.uint8).data)
     elif words.size:

@@ -119,7 +119,7 @@ def test_the_audit_covers_what_has_not_expired_and_says_so(store):
     report = audit(store, "run")
     assert (report.ok, report.replayed) == (True, 7)
     assert report.message.startswith("steps 10 to 17 follow from each other bit for bit; the steps before them have")
-    with pytest.raises(NoPayloadError, match="no snapshot that has not expired"):
+    with pytest.raises(NoPayloadError, match="no unexpired snapshot before"):
         audit(store, "run@7")
     with pytest.raises(NoPayloadError, match="run@7 cannot be restored: its snapshot, at step 5, has expired"):
         restore(store, "run@7", *make())

@@ -243,7 +243,7 @@ def faults_are_planted_on_rank_1(store):
                     optimizer.step()
     dist.barrier()
     if RANK:
-        with pytest.raises(InvalidInputError, match=r"ddp-edit/rank1@5 had another '2\.bias' than ddp-edit@5"):
+        with pytest.raises(InvalidInputError, match=r"ddp-edit/rank1@5 had a different '2\.bias' than ddp-edit@5"):
             restore(store, "ddp-edit@5", deep_network())
 
 

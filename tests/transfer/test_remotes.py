@@ -167,7 +167,7 @@ def test_repair_replaces_what_it_can_and_names_what_it_cannot(store, rng, folder
     grow(store, rng, 1)
     old, new = (first_block(store, revision, "moving") for revision in ("run@1", "run"))
     flip(store, block_key(old)), flip(store, block_key(new))
-    with pytest.raises(CorruptError, match=f"1 block repaired, but .* no sound copy of 1 more, such as {new}"):
+    with pytest.raises(CorruptError, match=f"1 block repaired, but .* no intact copy of 1 more, such as {new}"):
         store.pull(folder, repair=True)
     assert store.verify("run~1", deep=True).ok
     with pytest.raises(CorruptError, match="damaged"):

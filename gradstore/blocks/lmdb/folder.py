@@ -1,8 +1,8 @@
 """The folder of a store: find or atomically create its data file, and detect folders that are unfit for one."""
 
+import inspect
 import os
 import shutil
-import sys
 import tempfile
 import traceback
 import warnings
@@ -124,8 +124,8 @@ def warn_if_networked(folder: Path) -> None:
 
 def _callers_level() -> int:
     """The `stacklevel` of the first frame outside gradstore, which depends on the call that opened the store."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return 1 + sum(1 for _ in takewhile(lambda module: module.partition(".")[0] == "gradstore", modules))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return sum(1 for _ in takewhile(lambda module: module.partition(".")[0] == "gradstore", modules))
 
 
 @cache

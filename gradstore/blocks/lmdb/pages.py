@@ -68,10 +68,8 @@ def _is_free_from(file: BinaryIO, meta: _Meta, first: int) -> bool:
             if flags & _OVERFLOWS:
                 file.seek(int.from_bytes(data[:8], "little") * meta.page_bytes + _PAGE.size)
                 data = memoryview(file.read(min(length, first * meta.page_bytes)))
-            numbers = (
-                number for (number,) in struct.iter_unpack("<Q", data[8:length])
-            )  # the first 8 bytes are a count
-            free.update(number for number in numbers if first <= number <= meta.last_page)
+            numbers = struct.iter_unpack("<Q", data[8:length])  # the first 8 bytes are a count
+            free.update(number for (number,) in numbers if first <= number <= meta.last_page)
     return len(free) == meta.last_page + 1 - first
 
 

@@ -115,7 +115,7 @@ class Index:
     def extend(self, segments: Sequence[Segment], new: Mapping[Link, Location]) -> list[Segment]:
         """Write segments for the `new` blocks, and return the ref's new list of segments.
 
-        Three old segments of similar size are merged in, if there are such. That keeps the number of segments
+        If three old segments have similar sizes, they are merged in. That keeps the number of segments
         logarithmic, while a push reads at most three.
         """
         kept, locations = sorted(segments, key=lambda each: each.rows), dict[bytes, Location]()

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from gradstore.errors import CorruptError, InvalidInputError, StorageError
 from gradstore.runtime.cache import Cache
-from gradstore.runtime.disk import aside, sync
+from gradstore.runtime.disk import sync, temp_beside
 
 PAGE_BYTES = 1 << 20
 CACHE_BYTES = 128 << 20
@@ -87,12 +87,12 @@ class Folder:
     @contextmanager
     def _staged(self, name: str, data: bytes) -> Iterator[Path]:
         """Yield a synced temporary file with `data`. After the caller has given it its name, sync the folders."""
-        with self._translating_errors("write to"), aside(path := self._path / name) as temp:
+        with self._translating_errors("write to"), temp_beside(path := self._path / name) as temp:
             new_folders = [folder for folder in path.parents if not folder.exists()]
             path.parent.mkdir(parents=True, exist_ok=True)
             if not self._has_hard_links:  # find out before uploading, although only the ref, written last, needs one
                 temp.touch()
-                with aside(path) as probe:
+                with temp_beside(path) as probe:
                     self._has_hard_links = self._link(temp, probe)
             temp.write_bytes(data)
             sync(temp)

@@ -71,7 +71,7 @@ class LossyCodec(Codec):
     warm_parts: ClassVar[tuple[str, ...]] = ()
     """The parts to pass to the next step as `Hints.earlier`, for a warm start."""
 
-    # These two and `_violations` are private, because not every combination with the public settings works.
+    # The next two and `_violations` are private, because not every combination with the public settings works.
     _ignores_positions: ClassVar[bool] = False
     """If true, the codec receives a flat copy without the non-finite values. Otherwise those are replaced by zeros."""
     _bounds_error: ClassVar[bool] = False

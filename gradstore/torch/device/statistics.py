@@ -32,7 +32,7 @@ def _load_numbers(data: tl.tensor, index: tl.tensor, mask: tl.tensor, byte_value
 def _load_elements(
     data: tl.tensor, index: tl.tensor, size: tl.tensor, byte_values: tl.tensor, is_complex: tl.constexpr
 ) -> tl.tuple:
-    """The real parts, the magnitudes and a mask of the non-finite elements, whose first two results are 0."""
+    """The real parts and the magnitudes, both 0 for a non-finite element, and a mask of those elements."""
     real = _load_numbers(data, index * (1 + is_complex), index < size, byte_values)
     magnitude = tl.abs(real)
     is_finite = magnitude < INFINITY

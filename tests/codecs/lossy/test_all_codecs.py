@@ -298,7 +298,7 @@ def test_a_users_flag_is_parsed_as_a_flag_and_its_documented_hooks_are_called(st
 def test_a_codec_that_has_changed_since_it_wrote_gives_an_error_and_no_wrong_data(store, own_codec):
     cid = store.put(np.arange(6.0), codec=own_codec())
     own_codec.decompress = staticmethod(lambda parts, shape: np.zeros(shape))
-    with pytest.raises(gradstore.CorruptError, match="decodes it to other values"):
+    with pytest.raises(gradstore.CorruptError, match="decodes it to different values"):
         store.get(cid)
 
 
