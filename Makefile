@@ -3,10 +3,11 @@ VENV ?= .venv
 OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
 
-CORE := tests/released/test_format_1.py tests/ipld tests/test_store.py tests/test_concurrency.py tests/values/test_trees.py \
-	tests/history/test_refs.py tests/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
+CORE := tests/released/test_format_1.py tests/released/test_format_2.py tests/ipld tests/test_store.py \
+	tests/test_concurrency.py tests/runtime/test_workers.py tests/values/test_trees.py tests/history/test_refs.py \
+	tests/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
 OLDEST := tests/released/test_old_ml_dtypes.py tests/codecs/lossy tests/torch/test_record.py tests/torch/test_trainers.py \
-	tests/torch/device/test_runs.py
+	tests/torch/test_compat.py tests/torch/device/test_runs.py tests/runtime/test_jit.py
 
 .PHONY: demo test test-core test-oldest test-gpu lint bench stress
 
