@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gradstore.errors import InvalidInputError
 from gradstore.history.ancestry import first_height, newest_before, oldest_where
+from gradstore.history.arguments import check_step_range
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision, label, resolve
 from gradstore.runtime.forks import no_fork
@@ -32,9 +33,7 @@ class Span(NamedTuple):
 
 def span_of(store: Store, revision: Revision, start: int | None = None, stop: int | None = None) -> Span:
     """The versions up to `revision` with `start <= step < stop`."""
-    for bound in (start, stop):
-        if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):
-            raise InvalidInputError(f"start and stop are steps, which are integers from 0 up; {bound!r} is not")
+    check_step_range(start, stop)
     context = context_of(store)
     with no_fork():
         head = resolve(context.database, revision)

@@ -1,7 +1,7 @@
 """`table`: a history's steps, meta and statistics as columns."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,11 @@ from gradstore.analysis.arguments import Names, span_of
 from gradstore.analysis.series import Series, fits_int64, read_series
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
-from gradstore.ipld.link import Link
 from gradstore.runtime.text import as_text
 from gradstore.store import Store
 from gradstore.values.dtypes import Array
 
 STATISTICS = ("norm", "mean", "max_abs", "zeros", "nonfinite")
-
-_BASE32 = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 
 Column = Array | list[Any]
 
@@ -39,7 +36,7 @@ def table(
         pandas.DataFrame(tl.table(store, "run", names="fc.*"))
     """
     series = read_series(span_of(store, revision, start, stop), STATISTICS, names, progress)
-    columns: dict[str, Column] = {"step": series.steps, "cid": _cid_texts(series.links)}
+    columns: dict[str, Column] = {"step": series.steps, "cid": list(map(str, series.links))}
     statistics = _statistic_columns(series)
     for key, values in _meta_columns(series.metas).items():
         name = _valid_utf8("/".join(map(as_text, key)))
@@ -60,13 +57,6 @@ def _statistic_columns(series: Series) -> dict[str, Column]:
         if name in series.backward.rows:
             columns[f"{_valid_utf8(name)}/backward_norm"] = series.backward["norm"][series.backward.rows[name]]
     return columns
-
-
-def _cid_texts(links: Sequence[Link]) -> list[str]:
-    """A vectorized `str(link)`. Python's base32 encoder would take a sixth of the whole table's time."""
-    bits = np.unpackbits(np.frombuffer(b"".join(link.binary for link in links), np.uint8).reshape(-1, 36), 1, count=290)
-    letters = _BASE32[np.packbits(bits.reshape(-1, 58, 5), axis=2)[:, :, 0] >> 3].tobytes().decode()
-    return ["b" + letters[start : start + 58] for start in range(0, len(letters), 58)]
 
 
 def _meta_columns(metas: list[dict[Any, Any]]) -> dict[tuple[Any, ...], list[Any]]:

@@ -23,3 +23,9 @@ def checked_count(name: str, value: Any, least: int, most: int | None = None) ->
         allowed = f"from {least} to {most}" if most else f"from {least} up"
         raise InvalidInputError(f"{name} must be an integer {allowed}, not {brief(value, 40)}")
     return count
+
+
+def check_step_range(start: int | None, stop: int | None) -> None:
+    for bound in (start, stop):
+        if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):
+            raise InvalidInputError(f"start and stop are steps, which are integers from 0 up; {bound!r} is not")

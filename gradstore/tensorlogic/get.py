@@ -11,6 +11,7 @@ from typing import Any
 from gradstore.codecs.tiles import grid
 from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError
 from gradstore.history.ancestry import line, newest_before
+from gradstore.history.arguments import check_step_range
 from gradstore.history.node import Node, check_present
 from gradstore.history.payload import Entry
 from gradstore.history.version import Version
@@ -66,9 +67,7 @@ def replay(
     context: Context, head: Node, where: str, request: Request, start: int | None, stop: int | None
 ) -> Iterator[tuple[Version, Any]]:
     """Checks the request at once, and returns an iterator over the versions with `start <= step < stop`."""
-    for bound in (start, stop):
-        if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):
-            raise InvalidInputError(f"start and stop are steps, which are integers from 0 up; {bound!r} is not")
+    check_step_range(start, stop)
     frameworks.builder(request.framework)
     nodes = takewhile(lambda node: node.step >= (start or 0), line(head if stop is None else newest_before(head, stop)))
     attachment = request.attachment
