@@ -73,7 +73,7 @@ def test_a_partial_or_thinned_run_says_what_restoring_it_takes(store, tmp_path):
     with gradstore.open(tmp_path / "other") as other:
         other.pull(store.path, "run", depth=3)
         for call in (recording.restore, recording.audit):
-            with pytest.raises(gradstore.NoPayloadError, match=r"partial, and has none from step 5 on; pull it"):
+            with pytest.raises(gradstore.NoPayloadError, match=r"partial, and has none from step 5 on; pull more"):
                 call(other, "run", descend)
         other.pull(store.path, "run", depth=4)
         assert np.array_equal(recording.restore(other, "run", descend).state["weights"]["w"], states[7]["weights"]["w"])
