@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import check_memory
+from gradstore.runtime.text import counted
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.put import Attachment, PreparedArray, PreparedTensor, put
@@ -50,6 +52,8 @@ def recompress(
         if to == re.split("[@~]", where)[0] or not _is_partial_copy(last, head, codec, feedback):
             raise ConflictError(f"the ref {to!r} exists, and is not a copy of {where} under this codec; name a new one")
     links = [node.link for node in line(head) if not last or node.height > last.height][::-1]
+    if last and links and isinstance(codec, Compressor):
+        _continue_compressor(codec, last.height + 1, to)
     latest = {name: node.link for node in reversed(list(line(last))) for name in node.attachments}
     for done, link in enumerate(links, 1):
         with no_fork():
@@ -75,6 +79,19 @@ def recompress(
     return last.link
 
 
+def _continue_compressor(compressor: Compressor, copied: int, to: str) -> None:
+    """A new Compressor must not repeat the warm-up of a copy that has `copied` versions, or drop its residuals."""
+    if compressor.stats.steps >= copied:
+        return
+    if compressor.feedback == "residual" and copied > compressor.warmup:
+        raise ConflictError(
+            f"this Compressor lacks the residuals of the {counted(copied, 'version')} in {to!r}; continue with the "
+            "Compressor that wrote them, load its state_dict, or name a new ref"
+        )
+    if compressor.stats.steps < compressor.warmup:
+        compressor.stats = replace(compressor.stats, steps=min(copied, compressor.warmup))
+
+
 def _for_attachments(codec: CodecLike | Compressor) -> Codec:
     """Attachments hold snapshots and settings, which must stay exact or the run could not be restored."""
     codec = codec.codec if isinstance(codec, Compressor) else codec
@@ -92,13 +109,15 @@ def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedb
     for copy, original in zip(line(tip), originals, strict=False):
         if _identity(copy) != _identity(original):
             return False
-        for attachment, content in () if original.is_expired() else original.contents.items():
+        is_expired = original.is_expired()  # then the copy may have been made before or after the expiry
+        for attachment, content in original.contents.items():
             for name, (form, arrays) in content.schema.tensors.items():
-                wanted = codec_for(name) if attachment is None else attachment_codec
-                wanted = Lossless() if is_lossy(wanted) and copy.height < options.warmup else wanted
+                allowed = [wanted := codec_for(name) if attachment is None else attachment_codec]
+                allowed += [Lossless()] if is_lossy(wanted) and copy.height < options.warmup else []
+                allowed += [Fingerprint()] if is_expired else []
                 copied = copy.contents[attachment]
                 found = copied.entry(copied.schema.tensors[name].arrays[0])
-                if not _is_coded_as(found, content, arrays[0], form, wanted, options.feedback):
+                if not any(_is_coded_as(found, content, arrays[0], form, each, options.feedback) for each in allowed):
                     return False
     return True
 

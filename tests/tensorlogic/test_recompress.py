@@ -155,6 +155,37 @@ def test_a_copy_goes_on_after_a_compressors_warm_up_and_after_the_original_expir
         assert store.info("copy").step == step
 
 
+@pytest.mark.parametrize("first", ["sign", "raw"])
+def test_a_copy_keeps_its_codec_after_its_original_has_expired(store, rng, first):
+    for _ in range(4):
+        store.put(gradient(rng), ref="run")
+    store.recompress("run@2", "copy", codec=first)
+    assert store.expire("run", keep_last=1).expired == 3
+    with pytest.raises(gradstore.ConflictError, match="not a copy of run under this codec"):
+        store.recompress("run", "copy", codec="lossless")
+    for ref in ("copy", "after-expiry"):
+        assert store.recompress("run", ref, codec=first) == store.recompress("run", ref, codec=first)
+
+
+@pytest.mark.parametrize("stop", [0, 1, 2])
+@pytest.mark.parametrize("feedback", [None, "ef21", "residual"])
+def test_a_new_compressor_continues_a_copy_as_if_it_had_never_stopped_or_refuses(store, rng, feedback, stop):
+    def compressor():
+        return gradstore.Compressor("topk:ratio=0.1", feedback, warmup=2)
+
+    for _ in range(5):
+        store.put(gradient(rng), ref="run")
+    whole = store.recompress("run", "whole", codec=compressor())
+    store.recompress(f"run@{stop}", "copy", codec=(first := compressor()))
+    second = compressor()
+    if feedback == "residual" and stop == 2:
+        with pytest.raises(gradstore.ConflictError, match="lacks the residuals of the 3 versions in 'copy'"):
+            store.recompress("run", "copy", codec=second)
+        second.load_state_dict(first.state_dict())
+    assert store.recompress("run", "copy", codec=second) == whole
+    assert store.recompress("run", "copy", codec=compressor()) == whole
+
+
 def test_a_codec_its_text_and_a_compressor_of_it_make_the_same_copy(store, rng):
     store.put(gradient(rng), ref="run", attachments={"state": gradient(rng)})
     forms = ["raw", gradstore.codecs.Raw(), gradstore.Compressor("raw")]
