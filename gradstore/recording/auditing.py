@@ -163,6 +163,7 @@ class _Auditor:
             raise
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise _StepError(version.step, None, "update", f"its update fails ({error!r})") from error
+        self._replay.check_buffers()
         found = self._replay.deviations()
         self._judge(version.step, found, "update", "the update gives a different {!r} than was recorded")
 

@@ -6,7 +6,7 @@ from typing import Any
 from gradstore.errors import NoPayloadError, parsing
 from gradstore.history.version import Version
 from gradstore.recording.run import Rules, State, complete_state
-from gradstore.recording.weight_digests import WeightDigest, digest_weights, read_weight_digests
+from gradstore.recording.weight_digests import WeightDigest, changed_names, digest_weights, read_weight_digests
 from gradstore.runs.attachments import BUFFERS, EDITS, ENVIRONMENT, SETTINGS, SNAPSHOT
 from gradstore.store import Store
 
@@ -21,6 +21,8 @@ class Replay:
         self.state = self.read_snapshot()
         # Without this set, a forger could drop a weight and bring it back later, changed, as a new one.
         self._seen_weights = set(self.state["weights"])
+        self._digests = read_weight_digests(snapshot)
+        self._unrecorded_buffers: set[str] = set()  # their digests have changed, but no step has their new values
 
     def read_snapshot(self) -> State:
         return complete_state(self._read(self.version, SNAPSHOT))
@@ -48,17 +50,24 @@ class Replay:
 
     def update(self, version: Version, gradients: dict[str, Any]) -> None:
         stored = self._read(version, SETTINGS)
-        with parsing("the settings of step", version.step):
+        with parsing("the settings attachment of step", version.step):
             settings = stored["given"] | {"closure": stored["closure"]} if stored["closure"] else stored["given"]
-        self.state["buffers"] |= self._read(version, BUFFERS)
+        self.state["buffers"] |= (buffers := self._read(version, BUFFERS))
         with self._rules.reproducing(self.environment):
             self.state = complete_state(self._rules.update_for(self.environment)(self.state, gradients, settings))
-        self.version = version
-        for part, digests in read_weight_digests(version).items():  # a tensor without a digest has been removed
+        self.version, before, self._digests = version, self._digests, read_weight_digests(version)
+        self._unrecorded_buffers.update(changed_names(before["buffers"], self._digests["buffers"]))
+        self._unrecorded_buffers.difference_update(buffers)
+        for part, digests in self._digests.items():  # a tensor without a digest has been removed
             self.state[part] = {name: each for name, each in self.state[part].items() if name in digests}
 
     def deviations(self) -> dict[str, float]:
-        return deviations(self.state, read_weight_digests(self.version), self._rules)
+        return deviations(self.state, self._digests, self._rules)
+
+    def check_buffers(self) -> None:
+        """Raise NoPayloadError if a buffer is outdated because an option such as `every` left its values out."""
+        if self._unrecorded_buffers and (outdated := self._unrecorded_buffers.intersection(self.deviations())):
+            raise NoPayloadError(f"step {self.version.step} holds only a digest of the buffer {min(outdated)!r}")
 
     def rounding_causes(self, in_backward: bool = False) -> list[str]:
         """Innocent explanations of a small deviation: how this machine differs, or else nondeterministic kernels."""

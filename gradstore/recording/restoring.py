@@ -43,6 +43,7 @@ def rebuild(
             replay.update(version, gradients)
             if progress:
                 progress(version.step - snapshot.step, target.step - snapshot.step)
+        replay.check_buffers()
     except NoPayloadError as error:
         if not approximate:
             raise NoPayloadError(

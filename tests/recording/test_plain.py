@@ -122,3 +122,19 @@ def test_a_new_collector_is_called_at_fixed_moments_and_needs_no_change_to_the_r
         "unrecorded, before 4, after 4, state 4, resume 4, unrecorded"
     )
     assert store.get("run@2", attachment="total") == pytest.approx(-5.8)
+
+
+@pytest.mark.parametrize("options", [{"every": 3}, {"window": 4}], ids=str)
+def test_a_buffer_that_the_options_left_out_is_not_reported_as_damage(store, options):
+    def update(state, gradients, settings):
+        return state | {"weights": {"w": state["weights"]["w"] - gradients["w"]}}
+
+    state = {"weights": {"w": np.zeros(3)}, "buffers": {"mean": np.zeros(3)}}
+    with recording.record(store, "run", state, update, snapshot_every=2, **options) as recorder:
+        for step in range(1, 4):
+            state = recorder.update(state | {"buffers": {"mean": np.full(3, step / 2)}}, {"w": np.ones(3)})
+        ref = recorder.dump() if "window" in options else "run"
+    with pytest.raises(gradstore.NoPayloadError, match="step 3 holds only a digest of the buffer 'mean'"):
+        recording.restore(store, ref, update)
+    restored = recording.restore(store, ref, update, approximate=True)
+    assert (restored.exact, restored.state["weights"]["w"].tolist()) == (False, [-3, -3, -3])
