@@ -26,13 +26,15 @@ def is_recorded(node: Node) -> bool:
     content = node.attachments.get(WEIGHT_DIGESTS)
     if not content or not node.fields["attachments"][WEIGHT_DIGESTS].get("chained"):
         return False
-    return set(content.schema.names) == set(content.schema.scalars) == set(STATE_PARTS)
+    if not set(content.schema.names) == set(content.schema.scalars) == set(STATE_PARTS):
+        return False
+    return all(type(each) is bytes and b"\xa0" <= each < b"\xbc" for each in content.scalars)  # each begins a CBOR map
 
 
 def stored_weight_digests(node: Node) -> dict[str, dict[str, tuple[bytes, bytes]]]:
     """For "weights" and "buffers", each tensor's digest and sampled values after the step's update."""
     content = node.attachments[WEIGHT_DIGESTS]
-    with parsing("the weight digests of step", node.step):
+    with parsing("the list of weight digests of step", node.step):
         return {
             part: {name: (data[:32], data[32:]) for name, data in dagcbor.decode(typed(packed, bytes)).items()}
             for part, packed in zip(content.schema.scalars, content.scalars, strict=True)

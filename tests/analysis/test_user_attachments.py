@@ -12,6 +12,8 @@ VALUES = {
     "tensors": {"x": np.ones(3)},
     "scalars": {"weights": b"", "buffers": b""},
     "chained": gradstore.Attachment({"weights": np.ones(3), "buffers": 1}, chained=True),
+    "chained numbers": gradstore.Attachment({"weights": 1, "buffers": 2}, chained=True),
+    "chained bytes": gradstore.Attachment({"weights": b"abc", "buffers": b""}, chained=True),
 }
 
 
