@@ -140,7 +140,7 @@ def read_series(
     series = Series(length, fields, patterns)
     with no_fork():
         while nodes := list(islice(remaining, VERSIONS_AT_ONCE)):
-            with parsing("the statistics at or after version", nodes[0].link):
+            with parsing("a summary at or after version", nodes[0].link):
                 series.extend(nodes)
             if visit:
                 visit(nodes)

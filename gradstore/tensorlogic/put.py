@@ -17,6 +17,7 @@ from gradstore.codecs.lossless import Lossless
 from gradstore.codecs.lossy.encoder import Feedback, is_lossy, supports_lossy
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import ConflictError, CorruptError, InvalidInputError, LimitError
+from gradstore.history.arguments import brief
 from gradstore.history.commit import Parents, SweptError, commit_version, find_destination
 from gradstore.history.content import Content, Summary, write_content
 from gradstore.history.lists import check_joined_size
@@ -152,7 +153,7 @@ def _checked_attachments(attachments: Mapping[str, Any]) -> list[tuple[str, Atta
     for name in attachments:
         if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_ATTACHMENT_NAME:
             raise InvalidInputError(
-                f"{name!r:.80} cannot name an attachment: use printable text of 1 to {MAX_ATTACHMENT_NAME} bytes"
+                f"{brief(name, 80)} cannot name an attachment: use printable text of 1 to {MAX_ATTACHMENT_NAME} bytes"
             )
     return [
         (str.__str__(name), value if isinstance(value, Attachment) else Attachment(value))

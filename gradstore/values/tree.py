@@ -71,7 +71,8 @@ def _key(key: object) -> Key:
     if isinstance(key, int | np.integer) and operator.index(key).bit_length() <= MAX_KEY_LENGTH:
         return int(key)
     if isinstance(key, str | int):
-        raise LimitError(f"a dict key is longer than {MAX_KEY_LENGTH} characters or bits")
+        unit = "bits" if isinstance(key, int) else "characters"
+        raise LimitError(f"a dict key is longer than {MAX_KEY_LENGTH} {unit}")
     raise InvalidInputError(f"its key {key!r} is neither a str nor an int")
 
 
