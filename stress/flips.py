@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import signal
 import struct
 from collections import Counter
 from functools import partial
@@ -68,6 +69,15 @@ def examine(folder: Path, values: dict[str, Any]) -> tuple[str, bool]:
     return "a get refused" if refused else "harmless" if is_sound else "only verify saw it", True
 
 
+def names_page_damage(folder: Path) -> bool:
+    """A dry run of gc checks LMDB's pages before it reads any block."""
+    try:
+        gradstore.open(folder, "r").gc(dry_run=True)
+    except gradstore.CorruptError as error:
+        return "data.mdb is damaged" in str(error)
+    return False
+
+
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
     warm_up(scratch)
     model, folder, chance = scratch / "model", scratch / "trial", random.Random(seed)
@@ -82,6 +92,10 @@ def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
             damaged[place] ^= 1 << (bit := chance.randrange(8))
             (folder / "data.mdb").write_bytes(damaged)
             code, result = Child(partial(examine, folder, values)).wait()
+            if code == -signal.SIGBUS:  # LMDB followed a damaged offset or size past the end of the file
+                assert (folder / "data.mdb").read_bytes() == damaged, "the crash changed the file"
+                assert Child(partial(names_page_damage, folder)).wait() == (0, True), f"bit {bit} of byte {place}"
+                code, result = 0, ("LMDB crashed, and a dry run of gc named the damage", False)
             assert not code, f"flipping bit {bit} of byte {place} ended the process with {code}"
             if result[1]:
                 after = block_keys(folder)
