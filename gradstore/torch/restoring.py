@@ -193,6 +193,7 @@ def audit(
         with torch.enable_grad():
             given = recompute(model, step)
         trained = set(parameter_names(*_recorded_groups(store, f"{label(revision)}@{step}")))
+        rules.devices = {device for name, device in live.devices().items() if name in trained}
         found = given if isinstance(given, Mapping) else {name: each.grad for name, each in live.weights.items()}
         return {name: shards.local(each) for name, each in found.items() if each is not None and name in trained}
 

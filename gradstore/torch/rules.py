@@ -47,7 +47,7 @@ class TorchRules(Rules):
         """`live_devices` has the device of each weight in the caller's model. A replay prefers those devices."""
         self._given, self._live_devices = optimizer, live_devices or {}
         self.devices: set[torch.device] = set()
-        """The devices of the weights in the last recorded or replayed update."""
+        """The devices of the weights in the last update, or in the last backward pass that an audit recomputed."""
         self.is_compiled = False
         """Whether the recorded step runs under `torch.compile`, which rounds differently. A replay is always eager."""
         self._had_sparse_gradients = False

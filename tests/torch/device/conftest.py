@@ -15,6 +15,8 @@ def device(request):
     if name == "cuda" and not torch.cuda.is_available():
         pytest.exit("--device=cuda needs a GPU, and a build of PyTorch for CUDA", returncode=1)
     warnings.filterwarnings("error", category=UserWarning, module="gradstore")
+    # PyTorch 2.11 and 2.12 warn of this even if `check_invariants` is given. gradstore checks the indices itself.
+    warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
     return torch.device("cuda:0" if name == "cuda" else "cpu")
 
 

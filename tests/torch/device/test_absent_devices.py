@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradstore.torch import record, restore
+from gradstore.torch import audit, record, restore
 from gradstore.torch.device import placement
 from gradstore.torch.live import LiveModel
 from tests.torch.loops import assert_equal_bits, network, state_of, train_built
@@ -35,3 +35,18 @@ def test_a_run_that_names_a_gpu_is_replayed_on_the_cpu_if_there_is_none(store, m
     restored = restore(store, "run", *(fresh := adamw()))
     assert (restored.exact, restored.replayed) == (True, 3)
     assert_equal_bits(state_of(*fresh), state_of(model, optimizer))
+
+
+def test_an_audit_of_the_first_backward_pass_knows_that_it_runs_on_the_recorded_gpu(store, monkeypatch):
+    monkeypatch.setattr(placement, "device_names", lambda devices: "a GPU" if devices else None)
+    model, optimizer = adamw()
+
+    def backward(model, step, factor=1 + 1e-6):
+        (factor * sum(each.square().sum() for each in model.parameters())).backward()
+
+    with record(store, "run", model, optimizer):
+        backward(model, 1, factor=1)
+        optimizer.step()
+    report = audit(store, "run", model=model, recompute=backward)
+    assert (report.step, report.kind) == (1, "environment")
+    assert "use_deterministic_algorithms" in report.message

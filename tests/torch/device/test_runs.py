@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import gradstore
 from gradstore import tensorlogic as tl
@@ -209,9 +210,7 @@ def test_a_replay_sets_the_recorded_matmul_precision_and_puts_it_back(store, dev
     finally:
         torch.set_float32_matmul_precision("highest")
     seen = []
-    with optim.optimizer.register_optimizer_step_pre_hook(
-        lambda *_: seen.append(torch.backends.cuda.matmul.allow_tf32)
-    ):
+    with register_optimizer_step_pre_hook(lambda *_: seen.append(torch.backends.cuda.matmul.allow_tf32)):
         assert audit(store, "run").ok
     assert (seen, torch.get_float32_matmul_precision()) == ([True] * 3, "highest")
 
@@ -279,6 +278,25 @@ def test_an_audit_says_when_its_backward_pass_needs_deterministic_algorithms(sto
     report = audit_gather(store, device)
     assert report.kind == "environment"
     assert "use_deterministic_algorithms" in report.message
+
+
+@pytest.mark.cuda
+def test_an_audit_says_when_its_backward_pass_ran_on_another_device(store, device):
+    """The update is replayed on the GPU, and only the backward pass of step 2 runs on the CPU."""
+
+    def backward(model, step):
+        inputs = torch.randn(4096, 64, generator=torch.Generator().manual_seed(step))
+        model(inputs.to(model.weight.device)).square().mean().backward()
+
+    model, optimizer = adamw(device, nn.Linear(64, 64, bias=False))
+    with record(store, "run", model, optimizer):
+        for step in (1, 2):
+            optimizer.zero_grad()
+            backward(model, step)
+            optimizer.step()
+    report = audit(store, "run", model=copy.deepcopy(model).cpu(), recompute=backward, sample=[2])
+    assert (report.step, report.kind) == (2, "environment")
+    assert f"GPU was {torch.cuda.get_device_name(device)} and is None" in report.message
 
 
 def test_an_audit_finds_a_forged_gradient(store, device):
