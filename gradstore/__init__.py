@@ -22,6 +22,7 @@ from gradstore.errors import (
     LimitError,
     NoPayloadError,
     NotFoundError,
+    ReplayError,
     StorageError,
 )
 from gradstore.history.content import TensorInfo
@@ -57,6 +58,7 @@ __all__ = [
     "NoPayloadError",
     "NotFoundError",
     "Problem",
+    "ReplayError",
     "RescueReport",
     "Stats",
     "StorageError",

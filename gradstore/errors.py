@@ -34,6 +34,10 @@ class CorruptError(GradStoreError):
     """Stored bytes are cut, damaged or missing: verify the store and restore from a copy."""
 
 
+class ReplayError(CorruptError):
+    """The stored bytes are intact, but replaying them gives other bits: restore a snapshot, or an approximation."""
+
+
 class LimitError(GradStoreError):
     """A documented limit is exceeded: store less at once."""
 

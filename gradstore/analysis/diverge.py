@@ -15,7 +15,17 @@ from gradstore.history.ancestry import at_height, oldest_where, onward, shared_l
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress, check_progress
-from gradstore.runs.attachments import EDITS, SETTINGS, SNAPSHOT, WEIGHT_DIGESTS, is_recorded, stored_weight_digests
+from gradstore.runs.attachments import (
+    EDITS,
+    SETTINGS,
+    SNAPSHOT,
+    WEIGHT_DIGESTS,
+    call_attachment,
+    call_count,
+    entry_name,
+    is_recorded,
+    stored_weight_digests,
+)
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.text import as_text, listed, shortened
 from gradstore.store import Store
@@ -145,27 +155,38 @@ class _StepComparison:
             state = weights + buffers
             return Divergence(self._step, state, "initial weights", {}, agreed) if state else None
 
-        a, b = self._stored(SETTINGS)
-        has_all_gradients = self._is_same_model and a.scalar("whole") and b.scalar("whole")
+        calls = range(min(call_count(node.attachments) for node in self._nodes))
+        updates = [self._stored(call_attachment(SETTINGS, call)) for call in calls]  # one for each optimizer
+        has_all_gradients = self._is_same_model and all(each.scalar("whole") for each in updates[0])
         if has_all_gradients:  # a gradient that one run lacks was then really None, and not just unrecorded
             tensors += _unshared(*self._values)
-        settings = [name for name in self._differing(a, b) + _unshared(a, b) if name.split("/")[0] == "given"]
+        differing = [(call, name) for call in calls for name in self._differing(*updates[call])]
+        unshared = [(call, name) for call in calls for name in _unshared(*updates[call])]
+        settings = [(call, name) for call, name in differing + unshared if name.split("/")[0] == "given"]
         # With a tolerance, a flag such as `fused` or `foreach` only explains the rounding, and is not a difference.
-        settings_differ = any(self._tolerance.is_exact or (_is_number(a, n) and _is_number(b, n)) for n in settings)
+        settings_differ = any(
+            self._tolerance.is_exact or all(_is_number(each, name) for each in updates[call]) for call, name in settings
+        )
         if not (tensors or settings_differ or weights or buffers):
             return None
         previous_agreed = agreed == self._step - 1
         can_tell = previous_agreed and has_all_gradients
         cause: Cause | None
-        if previous_agreed and (edited := self._differing_edits(has_all_gradients)):
+        if previous_agreed and (edited := self._differing_edits(0, has_all_gradients)):
             cause, tensors = "edit", edited
-        elif tensors or any(name.startswith("closure/") and "/gradients/" in name for name in self._differing(a, b)):
+        elif tensors or any(name.startswith("closure/") and "/gradients/" in name for _, name in differing):
             cause, tensors = "gradients" if can_tell else None, tensors or weights
         elif settings_differ or (settings and weights):
             cause, tensors = "settings", weights
+        elif edited := [name for call in calls[1:] for name in self._differing_edits(call, has_all_gradients)]:
+            cause, tensors = "edit" if previous_agreed else None, edited
         else:
             cause, tensors = ("update" if can_tell else None, weights) if weights else ("buffers", buffers)
-        values = {name.removeprefix("given/"): (_setting(a, name), _setting(b, name)) for name in settings}
+        values = {
+            entry_name(call, name.removeprefix("given/")): (_setting(a, name), _setting(b, name))
+            for call, name in settings
+            for a, b in [updates[call]]
+        }
         return Divergence(self._step, tensors, cause, values, agreed)
 
     def _both_have(self, attachment: str) -> bool:
@@ -184,7 +205,8 @@ class _StepComparison:
         """The differing leaves of the attachments that the user chained to the history digest."""
         a, b = (node.fields.get("attachments", {}) for node in self._nodes)
         reserved = (SETTINGS, WEIGHT_DIGESTS, EDITS) if any(map(is_recorded, self._nodes)) else ()
-        chained = [n for n in a if n in b and n not in reserved and a[n].get("chained") and b[n].get("chained")]
+        shared = [name for name in a if name in b and name.rstrip("0123456789").removesuffix(".") not in reserved]
+        chained = [name for name in shared if a[name].get("chained") and b[name].get("chained")]
         return [f"{attachment}:{name}" for attachment in chained for name in self._differing(*self._stored(attachment))]
 
     def _differing_state(self, part: str) -> list[str]:
@@ -199,12 +221,12 @@ class _StepComparison:
                 return [paths[path] for path in self._tolerance.differing(x, y, list(paths))]
         return [name for name in names if self._tolerance.samples_differ(a[name][1], b[name][1])]
 
-    def _differing_edits(self, has_all_gradients: bool) -> list[str]:
-        if self._both_have(EDITS):
-            edits = self._stored(EDITS)
+    def _differing_edits(self, call: int, has_all_gradients: bool) -> list[str]:
+        if self._both_have(attachment := call_attachment(EDITS, call)):
+            edits = self._stored(attachment)
             edited = self._differing(*edits) + _unshared(*edits)
         else:
-            contents = [node.attachments[EDITS] for node in self._nodes if EDITS in node.attachments]
+            contents = [node.attachments[attachment] for node in self._nodes if attachment in node.attachments]
             edited = [name for content in contents for name in content.schema.names]
         return [name for name in edited if has_all_gradients or name in self._shared_names]
 

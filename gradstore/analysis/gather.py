@@ -153,6 +153,7 @@ def _shard(rank: Rank, part: Part, name: str) -> Shard | None:
     if part != "optimizer":
         return rank.shards.get(name)
     weight, _, key = name.rpartition("/")
+    weight = weight if weight in rank.shards else weight.partition(":")[2]  # as in "1:fc.bias", for a second optimizer
     return rank.shards.get(weight) if key in rank.sharded_state else None
 
 

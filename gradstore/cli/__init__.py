@@ -17,7 +17,7 @@ from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPay
 from gradstore.values.names import suggestion
 
 _VERBS = (
-    *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "restore", "audit"),
+    *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "run", "restore", "audit"),
     *("recompress", "drop", "expire", "gc", "compact", "rescue"),
     *("export", "import", "push", "pull"),
     *("diverge", "diff", "scan", "blame", "gather", "explain", "aggregate", "report", "demo"),
@@ -59,14 +59,15 @@ def gradstore_command(context: click.Context, store: str) -> None:
     A revision (REV) is a CID or its last 8 or more characters, a ref, REV~N (N parents back) or REV@STEP.
     """
     context.obj = store
+    if context.invoked_subcommand != "run":  # a script keeps its own streams and warnings
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")
+        warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the command, and exit with 0 or one of the exit codes in `common.py`."""
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: print_notice(f"warning: {message}")
     try:
         sys.exit(gradstore_command.main(arguments, "gradstore", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -5,13 +5,14 @@ import click
 import gradstore
 from gradstore.cli.common import PROBLEM_FOUND, open_store
 from gradstore.cli.output import json_option, print_result, progress_bar
-from gradstore.cli.restore import is_torch_run
+from gradstore.cli.restore import is_torch_run, optimizer_option
 
 
 @click.command("audit")
 @click.argument("revision", metavar="REF")
 @click.option("--tolerance", type=float, default=0.0, help="The relative difference to accept as rounding.")
 @click.option("--allow-edits", is_flag=True, help="Accept weights that were changed outside the optimizer.")
+@optimizer_option
 @json_option
 def command(revision: str, as_json: bool, **options: Any) -> int:
     """Replay a recorded PyTorch run; exit 1 if a step does not match its record.

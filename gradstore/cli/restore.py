@@ -1,20 +1,53 @@
+import os
+import pkgutil
+import sys
+from typing import Any
+
 import click
 
 import gradstore
 from gradstore import recording
 from gradstore.analysis.ranks import any_rank
-from gradstore.cli.common import open_store
+from gradstore.cli.common import names_option, open_store
 from gradstore.cli.get import output_option, save_output
 from gradstore.cli.output import progress_bar
 from gradstore.recording import run
 from gradstore.values import frameworks
+from gradstore.values.names import select
+
+
+def _import_classes(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> list[Any] | None:
+    sys.path.append(os.getcwd())  # for a class beside the training script
+    classes = []
+    for name in names:
+        try:
+            classes.append(found := pkgutil.resolve_name(name))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise click.BadParameter(f"cannot import {name!r}: {error}") from error
+        if not callable(found):
+            raise click.BadParameter(f"{name!r} is not a class; name one such as torchao.optim.AdamW8bit")
+    return classes or None
+
+
+optimizer_option = click.option(
+    "--optimizer",
+    metavar="PACKAGE.CLASS",
+    multiple=True,
+    callback=_import_classes,
+    help="Import this optimizer from outside torch.optim for the replay. Repeat it for several.",
+)
 
 
 @click.command("restore")
 @click.argument("revision", metavar="REV")
 @output_option
+@names_option
+@click.option("--trained", is_flag=True, help="Only the weights that were trained, such as a LoRA adapter.")
+@optimizer_option
 @click.option("--approximate", is_flag=True, help="Accept a result that replay cannot reproduce bit for bit.")
-def command(revision: str, output: str, approximate: bool) -> None:
+def command(
+    revision: str, output: str, names: tuple[str, ...] | None, trained: bool, optimizer: Any, approximate: bool
+) -> None:
     """Write the weights and buffers after a step of a recorded run to a file.
 
     The shards of a sharded run are joined into whole tensors.
@@ -22,12 +55,14 @@ def command(revision: str, output: str, approximate: bool) -> None:
     store = open_store()
     with progress_bar("Replaying") as progress:
         if is_torch_run(store, revision):
-            from gradstore.torch import weights_at
+            from gradstore.torch.restoring import stored_weights_at
 
-            weights = weights_at(store, revision, approximate=approximate, progress=progress)
+            weights = stored_weights_at(store, revision, optimizer, names, trained, approximate, progress)
         else:
             state = recording.restore(store, revision, approximate=approximate, progress=progress).state
-            weights = state["weights"] | state["buffers"]
+            weights = state["weights"] | ({} if trained else state["buffers"])
+            wanted = select(names, weights, revision) if names else weights
+            weights = {name: each for name, each in weights.items() if name in wanted}
     save_output(weights, output)
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.recording import run
 from gradstore.recording.options import Checks
-from gradstore.recording.replay import Replay
+from gradstore.recording.replay import Replay, optimizer_state_of
 from gradstore.recording.run import Rules, State
 from gradstore.recording.weight_digests import differences
 from gradstore.runs.attachments import SETTINGS, SNAPSHOT
@@ -134,19 +135,24 @@ class _Auditor:
         self.edited: list[int] = []
 
     def note_edit(self, step: int, tensor: str | None, cause: str) -> None:
-        self.edited.append(step)
+        self.edited += [step] * (step not in self.edited[-1:])
         if not self._checks.allow_edits:
             raise _StepError(step, tensor, "edit", cause)
+
+    def _note_edits(self, step: int, edited: dict[str, str], when: str) -> None:
+        for tensor, phrase in edited.items():
+            self.note_edit(step, tensor or None, f"{phrase} was changed outside the optimizer {when}")
 
     def check_segment(self, segment: _Segment) -> None:
         self._replay = replay = Replay(self._store, segment.first, self._rules)
         self._check_snapshot_digests()
         for version, gradients in replay.steps_to(segment.last):
-            if edited := replay.prepare(version):
-                self.note_edit(version.step, edited[0], f"{edited[0]!r} was changed outside the optimizer before it")
+            self._note_edits(version.step, replay.load_edits(version), "before it")
             if self._recompute and version.step in self._sampled:
-                with self._rules.reproducing(replay.environment):
-                    found = differences(self._recompute(replay.state, version.step), gradients)
+                recomputed = self._rules.reproduce(
+                    replay.environment, partial(self._recompute, replay.state, version.step)
+                )
+                found = differences(recomputed, gradients)
                 self._judge(version.step, found, "gradient", "the gradient of {!r} is not what the data gives")
                 self.recomputed += 1
             self._check_update(version, gradients)
@@ -158,14 +164,19 @@ class _Auditor:
 
     def _check_update(self, version: Version, gradients: dict[str, Any]) -> None:
         try:
-            self._replay.update(version, gradients)
+            edited = self._replay.update(version, gradients)
         except GradStoreError:
             raise
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise _StepError(version.step, None, "update", f"its update fails ({error!r})") from error
+        self._note_edits(version.step, edited, "between its updates")
         self._replay.check_buffers()
         found = self._replay.deviations()
         self._judge(version.step, found, "update", "the update gives a different {!r} than was recorded")
+        found = dict.fromkeys(self._replay.optimizer_deviations(), 0.0)  # a digest tells no distance
+        self._judge(
+            version.step, found, "update", "the update gives a different optimizer state {!r} than was recorded"
+        )
 
     def _check_snapshot(self, step: int) -> None:
         snapshot = self._replay.read_snapshot()
@@ -180,6 +191,9 @@ class _Auditor:
         if wrong := list(self._replay.deviations()):
             cause = f"the snapshot's {wrong[0]!r} does not match its digest"
             raise _StepError(self._replay.version.step, wrong[0], "snapshot", cause)
+        if wrong := self._replay.optimizer_deviations():
+            cause = f"the snapshot's {optimizer_state_of(wrong[0])} does not match its digest"
+            raise _StepError(self._replay.version.step, wrong[0] or None, "snapshot", cause)
 
     def _judge(self, step: int, distances: dict[str, float], kind: str, template: str) -> None:
         """Raise if a tensor differs by more than the tolerance. Its name goes into `template`."""
@@ -194,4 +208,4 @@ class _Auditor:
             kind, cause = "environment", f"{cause}, by so little that a tolerance of {ROUNDING} would cover it"
         elif explanations:
             cause = f"{cause}, by a relative distance of {worst:.1g}"
-        raise _StepError(step, failed[0], kind, "; ".join([cause, *explanations]))
+        raise _StepError(step, failed[0] or None, kind, "; ".join([cause, *explanations]))

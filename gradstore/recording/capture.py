@@ -17,8 +17,10 @@ from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.arrays import dense_array
 from gradstore.tensorlogic.put import PreparedArray, PreparedTensor
 from gradstore.tensorlogic.statistics import measure_all
+from gradstore.values import frameworks
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.forms import Form, Source
+from gradstore.values.frameworks import Framework
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 from gradstore.values.words import digest, from_words
@@ -84,6 +86,20 @@ def capture(value: Any, what: str, is_fingerprint: Callable[[str], bool] = lambd
                 jobs.append(Job(specs[0].nbytes, partial(_copy_into, matrices, source)))
         run_on_spare_cores(jobs)
         return Captured(schema.build(leaves), sum(spec.nbytes for spec in schema.arrays))
+
+
+def duplicate(value: Any, framework: Framework) -> Any:
+    """A live or captured value as `get` would return it after a put, in new arrays on the host."""
+    build = frameworks.builder(framework)
+    with no_fork():
+        flat = flatten(value)
+        schema = Schema(flat.tokens)
+        leaves: dict[str, Any] = dict(zip(schema.scalars, flat.scalars, strict=True))
+        for name, source in zip(schema.tensors, flat.tensors, strict=True):
+            matrices = [np.empty(tiles.grid(spec).size, spec.dtype.word) for spec in source.form.arrays]
+            _copy_into(matrices, source)
+            leaves[name] = build(source.form, matrices)
+        return schema.build(leaves)
 
 
 def capture_named(

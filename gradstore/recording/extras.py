@@ -2,14 +2,13 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from gradstore.errors import InvalidInputError
-from gradstore.values.tree import shaped_like
+from gradstore.recording.objects import Objects
 
 Extra = Mapping[str, Any] | Sequence[Any] | None
 
@@ -30,13 +29,9 @@ def _with_state_dict(name: str, extra: Any) -> Any:
     raise InvalidInputError(f"the extra {name!r}, a {type(extra).__name__}, needs state_dict and load_state_dict")
 
 
-def load_extras(extras: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+def load_extras(extras: Mapping[str, Any], states: Mapping[str, Any], objects: type[Objects]) -> None:
     for name, extra in extras.items():
-        state = states[name]
-        # Give the state the object's own container types. If the two differ in structure, plain dicts and lists stay.
-        with suppress(InvalidInputError):
-            state = shaped_like(state, extra.state_dict())
-        extra.load_state_dict(state)
+        extra.load_state_dict(objects(extra).rebuild(states[name], extra.state_dict()))
 
 
 def random_state() -> dict[str, Any]:
@@ -46,6 +41,9 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(state: Mapping[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    np.random.set_state(state["numpy"])
+    """Set those of the two generators that `state` has."""
+    if "python" in state:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+    if "numpy" in state:
+        np.random.set_state(state["numpy"])

@@ -1,5 +1,6 @@
 """The keyword options of `record()` and `audit()` in every framework. docs/recording.md explains each."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
@@ -25,11 +26,12 @@ class Options:
     rewind: bool = False
     extra: Extra = None
     queue_bytes: int = 1 << 30
+    check_bytes: int = 1 << 30
 
     def __post_init__(self) -> None:
         self.keeps_only_fingerprints([])  # raises for an unknown codec, or one that does not fit `window`
-        for name, least in (("snapshot_every", 1), ("every", 1), ("window", 0), ("start_step", 0), ("queue_bytes", 0)):
-            value = getattr(self, name)
+        for name in ("snapshot_every", "every", "window", "start_step", "queue_bytes", "check_bytes"):
+            value, least = getattr(self, name), int(name.endswith("every"))
             if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
                 raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
 
@@ -51,6 +53,9 @@ class Options:
                 "choose a codec that keeps values"
             )
         return True
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=1)
 
     def records_step(self, number: int) -> bool:
         return number % self.every == 0 or number % self.snapshot_every == 0

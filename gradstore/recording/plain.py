@@ -8,11 +8,11 @@ from gradstore.history.walk import Progress
 from gradstore.recording import extras
 from gradstore.recording.auditing import AuditReport, Recompute, audit_run
 from gradstore.recording.collectors import standard_collectors
+from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.options import Checks, Options, parse_options
 from gradstore.recording.recorder import Recorder
 from gradstore.recording.restoring import Restored, restore_with_extras
 from gradstore.recording.run import Rules, State, Update, complete_state
-from gradstore.recording.step import Loop, UpdateInputs
 from gradstore.store import Store
 
 
@@ -21,9 +21,12 @@ class LoopRecorder(Recorder):
 
     def update(self, state: State, gradients: Mapping[str, Any], settings: Any = None) -> State:
         """Call the run's `update(state, gradients, settings)`, record the step, and return the new state."""
-        step = self._before_update(UpdateInputs(complete_state(state), gradients, settings))
-        state = self._loop.rules.update_for({})(state, dict(gradients), settings)
-        self._after_update(step, complete_state(state))
+        inputs = UpdateInputs(complete_state(state), gradients, settings)
+        step = self._before_update(lambda: inputs)
+        assert self._loop.rules.update
+        state = self._loop.rules.update(state, dict(gradients), settings)
+        after = complete_state(state)
+        self._after_update(step, lambda: after)
         return state
 
 
@@ -32,8 +35,8 @@ def record(store: Store, ref: str, state: State, update: Update, **options: Any)
 
     `state` is a dict of "weights" and optionally "buffers" and "optimizer". `update(state, gradients, settings)`
     returns the next state, and must depend on nothing but its arguments. The options are `codec`, `snapshot_every`,
-    `extra`, `start_step`, `rewind`, `every`, `names`, `window` and `queue_bytes`; see docs/recording.md.
-    Raises ConflictError if `ref` exists and its last step has another state.
+    `extra`, `start_step`, `rewind`, `every`, `names`, `window`, `queue_bytes` and `check_bytes`; see
+    docs/recording.md. Raises ConflictError if `ref` exists and its last step has another state.
 
         with record(store, "run", state, update) as recorder:
             state = recorder.update(state, gradients, {"rate": 0.1})
@@ -56,7 +59,7 @@ def restore(
 
     A snapshot step needs no `update`. With `extra`, those objects and the global random generators are restored too.
     `progress(done, total)` is called after each replayed step. Raises NoPayloadError if the recorded data does not
-    allow an exact replay, unless `approximate` is true.
+    allow an exact replay, and ReplayError if the replay gives other bits, unless `approximate` is true.
 
         state = restore(store, "run@77", update).state
     """

@@ -7,26 +7,32 @@ Each step goes through the same sequence. The recorder calls every collector at 
     _after_update     `after_update`; `record_state`; queue the previous step for the writer thread
     (the loop logs values and steps its scheduler)
     _end_iteration    `at_resume_point`, if training must be resumable from this step
+
+With several optimizers the first three lines repeat for each of their updates, on the same step.
 """
 
 import atexit
+import math
 import os
-import warnings
 from collections import deque
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
-from gradstore.errors import InvalidInputError
+from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.history.meta import decode_meta, encode_meta
 from gradstore.history.refs import check_name
 from gradstore.recording.capture import PendingNumber
+from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.resuming import starting_point
 from gradstore.recording.run import State
-from gradstore.recording.step import Collector, Loop, Step, UpdateInputs
+from gradstore.recording.step import Collector, Step
 from gradstore.recording.writer import Queue, Writer
 from gradstore.store import Store, context_of
+
+MAX_LOGGED_VALUES = 4096
+"""The largest array that `log` turns into a list."""
 
 
 class Recorder:
@@ -42,17 +48,18 @@ class Recorder:
         self._hooks = ExitStack()  # an adapter registers its hooks here, and closing removes them
         self._logs = _Logs()
         self._unqueued: deque[Step] = deque()  # oldest first; only the last can be open
-        self._has_lost_step = False
         self._process_id: int | None = os.getpid()
-        head, start = starting_point(store, ref, state, loop)
+        start, head, restored = starting_point(store, ref, state, loop)
         self.step = start
-        """The number of updates so far."""
+        """The number of steps so far."""
         self._queue = Queue(loop.options.queue_bytes)
         self._writer = Writer(store, ref, self.ref.removeprefix(ref), loop.options, head)
+        self._current = Step(start)
 
         stored = head if head and head.step == start else None
+        self._has_lost_step = bool(stored and not restored and not loop.is_replica)  # no replay leads to the next step
         for collector in collectors:
-            collector.start(start, state, stored)
+            collector.start(start, restored or state, stored)
         if not stored:
             first = Step(start, is_snapshot=True)
             for collector in collectors:
@@ -61,39 +68,63 @@ class Recorder:
             self.flush()
         atexit.register(self._close)
 
-    def _before_update(self, inputs: UpdateInputs) -> Step:
-        """Begin a step. The adapter applies the update, and then passes the step to `_after_update`."""
+    def _before_update(self, read_inputs: Callable[[], UpdateInputs], continues: bool = False) -> Step:
+        """Begin an update. The adapter applies it, and then passes the result to `_after_update`.
+
+        `continues` means that the update belongs to the same step as the last one.
+        """
         self._check_open()
         self._queue.check()
-        step = Step(self.step + 1)
-        if not inputs.gradients:
-            warnings.warn(
-                f"no parameter has a gradient at step {step.number}; did zero_grad() come before step()?", stacklevel=5
-            )
-        self._end_iteration(next_state=inputs.state)
-        if self._loop.options.records_step(step.number):
-            for collector in self._collectors:
+        step = self._current if continues else Step(self.step + 1)
+        if continues:
+            step.call, step.closure_calls = step.call + 1, []
+            if self._open_step() is step:  # if this update is interrupted, the step must not be written half done
+                self._has_lost_step = True
+                self._unqueued.pop()
+        with self._collecting(step):
+            inputs = read_inputs()
+            self._loop.note_gradients(step.number, step.call, inputs.gradients)
+            self._end_iteration(next_state=inputs.state)
+            for collector in self._collectors_for(step):
                 collector.before_update(step, inputs)
         return step
 
-    def _after_update(self, step: Step, state: State) -> None:
-        """If this raises, the step is left out and the next one gets a snapshot."""
-        step.breaks_replay |= self._has_lost_step
-        self.step, self._has_lost_step = step.number, True
-        step.meta = self._logs.open_step()
-        if self._loop.options.records_step(step.number):
-            for collector in self._collectors:
-                collector.after_update(step)
-            is_due = step.number % self._loop.options.snapshot_every == 0
-            step.is_snapshot = is_due or (step.breaks_replay and not self._loop.is_partial)
-            for collector in self._collectors:
-                collector.record_state(step, state)
-            self._unqueued.append(step)
-        else:
+    def _after_update(self, step: Step, read_state: Callable[[], State]) -> None:
+        """If this is interrupted, the step is left out and the next one gets a snapshot."""
+        step.breaks_replay |= self._has_lost_step and not step.call
+        self.step, self._current, self._has_lost_step = step.number, step, True
+        step.meta = self._logs.open_step(continues=step.call > 0)
+        if not self._loop.options.records_step(step.number):
             for collector in self._collectors:
                 collector.after_unrecorded_update()
-        self._has_lost_step = False
+        elif not step.is_lost:
+            with self._collecting(step):
+                for collector in self._collectors:
+                    collector.after_update(step)
+                is_due = step.number % self._loop.options.snapshot_every == 0
+                step.is_snapshot |= is_due or (step.breaks_replay and not self._loop.is_partial)
+                state = read_state()
+                for collector in self._collectors:
+                    collector.record_state(step, state)
+                self._unqueued.append(step)
+        self._has_lost_step = step.is_lost
         self._queue_ended_steps()  # not earlier, or the writer thread would compete with the update for the GIL
+
+    def _collectors_for(self, step: Step) -> list[Collector]:
+        return self._collectors if self._loop.options.records_step(step.number) and not step.is_lost else []
+
+    @contextmanager
+    def _collecting(self, step: Step, loses_step: bool = True) -> Iterator[None]:
+        """Turn a failure to describe the step into a warning, so that it does not end training."""
+        try:
+            yield
+        except Warning:  # the user has asked for warnings to be errors
+            raise
+        except Exception as error:
+            step.is_lost |= loses_step
+            cause = str(error) if isinstance(error, GradStoreError) else f"{type(error).__name__}: {error}"
+            loss = "is not recorded" if loses_step else "keeps no extras or generator state"
+            self._loop.warn(f"step {step.number} {loss}: {cause}. Training goes on", key=f"{type(error)} {loss}")
 
     def _end_iteration(
         self, resumable: bool = False, is_explicit: bool = False, next_state: State | None = None
@@ -108,9 +139,10 @@ class Recorder:
         self._logs.close_step()
         is_before_backward = not self._loop.has_new_gradients
         if step.is_snapshot or (resumable and is_before_backward):
-            state = next_state or self._loop.read_state()
-            for collector in self._collectors:
-                collector.at_resume_point(step, state, is_explicit and is_before_backward)
+            with self._collecting(step, loses_step=False):
+                state = next_state or self._loop.read_state()
+                for collector in self._collectors:
+                    collector.at_resume_point(step, state, is_explicit and is_before_backward)
 
     def _open_step(self) -> Step | None:
         return self._unqueued[-1] if self._unqueued and self._unqueued[-1].is_open else None
@@ -131,7 +163,19 @@ class Recorder:
         between those two explicitly; any other number raises InvalidInputError.
         """
         self._check_open()
-        self._logs.add(values, step, self.step, self._loop.has_new_gradients)
+        self._logs.add(self._storable(values), step, self.step, self._loop.has_new_gradients)
+
+    def _storable(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Copies of the values. An array becomes a list, and a value that meta cannot hold is left out."""
+        copies: dict[str, Any] = {}
+        for key, value in values.items():
+            try:
+                copies |= (
+                    {key: value} if type(value) is PendingNumber else decode_meta(encode_meta({key: _listed(value)}))
+                )
+            except GradStoreError as error:
+                self._loop.warn(f"the logged value {key!r} is left out: {error}")
+        return copies
 
     def end_step(self) -> None:
         """End the loop's iteration here, so that a resumed run starts from the current random generators and extras.
@@ -195,6 +239,13 @@ class Recorder:
             raise InvalidInputError("the recorder is closed")
 
 
+def _listed(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _listed(each) for key, each in value.items()}
+    is_small_array = hasattr(value, "tolist") and 1 != math.prod(getattr(value, "shape", ())) <= MAX_LOGGED_VALUES
+    return value.tolist() if is_small_array else value
+
+
 class _Logs:
     """Decides which step a logged value belongs to, since loops log both before and after their update."""
 
@@ -206,16 +257,22 @@ class _Logs:
     def add(self, values: Mapping[str, Any], step: int | None, last_step: int, has_new_gradients: bool) -> None:
         if step not in (None, last_step, last_step + 1) or (step == last_step and self._last is None):
             raise InvalidInputError(f"step {step} takes no logs now: the last step is {last_step}")
-        ready = {key: each for key, each in values.items() if type(each) is not PendingNumber}
-        for key, value in {**values, **decode_meta(encode_meta(ready))}.items():  # the round trip checks and copies
+        for key, value in values.items():
             is_for_next = (has_new_gradients or key in (self._early_keys or ())) if step is None else step > last_step
             (self._next if is_for_next or self._last is None else self._last)[key] = value
 
-    def open_step(self) -> dict[str, Any]:
+    def open_step(self, continues: bool) -> dict[str, Any]:
         """The meta of the step that was just updated. Logs keep adding to this dict until `close_step`."""
+        if continues:
+            self._last, self._next = (self._last or {}) | self._next, {}
+            return self._last
         self._last, self._next = self._next, {}
         self._early_keys = set(self._last) if self._early_keys is None else self._early_keys & set(self._last)
         return self._last
+
+    @property
+    def has_open_step(self) -> bool:
+        return self._last is not None
 
     def close_step(self) -> None:
         self._last = None

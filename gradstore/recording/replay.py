@@ -1,13 +1,17 @@
 """Replay a run from a snapshot, one step at a time. Both restore and audit are built on this."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from gradstore.errors import NoPayloadError, parsing
 from gradstore.history.version import Version
-from gradstore.recording.run import Rules, State, complete_state
+from gradstore.recording.entry_digests import DIGEST_BYTES, digest_entries, entries_of, with_entries
+from gradstore.recording.objects import MISSING
+from gradstore.recording.run import NAMES_COVER_GRADIENTS, Call, Rules, State, complete_state
 from gradstore.recording.weight_digests import WeightDigest, changed_names, digest_weights, read_weight_digests
-from gradstore.runs.attachments import BUFFERS, EDITS, ENVIRONMENT, SETTINGS, SNAPSHOT
+from gradstore.runs import attachments as names
+from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, call_count
 from gradstore.store import Store
 
 
@@ -22,47 +26,83 @@ class Replay:
         # Without this set, a forger could drop a weight and bring it back later, changed, as a new one.
         self._seen_weights = set(self.state["weights"])
         self._digests = read_weight_digests(snapshot)
+        self._optimizer_digests = self._read(snapshot, names.OPTIMIZER)
         self._unrecorded_buffers: set[str] = set()  # their digests have changed, but no step has their new values
 
     def read_snapshot(self) -> State:
-        return complete_state(self._read(self.version, SNAPSHOT))
+        return complete_state(self._read(self.version, names.SNAPSHOT))
 
     def steps_to(self, last: Version, approximate: bool = False) -> Iterator[tuple[Version, dict[str, Any]]]:
         """Yield each later version with its gradients. Raises NoPayloadError at the first that cannot be replayed."""
         for version, gradients in self._store.replay(last, self.version.step + 1, framework=self._rules.framework):
             if version.step != self.version.step + 1 or SETTINGS not in version.attachments:
                 raise NoPayloadError(f"step {self.version.step + 1} was not recorded")
-            if not self._store.get(version, attachment=SETTINGS, names="whole")["whole"]:
+            if ENVIRONMENT in version.attachments:
+                self.environment = self._store.get(version, attachment=ENVIRONMENT)
+            is_whole = self._store.get(version, attachment=SETTINGS, names="whole")["whole"]
+            if not is_whole and not self.environment.get(NAMES_COVER_GRADIENTS):
                 raise NoPayloadError(f"step {version.step} holds only some of its gradients")
             if not approximate and any(each.decoded_digest != each.digest for each in version.tensors.values()):
                 raise NoPayloadError(f"step {version.step} holds only an approximation of its gradients")
             yield version, gradients
 
-    def prepare(self, version: Version) -> list[str]:
-        """Load the step's edited weights and environment. Returns the names of the edited weights that are not new."""
-        edits = self._read(version, EDITS)
-        changed = [name for name in edits if name in self._seen_weights]
-        self._seen_weights |= set(edits)
-        self.state["weights"] |= edits
-        if ENVIRONMENT in version.attachments:
-            self.environment = self._store.get(version, attachment=ENVIRONMENT)
-        return changed
+    def load_edits(self, version: Version, call: int = 0) -> dict[str, str]:
+        """Apply what was changed outside the optimizer before an update. Returns a phrase for each edited tensor.
 
-    def update(self, version: Version, gradients: dict[str, Any]) -> None:
-        stored = self._read(version, SETTINGS)
-        with parsing("the settings attachment of step", version.step):
-            settings = stored["given"] | {"closure": stored["closure"]} if stored["closure"] else stored["given"]
-        self.state["buffers"] |= (buffers := self._read(version, BUFFERS))
-        with self._rules.reproducing(self.environment):
-            self.state = complete_state(self._rules.update_for(self.environment)(self.state, gradients, settings))
+        A new weight and a changed setting do not count as edited.
+        """
+        read = partial(self._read, version, call=call)
+        weights = read(names.EDITS) | read(names.UNSELECTED_EDITS)
+        edited = {name: repr(name) for name in weights if name in self._seen_weights}
+        self._seen_weights |= set(weights)
+        self.state["weights"] |= weights
+        if edits := read(names.OPTIMIZER_EDITS):
+            with parsing("the edits to the optimizer's state at step", version.step):
+                self.state["optimizer"] = with_entries(self.state["optimizer"], **edits)
+                entries = [name for name in (*edits["changed"], *edits["removed"]) if not self._rules.is_setting(name)]
+            edited |= {name: f"the {optimizer_state_of(name)}" for name in entries if name not in edited}
+        return edited
+
+    def update(self, version: Version, gradients: dict[str, Any]) -> dict[str, str]:
+        """Replay the step's updates, after `load_edits`. Returns the edits between those updates."""
+        edited: dict[str, str] = {}
+        buffers = self._read(version, names.BUFFERS)
+        self.state["buffers"] |= self._read(version, names.BUFFERS)  # a second copy, which the update may overwrite
+        for call in range(call_count(version.attachments)):
+            edited |= self.load_edits(version, call) if call else {}
+            given = read_call(partial(self._read, version, call=call), gradients, version.step)
+            self.state = self._rules.replay(self.environment, self.state, given)
+        self.state["buffers"] |= buffers
+        self._optimizer_digests = self._read(version, names.OPTIMIZER)
+        self.state["optimizer"] = with_entries(self.state["optimizer"], self._optimizer_digests.get("settings", {}))
+
         self.version, before, self._digests = version, self._digests, read_weight_digests(version)
         self._unrecorded_buffers.update(changed_names(before["buffers"], self._digests["buffers"]))
         self._unrecorded_buffers.difference_update(buffers)
         for part, digests in self._digests.items():  # a tensor without a digest has been removed
-            self.state[part] = {name: each for name, each in self.state[part].items() if name in digests}
+            kept = set(self.state[part]) - set(before[part]) if self.environment.get(NAMES_COVER_GRADIENTS) else ()
+            self.state[part] = {
+                name: each for name, each in self.state[part].items() if name in digests or name in kept
+            }
+        return edited
 
     def deviations(self) -> dict[str, float]:
         return deviations(self.state, self._digests, self._rules)
+
+    def optimizer_deviations(self) -> list[str]:
+        """The entries of the optimizer's state that do not match their digests. Format 1 has no such digests."""
+        if not (stored := self._optimizer_digests):
+            return []
+        with parsing("the digests of the optimizer's state at step", self.version.step):
+            entries = {
+                n: each for n, each in entries_of(self.state["optimizer"]).items() if n not in stored["settings"]
+            }
+            found = digest_entries(entries, self._rules.measure, bool(stored["blake3"])).by_name
+            if len(found) * DIGEST_BYTES != len(packed := stored["digests"]):
+                return [""]
+            return [
+                name for at, name in enumerate(sorted(found)) if not packed.startswith(found[name], at * DIGEST_BYTES)
+            ]
 
     def check_buffers(self) -> None:
         """Raise NoPayloadError if a buffer is outdated because an option such as `every` left its values out."""
@@ -75,11 +115,27 @@ class Replay:
         changes = [f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]]
         return changes or self._rules.nondeterminism(self.environment, in_backward)
 
-    def _read(self, version: Version, attachment: str) -> Any:
+    def _read(self, version: Version, attachment: str, call: int = 0) -> Any:
         """The attachment as the framework's arrays, or an empty dict if the version lacks it."""
-        if attachment not in version.attachments:
+        if (name := call_attachment(attachment, call)) not in version.attachments:
             return {}
-        return self._store.get(version, attachment=attachment, framework=self._rules.framework)
+        framework = "numpy" if attachment == names.DRAWS else self._rules.framework
+        return self._store.get(version, attachment=name, framework=framework)
+
+
+def read_call(read: Callable[[str], Any], gradients: Any, step: int, given: Any = MISSING) -> Call:
+    """Assemble an update's inputs from the attachments that `read` returns. `given` replaces the stored settings."""
+    stored = read(SETTINGS)
+    with parsing("the settings attachment of step", step):
+        settings = stored["given"] if given is MISSING else given
+        more = {
+            key: each for key, each in (("closure", stored["closure"]), ("arguments", read(names.ARGUMENTS))) if each
+        }
+        return Call(gradients | read(names.GRADIENTS), settings | more if more else settings, read(names.DRAWS))
+
+
+def optimizer_state_of(entry: str) -> str:
+    return f"optimizer state for {entry!r}" if entry else "optimizer state"
 
 
 def deviations(state: State, recorded: dict[str, dict[str, WeightDigest]], rules: Rules) -> dict[str, float]:

@@ -3,33 +3,45 @@
 import operator
 import warnings
 from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
 
 from gradstore.analysis.ranks import has_shards
-from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError
+from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError, ReplayError
 from gradstore.history.version import Version
 from gradstore.recording import run
+from gradstore.recording.entry_digests import entries_of
+from gradstore.recording.loop import Loop
 from gradstore.recording.replay import deviations
-from gradstore.recording.restoring import rebuild
+from gradstore.recording.restoring import load_resume_edits, read_resume_point, rebuild
 from gradstore.recording.run import Rules, State
-from gradstore.recording.step import Loop
 from gradstore.recording.weight_digests import differences, digest_weights, read_weight_digests
-from gradstore.runs.attachments import RESUME, STATE_PARTS
+from gradstore.runs.attachments import OPTIMIZER, RESUME, STATE_PARTS
 from gradstore.store import Store
 
 
-def starting_point(store: Store, name: str, state: State, loop: Loop) -> tuple[Version | None, int]:
-    """The version that this process continues the run `name` from, if any, and the number of steps so far."""
+class Start(NamedTuple):
+    step: int
+    """The number of steps so far."""
+    head: Version | None = None
+    """The version that this process continues from."""
+    restored: State | None = None
+    """What a restore of `head` gives, if `head` is at `step` and can be replayed."""
+
+
+def starting_point(store: Store, name: str, state: State, loop: Loop) -> Start:
+    """Where this process continues the run `name`."""
     rank, step, rewind = loop.rank, loop.options.start_step, loop.options.rewind
     ref = rank.ref(name) if rank else name
     if name in store.refs if rank and rank.sharded else has_shards(store, name):
         raise ConflictError(f"{name!r} would name both a sharded run and a ref; record under another name")
     if loop.is_replica and step is None:
         step, rewind = _step_of_rank_0(store, name, ref, state, loop.rules), True
-    head = _version_to_continue(store, name, state, loop, step, rewind) if ref in store.refs else None
-    return head, operator.index(step) if step is not None else head.step if head else 0
+    step = None if step is None else operator.index(step)
+    return _continue(store, name, state, loop, step, rewind) if ref in store.refs else Start(step or 0)
 
 
-def _version_to_continue(store: Store, name: str, state: State, loop: Loop, step: int | None, rewind: bool) -> Version:
+def _continue(store: Store, name: str, state: State, loop: Loop, step: int | None, rewind: bool) -> Start:
     """The ref's head or, with `rewind`, its version at `step`. Raises ConflictError unless `state` matches it.
 
     If the ref lacks that step, as after a kill, the result is the last version before it, and `state` is not checked.
@@ -54,15 +66,22 @@ def _version_to_continue(store: Store, name: str, state: State, loop: Loop, step
         if not (earlier := next((each for each in store.log(head) if each.step <= step), None)):
             raise conflict(f"it begins after step {step}")
         version = run.recorded(store, earlier)
+    restored = None
     if step is not None and version.step < step:
         warnings.warn(
             f"{ref!r} lacks step {step}, so it continues from a new snapshot, after step {version.step}", stacklevel=6
         )
-    elif tensor := _first_difference(store, version, state, loop):
-        raise conflict(f"{tensor} is not as it was at step {version.step}")
+    # Ranks ignore buffers: DDP gives every rank those of rank 0, and a distributed checkpoint those of any one rank.
+    elif wrong := _mismatches(store, version, state, loop.rules, ["weights"] if loop.rank else STATE_PARTS):
+        raise conflict(f"{wrong[0]!r} is not as it was at step {version.step}")
+    elif not loop.is_replica:
+        with suppress(NoPayloadError, InvalidInputError, LimitError, ReplayError):  # then only the weights are compared
+            restored = rebuild(store, version, loop.rules).state
+        if restored and (wrong := _optimizer_mismatches(store, version, state, restored, loop.rules)):
+            raise conflict(f"the optimizer's {wrong[0]!r} is not as it was at step {version.step}")
     if version != head:
         store.set_ref(ref, version, expect=head)
-    return version
+    return Start(version.step if step is None else step, version, restored)
 
 
 def _step_of_rank_0(store: Store, rank_0_ref: str, own_ref: str, state: State, rules: Rules) -> int | None:
@@ -73,18 +92,21 @@ def _step_of_rank_0(store: Store, rank_0_ref: str, own_ref: str, state: State, r
     return None if own_ref in store.refs and _mismatches(store, head, state, rules, ["weights"]) else head.step
 
 
-def _first_difference(store: Store, version: Version, state: State, loop: Loop) -> str | None:
-    # Ranks ignore buffers: DDP gives every rank those of rank 0, and a distributed checkpoint those of any one rank.
-    if wrong := _mismatches(store, version, state, loop.rules, ["weights"] if loop.rank else STATE_PARTS):
-        return repr(wrong[0])
-    if loop.is_replica:
-        return None
-    try:
-        replayed = rebuild(store, version, loop.rules).state["optimizer"]
-    except (NoPayloadError, InvalidInputError, LimitError):  # if replay is impossible, only the weights are compared
-        return None
-    found = differences(state["optimizer"], replayed)
-    return f"the optimizer's {next(iter(found))!r}" if found else None
+def _optimizer_mismatches(store: Store, version: Version, state: State, restored: State, rules: Rules) -> list[str]:
+    """The optimizer may be as it was just after the step's update, or at the end of that iteration."""
+
+    def mismatches(expected: State) -> list[str]:
+        live, recorded = (entries_of(each["optimizer"]) for each in (state, expected))
+        names = [name for name in {**live, **recorded} if not rules.is_setting(name)]
+        # Format 1 has no entries for an optimizer's attributes.
+        names = [name for name in names if name in recorded or "#" not in name or OPTIMIZER in version.attachments]
+        return list(differences(*({name: each[name] for name in names if name in each} for each in (live, recorded))))
+
+    if (wrong := mismatches(restored)) and RESUME in version.attachments:
+        at_end: State = restored | {"weights": {}}
+        load_resume_edits(at_end, read_resume_point(store, version, (), rules))
+        return mismatches(at_end)
+    return wrong
 
 
 def _mismatches(store: Store, version: Version, state: State, rules: Rules, parts: Collection[str]) -> list[str]:

@@ -2,22 +2,38 @@
 
 import platform
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version, node_of
+from gradstore.recording import extras
 from gradstore.recording.capture import Measure, measure_nothing
+from gradstore.recording.objects import Objects
 from gradstore.runs.attachments import ENVIRONMENT, STATE_PARTS, is_recorded
 from gradstore.store import Store, context_of
 from gradstore.values.frameworks import Framework
 
+T = TypeVar("T")
+
+NAMES_COVER_GRADIENTS = "names cover gradients"
+"""A key of the environment: the option `names` was given, but has left out no gradient."""
+
 State = dict[str, Any]
 Update = Callable[[State, dict[str, Any], Any], State]
+
+
+class Call(NamedTuple):
+    """What a replay gives to one update, apart from the state."""
+
+    gradients: dict[str, Any]
+    settings: Any
+    random: Mapping[str, Any]
+    """The state of the global generators that the update draws from."""
 
 
 class Rules:
@@ -25,25 +41,47 @@ class Rules:
 
     framework: Framework = "numpy"
     measure: Measure = staticmethod(measure_nothing)
+    objects: type[Objects] = Objects
 
     def __init__(self, update: Update | None) -> None:
-        self._update = update
+        self.update = update
 
     def machine(self) -> dict[str, Any]:
         """The properties of this machine that can change how an update rounds, and that a replay cannot set."""
         return {"numpy": np.__version__, "processor": platform.machine(), "system": platform.system()}
 
-    def update_for(self, environment: Mapping[str, Any]) -> Update:
-        """The update function for steps that were recorded in `environment`."""
-        if not self._update:
+    def replay(self, environment: Mapping[str, Any], state: State, call: Call) -> State:
+        """Repeat an update that was recorded in `environment`. It may overwrite the arrays of `state`."""
+        if not (update := self.update):
             raise InvalidInputError(
                 f"replaying this {environment['framework']} run needs its own update function; pass it in Python"
             )
-        return self._update
+        with self.drawing_from(call.random):
+            return complete_state(self.reproduce(environment, lambda: update(state, call.gradients, call.settings)))
 
-    def reproducing(self, environment: Mapping[str, Any]) -> AbstractContextManager[object]:
-        """Within a `with` block, apply the parts of `environment` that can be set, such as the thread count."""
-        return nullcontext()
+    def reproduce(self, environment: Mapping[str, Any], work: Callable[[], T]) -> T:
+        """Call `work` with the parts of `environment` that can be set, such as the thread count, and put them back."""
+        return work()
+
+    def is_setting(self, entry: str) -> bool:
+        """Whether the user may freely change this entry of the optimizer's state, as with a learning rate."""
+        return False
+
+    def read_random_state(self) -> dict[str, Any]:
+        return extras.random_state()
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        extras.set_random_state(state)
+
+    @contextmanager
+    def drawing_from(self, recorded: Mapping[str, Any]) -> Iterator[None]:
+        """Within a `with` block, set the generators that are in `recorded`."""
+        before = {name: each for name, each in self.read_random_state().items() if name in recorded} if recorded else {}
+        try:
+            self.set_random_state(recorded)
+            yield
+        finally:
+            self.set_random_state(before)
 
     def nondeterminism(self, environment: Mapping[str, Any], in_backward: bool) -> list[str]:
         """Reasons why the last replayed update, or a recomputed backward pass, may differ even on the same machine."""

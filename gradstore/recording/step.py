@@ -1,17 +1,15 @@
-"""The parts that a recorded step is made from: the training `Loop`, the `Collector` interface and the `Step` itself."""
+"""The parts that a recorded step is made from: the `Collector` interface, and the `Step` that collectors fill."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradstore.history.version import Version
-from gradstore.recording import extras
 from gradstore.recording.capture import Captured
-from gradstore.recording.options import Options
-from gradstore.recording.run import Rules, State
-from gradstore.runs.ranks import Rank
+from gradstore.recording.loop import Loop, UpdateInputs
+from gradstore.recording.run import State
+from gradstore.runs.attachments import call_attachment
 from gradstore.tensorlogic.put import Attachment
-from gradstore.values.names import patterns_of, select
 
 
 @dataclass
@@ -19,6 +17,8 @@ class Step:
     """A version that is being assembled or waits to be written. It holds copies, never live tensors."""
 
     number: int
+    call: int = 0
+    """Counts the updates within the step, in a run with several optimizers."""
     gradients: Any = field(default_factory=dict)
     attachments: dict[str, Attachment] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
@@ -30,6 +30,8 @@ class Step:
     is_snapshot: bool = False
     breaks_replay: bool = False
     """Set when the state after this step cannot be computed from the previous step, so that it needs a snapshot."""
+    is_lost: bool = False
+    """Set when a collector has failed. The step is not written, and the next one gets a snapshot."""
     is_open: bool = True
     """True until the loop's iteration has ended, since logs and schedulers come after the update."""
 
@@ -37,71 +39,26 @@ class Step:
         self.attachments[name] = Attachment(captured.value, **options)
         self.nbytes += captured.nbytes
 
-
-class UpdateInputs(NamedTuple):
-    """The live arguments of an update. The update may overwrite them, so a collector must capture what it keeps."""
-
-    state: State
-    gradients: Mapping[str, Any]
-    settings: Any
-
-
-class Loop:
-    """The training loop that is being recorded, and which parts of it to record.
-
-    A NumPy or JAX loop is visible only through the arguments of its updates. An adapter that can also look at its
-    loop between updates overrides `has_new_gradients` and the four `read_` methods.
-    """
-
-    has_new_gradients = False
-    """Whether a backward pass has run since the last update."""
-
-    def __init__(self, state: State, rules: Rules, options: Options, rank: Rank | None = None) -> None:
-        self.rules, self.options, self.rank = rules, options, rank
-        self.is_replica = bool(rank and rank.is_replica)
-        weights = state["weights"]
-        self._names = None if options.names is None else select(patterns_of(options.names), weights, "the model")
-        self.is_fingerprint = options.fingerprint_predicate()
-        only_fingerprints = options.keeps_only_fingerprints(self.selected(weights))
-        self.is_partial = only_fingerprints or options.names is not None or options.every > 1 or options.window > 0
-        """Whether the options leave out so much that no step can be replayed."""
-
-    def is_selected(self, name: str) -> bool:
-        """Whether the option `names` includes this weight."""
-        return self._names is None or name in self._names
-
-    def selected(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each for name, each in tensors.items() if self._names is None or name in self._names}
-
-    def gradients_to_record(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
-        return {} if self.is_replica else self.selected(gradients)
-
-    def read_state(self) -> State | None:
-        return None
-
-    def read_settings(self) -> Any:
-        """The settings that the next update would use."""
-        return None
-
-    def read_environment(self) -> dict[str, Any]:
-        """What a replay must know beyond `Rules.machine`."""
-        return {}
-
-    def read_random_state(self) -> dict[str, Any]:
-        return extras.random_state()
+    def attach_to_call(self, name: str, captured: Captured, **options: Any) -> None:
+        """Attach something that describes the current update, and not the whole step."""
+        self.attach(call_attachment(name, self.call), captured, **options)
 
 
 class Collector:
     """Adds one kind of data to recorded steps. A subclass overrides the moments that it needs.
 
-    The recorder calls these methods in the training thread, in the order in which they are listed here.
+    The recorder calls these methods in the training thread, in the order in which they are listed here. If a step has
+    several updates, `before_update`, `after_update` and `record_state` are called for each.
     """
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
 
     def start(self, number: int, state: State, head: Version | None) -> None:
-        """Recording begins after `number` updates. `head` is the stored version of that step, if there is one."""
+        """Recording begins after `number` updates. `head` is the stored version of that step, if there is one.
+
+        With a `head`, `state` is what a restore of it gives, so that any difference from the live state is an edit.
+        """
 
     def before_update(self, step: Step, inputs: UpdateInputs) -> None:
         """The gradients are ready, and the update has not yet changed anything."""

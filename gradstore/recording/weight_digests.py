@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from xxhash import xxh3_128_intdigest
+from xxhash import xxh3_128_digest
 
 from gradstore.codecs.lossless.probes import positions
 from gradstore.history.version import Version, node_of
@@ -32,7 +32,7 @@ class WeightDigest(NamedTuple):
     digest: bytes
     samples: bytes = b""
     """Little-endian float32."""
-    checksum: int | None = None
+    checksum: bytes | None = None
     """Detects edits between steps five times as fast as the digest. Only host tensors have one; it is not stored."""
 
     def distance(self, other: "WeightDigest") -> float:
@@ -67,14 +67,18 @@ def changed_names(before: Mapping[str, WeightDigest], now: Mapping[str, WeightDi
 
 def changed_on_host(known: Mapping[str, WeightDigest], tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors that are new or have changed since `digest_weights` returned `known`."""
-    checksums = _hash_each(tensors, _checksum, lambda value: _digest_any(value).checksum)
+    now = checksums(tensors)
 
     def has_changed(name: str, before: WeightDigest) -> bool:
         if before.checksum is None:  # the tensor was on a GPU then
             return digest_weights({name: tensors[name]}, measure_nothing)[name].digest != before.digest
-        return before.checksum != checksums[name]
+        return before.checksum != now[name]
 
     return {name: each for name, each in tensors.items() if name not in known or has_changed(name, known[name])}
+
+
+def checksums(tensors: Mapping[str, Any]) -> dict[str, bytes]:
+    return _hash_each(tensors, _checksum, lambda value: _digest_any(value).digest)
 
 
 def _hash_each(
@@ -98,8 +102,8 @@ def _hash_each(
     return {name: results[name] for name in values}
 
 
-def _checksum(flat: Array, spec: Spec) -> int:
-    return xxh3_128_intdigest(flat.data) ^ hash(spec)
+def _checksum(flat: Array, spec: Spec) -> bytes:
+    return words.digest_header(spec) + xxh3_128_digest(flat.data)
 
 
 def _digest_dense(flat: Array, spec: Spec) -> WeightDigest:
@@ -112,7 +116,7 @@ def _digest_any(value: Any) -> WeightDigest:
     arrays = (pair for source in flat.tensors for pair in zip(source.load(), source.form.arrays, strict=True))
     digests = [words.digest(words.as_words(array, spec), spec) for array, spec in arrays]
     digest = Schema(flat.tokens).digest(digests, flat.scalars)
-    return WeightDigest(digest, b"", xxh3_128_intdigest(digest))
+    return WeightDigest(digest, b"", digest)
 
 
 def _from_device(measured: Measured) -> WeightDigest:

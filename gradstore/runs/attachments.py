@@ -1,6 +1,7 @@
 """The attachments that `record` adds to a version, and readers for those that never expire."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,28 @@ from gradstore.values import scalars
 SETTINGS, WEIGHT_DIGESTS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
 SNAPSHOT, RESUME, ENVIRONMENT, BACKWARD = "snapshot", "resume", "environment", "backward"
 RANK, LOCAL = "rank", "local"
+OPTIMIZER, OPTIMIZER_EDITS, UNSELECTED_EDITS = "optimizer", "optimizer_edits", "unselected_edits"
+DRAWS, ARGUMENTS, GRADIENTS = "draws", "arguments", "gradients"
 
 STATE_PARTS = ("weights", "buffers")
 """The parts of a state whose tensors have weight digests."""
 
 SKIPPED, LOSS_SCALE = "skipped", "loss_scale"
 """Keys of a step's meta."""
+
+
+def call_attachment(name: str, call: int) -> str:
+    """A step that calls several optimizers has attachments for each call: "settings", "settings.1" and so on."""
+    return f"{name}.{call}" if call else name
+
+
+def entry_name(optimizer: int, name: str) -> str:
+    """The name in a snapshot of one entry of an optimizer's state, such as "fc.weight" or "1:fc.bias"."""
+    return f"{optimizer}:{name}" if optimizer else name
+
+
+def call_count(attachments: Container[str]) -> int:
+    return next(call for call in count() if call_attachment(SETTINGS, call) not in attachments)
 
 
 def is_recorded(node: Node) -> bool:

@@ -12,19 +12,19 @@ _FENV_BYTES = 1024  # more than any platform's fenv_t
 _DENORMAL_CONTROL = 0x03000000  # Windows's _MCW_DN
 
 
-def _flushes() -> bool:
+def flushes_denormals() -> bool:
     return not _TINY[0] * 2.0**100
 
 
 def ieee_floats() -> AbstractContextManager[None]:
     """A `with` block in which this thread does not flush denormals. It costs nothing if flushing is already off."""
-    return _without_flushing() if _flushes() else nullcontext()
+    return _without_flushing() if flushes_denormals() else nullcontext()
 
 
 @contextmanager
 def _without_flushing() -> Iterator[None]:
     with _default_float_mode():
-        if _flushes():
+        if flushes_denormals():
             raise InvalidInputError("this thread flushes denormals, which gradstore cannot undo here; turn it off")
         yield
 

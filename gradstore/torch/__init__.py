@@ -3,7 +3,8 @@
 `gradstore.torch.transformers` and `gradstore.torch.lightning` have callbacks for those trainers.
 """
 
+from gradstore.torch.automatic import record_all
 from gradstore.torch.recorder import TorchRecorder, record
 from gradstore.torch.restoring import audit, restore, weights_at
 
-__all__ = ["TorchRecorder", "audit", "record", "restore", "weights_at"]
+__all__ = ["TorchRecorder", "audit", "record", "record_all", "restore", "weights_at"]

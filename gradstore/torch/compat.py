@@ -1,8 +1,8 @@
 """Every use of PyTorch's private names. tests/torch/test_compat.py fails by name when a release changes one."""
 
-import copy
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradstore.torch.intercepting import intercepting
 
@@ -32,15 +33,83 @@ def innermost_step_hooks(optimizer: Any, before: Callable[..., Any], after: Call
         yield
 
 
-def copy_without_hooks(optimizer: Optimizer) -> Optimizer:
-    """A shallow copy that skips the constructor. It lacks the hooks, and the `step` that a scheduler patches in."""
-    twin = object.__new__(type(optimizer))
-    for key, value in vars(optimizer).items():
-        if key.endswith("_hooks"):
-            setattr(twin, key, OrderedDict())
-        elif key != "step":
-            setattr(twin, key, copy.copy(value) if type(value) is dict else value)
-    return twin
+def has_step_hooks(optimizer: Any) -> bool:
+    """False for an object that only looks like an Optimizer, and for a subclass that skips its base's constructor."""
+    return hasattr(type(optimizer).step, "hooked") and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+@contextmanager
+def without_global_step_hooks() -> Iterator[None]:
+    module = vars(sys.modules[Optimizer.__module__])
+    hooks = {name: module[name] for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")}
+    module.update({name: OrderedDict() for name in hooks})
+    try:
+        yield
+    finally:
+        module.update(hooks)
+
+
+def blank_optimizer(kind: type[Optimizer]) -> Optimizer:
+    """An instance whose constructor has not run. It has only what PyTorch's wrapper around `step` needs."""
+    blank = object.__new__(kind)
+    blank._optimizer_step_pre_hooks, blank._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    return blank
+
+
+def is_bookkeeping(name: str, value: object) -> bool:
+    """Whether an attribute of an optimizer or tensor is not its state, but was set by PyTorch or by a hook."""
+    if name in ("step", "register_step_pre_hook"):
+        return callable(value)
+    is_hooks = name.startswith("_optimizer_") and name.endswith("_hooks")
+    return is_hooks or name.startswith("_dynamo_") or name in ("_opt_called", "_is_param", "grad_scale", "found_inf")
+
+
+def own_data(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The data of a subclass that has its own operators, as a plain tensor. None for a wrapper, which has no data."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor._make_subclass(torch.Tensor, tensor) if tensor.data_ptr() else None
+
+
+def blank_subclass(
+    kind: Any, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], device: torch.device, data: Any
+) -> Any:
+    """An instance of a tensor subclass without attributes. No constructor runs."""
+    if data is not None:
+        return torch.Tensor._make_subclass(kind, data.to(device))
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+
+
+def refusing_collectives(error: Callable[[str], Exception]) -> Any:
+    """Within a `with` block, an operator that communicates with other ranks raises `error(name)` instead."""
+
+    class Mode(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:  # otherwise `torch.compile` would silently run eagerly
+            return True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "c10d" in func.namespace:
+                raise error(str(func))
+            return func(*args, **kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def never_compiled(function: Callable[..., Any]) -> Any:
+    """Like `torch.compiler.disable`, but the compiler is imported only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+
+def compiler_stance() -> str:
+    """The value that `torch.compiler.set_stance` has set."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames._stance.stance if frames else "default"
+
+
+def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and key of each registered buffer, including those that are None."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {f"{path}.{key}".lstrip("."): (module, key) for path, module in modules for key in module._buffers}
 
 
 def is_checkpoint_init_step(stack: Iterable[FrameType]) -> bool:

@@ -20,6 +20,12 @@ class _InterceptedMethod:
             method = partial(wrapper, method)
         return method(*arguments, **options)
 
+    def __getattr__(self, name: str) -> Any:
+        """A scheduler wraps `optimizer.step.__func__`, and looks for its own mark on the method."""
+        if name == "__func__":
+            return lambda _owner, *arguments, **options: self(*arguments, **options)
+        return getattr(self._original, name)
+
     def __get__(self, instance: object, _kind: object = None) -> Any:
         """When set on a class, bind the instance as a function would."""
         return self if instance is None else partial(self, instance)

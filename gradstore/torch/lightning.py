@@ -1,12 +1,13 @@
 """Record the runs of Lightning's Trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from gradstore.errors import InvalidInputError
+from gradstore.runs.attachments import call_attachment
 from gradstore.torch.callbacks import RecordingCallback
+from gradstore.torch.intercepting import intercepting
 
 __all__ = ["GradStoreCallback"]
 
@@ -14,25 +15,36 @@ __all__ = ["GradStoreCallback"]
 class GradStoreCallback(RecordingCallback, Callback):
     """Record a Lightning run under `ref`, in a store or at a path. The options are those of `gradstore.torch.record`.
 
-    Step N is the Trainer's `global_step` N, and its meta has the loss of its last batch.
+    Step N is the Trainer's `global_step` N, and its meta has the loss of its last batch. With several optimizers,
+    each of their updates is a step, as it is for `global_step`.
 
         Trainer(callbacks=[GradStoreCallback("runs.gs", "run")])
     """
 
+    _loss: Any = None
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if len(trainer.optimizers) != 1:
-            raise InvalidInputError(f"a run has one optimizer, not {len(trainer.optimizers)}; call `record` for each")
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        objects = {"scheduler": next((each.scheduler for each in trainer.lr_scheduler_configs), None), "scaler": scaler}
-        extra = {name: each for name, each in objects.items() if each}
-        self._start(pl_module, trainer.optimizers[0], trainer.global_step, scaler, extra, trainer.is_global_zero)
+        extra = {
+            call_attachment("scheduler", at): each.scheduler for at, each in enumerate(trainer.lr_scheduler_configs)
+        }
+        extra |= {"scaler": scaler} if scaler else {}
+        self._start(pl_module, trainer.optimizers, trainer.global_step, scaler, extra, trainer.is_global_zero)
+        self._open.enter_context(intercepting(trainer.strategy, "training_step", self._training_step))
+
+    def _training_step(self, training_step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Callbacks get the loss only after Lightning has divided it by `accumulate_grad_batches`."""
+        outputs = training_step(*arguments, **options)
+        self._loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        return outputs
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._catch_up(trainer.global_step)
-        if self.recorder and isinstance(outputs, Mapping) and "loss" in outputs:
-            self.recorder.log(loss=outputs["loss"])
+        loss, self._loss = self._loss, None
+        if self.recorder and loss is not None:
+            self.recorder.log(loss=loss)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._flush()

@@ -1,67 +1,164 @@
 """A PyTorch training loop as the collectors see it, and the base class of collectors that need their own hooks."""
 
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.nn.parameter import is_lazy
 
+from gradstore.errors import InvalidInputError
+from gradstore.recording.loop import Loop, Part, UpdateInputs
 from gradstore.recording.options import Options
-from gradstore.recording.run import State
-from gradstore.recording.step import Collector, Loop
+from gradstore.recording.run import Rules, State
+from gradstore.recording.step import Collector
+from gradstore.recording.surroundings import Surroundings
+from gradstore.runs.attachments import call_attachment
 from gradstore.runs.ranks import Rank
-from gradstore.torch import shards
-from gradstore.torch.device import generators, placement, switches
-from gradstore.torch.live import LiveModel, plain_defaults
-from gradstore.torch.rules import TorchRules, class_name
+from gradstore.torch import checking, shards, switches
+from gradstore.torch.device import generators, placement
+from gradstore.torch.live import GradientSource, LiveModel, raw_gradients
+from gradstore.torch.objects import TorchObjects
+from gradstore.torch.optimizers import class_name, is_built_in, plain_defaults, weights_of
+from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules
 
 
 class TorchLoop(Loop):
     rules: TorchRules
+    is_known_inexact = False
+    """Set once the user has been warned that replays may differ. The self-check would only repeat that warning."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, options: Options, rank: Rank | None) -> None:
-        self.optimizer, self.live = optimizer, LiveModel(model, optimizer)
-        rules = TorchRules(optimizer, self.live.devices())
+    def __init__(
+        self, model: nn.Module, optimizers: list[Any], options: Options, rank: Rank | None, gradients: GradientSource
+    ) -> None:
+        self.optimizers, self.live = optimizers, LiveModel(model, optimizers)
+        if any(each.is_meta and each.requires_grad for optimizer in optimizers for each in weights_of(optimizer)):
+            raise InvalidInputError("the model is on the meta device; start recording once its weights have values")
+        self._gradient_source = gradients
+        self._gradient_attribute = gradients if isinstance(gradients, str) else None
+        rules = TorchRules(optimizers, self.live.devices())
         rules.devices = self.live.trained_devices()
-        super().__init__(self.live.state(), rules, options, rank)
-        self._raw_defaults: list[Any] = []
-        self._defaults: dict[str, Any] = {}
+        super().__init__({"weights": self.live.weights}, rules, options, rank)
+        self._defaults: dict[int, tuple[list[Any], dict[str, Any]]] = {}
+        self._trained: dict[str, None] = {}
+        self._checks = 0
 
     def refresh(self) -> None:
         """Pick up parameters that have been added, replaced or moved since the last update."""
-        self.live = self.live.refreshed()
+        self.live = LiveModel(self.live.model, self.optimizers, self.live.sharded)
         self.rules.devices = self.live.trained_devices()
 
+    def optimizer_state(self) -> dict[str, Any]:
+        return self.live.optimizer_state(self._gradient_attribute)
+
+    def state(self, optimizer_state: dict[str, Any] | None = None) -> State:
+        """The state of the tensors that the last `refresh` found."""
+        state = self.live.model_state()
+        state["optimizer"] = self.optimizer_state() if optimizer_state is None else optimizer_state
+        for what, types in self.live.left_out.items():
+            self.warn_of_left_out(what, types)
+        return state
+
+    def gradients(self, numbers: Sequence[int]) -> dict[str, Any]:
+        found = self.live.gradients(numbers, self._gradient_source)
+        if callable(self._gradient_source) and not self._gradient_attribute and found:
+            # If the function only reads an attribute, a replay must set that attribute for the optimizer.
+            weight = self.live.weights[name := next(iter(found))]
+            gradient = raw_gradients({name: weight}, self._gradient_source)[name]
+            self._gradient_attribute = next((key for key, each in vars(weight).items() if each is gradient), None)
+        return found
+
     def read_state(self) -> State:
-        return self.live.refreshed().state()
+        self.refresh()
+        return self.state()
 
     def read_settings(self) -> Any:
-        return {"groups": self.live.refreshed().groups()}
+        self.refresh()
+        return {call_attachment("groups", each.number): each.stored_groups() for each in self.live.optimizers}
 
     def read_random_state(self) -> dict[str, Any]:
         return super().read_random_state() | generators.read(set(self.live.devices().values()))
 
     def read_environment(self) -> dict[str, Any]:
-        layouts = {name: placement.layout_of(shards.local(weight)) for name, weight in self.live.weights.items()}
-        environment = {
-            "optimizer": class_name(self.optimizer),
-            "defaults": self._read_defaults(),
+        weights = {name: shards.local(each) for name, each in self.live.weights.items() if not is_lazy(each)}
+        layouts = {name: placement.layout_of(each) for name, each in weights.items()}
+        is_on_device = any(device != "cpu" for device, _ in layouts.values())
+        first, *more = (self._describe_optimizer(number, is_on_device) for number in range(len(self.optimizers)))
+        names = self.live.names
+        trained = [names[id(each)] for own in self.optimizers for each in weights_of(own) if each.requires_grad]
+        self._trained |= dict.fromkeys(trained)  # it only grows, so that freezing in turns does not change it each time
+        on_cpu = [weights[name].numel() for name in self._trained if name in weights and weights[name].is_cpu]
+        optional = {
+            "more optimizers": more,
+            "shards": bool(self.live.sharded),
+            "autocast": switches.read_autocast({each.type for each in self.rules.devices}),
+            "flushes denormals": on_cpu and switches.read_flushing(max(on_cpu) > switches.SERIAL_ELEMENTS),
+            GRADIENT_ATTRIBUTE: self._gradient_attribute,
+        }
+        return first | {
             "threads": torch.get_num_threads(),
             "layouts": {name: layout for name, layout in layouts.items() if layout != placement.PLAIN},
             "aliases": self.live.aliases(),
+            "trained": "\0".join(self._trained),
+            "switches": switches.read(),
+            **{key: value for key, value in optional.items() if value},
         }
-        if any(device != "cpu" for device, _ in layouts.values()):
-            environment["placements"] = placement.GroupPlacement.of_groups(self.optimizer)
-            environment["switches"] = switches.read()
-        return environment | ({"shards": True} if self.live.sharded else {})
 
-    def _read_defaults(self) -> dict[str, Any]:
-        """Cached until a default is replaced, because reading a learning rate from a GPU tensor waits for the GPU."""
-        raw = list(self.optimizer.defaults.values())
-        if list(map(id, raw)) != list(map(id, self._raw_defaults)):
-            self._raw_defaults, self._defaults = raw, plain_defaults(self.optimizer)
-        return self._defaults
+    def _describe_optimizer(self, number: int, is_on_device: bool) -> dict[str, Any]:
+        live = self.live.optimizers[number]
+        # The defaults are cached until one is replaced, because reading a rate from a GPU tensor waits for the GPU.
+        raw = list(getattr(live.optimizer, "defaults", {}).values())
+        if number not in self._defaults or list(map(id, raw)) != list(map(id, self._defaults[number][0])):
+            self._defaults[number] = raw, plain_defaults(live.optimizer)
+        description: dict[str, Any] = {"optimizer": class_name(live.optimizer), "defaults": self._defaults[number][1]}
+        if len(self.optimizers) > 1:
+            description["params"] = "\0".join(self.live.names[id(each)] for each in weights_of(live.optimizer))
+        if is_on_device:
+            description["placements"] = placement.GroupPlacement.of_groups(live.groups, live.state)
+        return description
+
+    def runs_user_code(self, settings: Any) -> bool:
+        return settings["called"] and not is_built_in(self.optimizers[settings.get("optimizer", 0)])
+
+    def arrangement(self, settings: Any) -> Hashable:
+        if not settings["called"] or self.is_known_inexact:
+            return None
+        groups = settings["groups"]
+        flags = tuple(each for group in groups for each in group.values() if isinstance(each, str | bool | None))
+        return id(self.optimizers[settings.get("optimizer", 0)]), self.rules.is_compiled, flags
+
+    def part_to_check(self, inputs: UpdateInputs, sample_bytes: int | None) -> Part | None:
+        self._checks += 1
+        part = checking.part_to_check(inputs, sample_bytes, self.options.check_bytes, self._checks)
+        return checking.watching_other_weights(part, inputs) if part and self.runs_user_code(inputs.settings) else part
+
+    def surroundings(self) -> Surroundings:
+        objects, code = TorchObjects(), []
+        for optimizer in self.optimizers:
+            objects.packages |= TorchObjects(optimizer).packages
+            values = [*objects.attributes_of(optimizer).values()]
+            values += [each for group in optimizer.param_groups for each in group.values()]
+            code += [*type(optimizer).__mro__, *values, *(kind for each in values for kind in type(each).__mro__)]
+        return Surroundings(code, objects)
+
+    @contextmanager
+    def trial_rules(self) -> Iterator[Rules]:
+        with checking.shielded([each for each in self.optimizers if not is_built_in(each)]):
+            yield TorchRules(self.optimizers, self.live.devices())
+
+    def likely_cause(self, settings: Any) -> str:
+        optimizer = self.optimizers[settings.get("optimizer", 0)]
+        if self.rules.is_compiled:
+            return "The step runs under torch.compile, which rounds differently from a replay; call it uncompiled"
+        if self.live.sharded:
+            return f"{type(optimizer).__name__} probably updates a shard from the other ranks' shards too"
+        if is_built_in(optimizer):
+            return "A kernel of the update is not deterministic, or the weights' class changes its arithmetic"
+        return (
+            f"{type(optimizer).__name__} depends on something that gradstore cannot record, such as a global variable "
+            "or an iterator; keep that in its state, its parameter groups or plain attributes"
+        )
 
 
 class TorchCollector(Collector):

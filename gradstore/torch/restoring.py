@@ -1,6 +1,7 @@
 """Restore and audit a PyTorch run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,22 +12,35 @@ from torch.optim import Optimizer
 
 from gradstore.analysis.gather import Part, assemble
 from gradstore.analysis.ranks import shard_members
-from gradstore.errors import InvalidInputError
+from gradstore.errors import InvalidInputError, NoPayloadError
 from gradstore.history.revisions import Revision, label
+from gradstore.history.version import Version
 from gradstore.history.walk import Progress
 from gradstore.recording import extras, run
 from gradstore.recording.auditing import AuditReport
+from gradstore.recording.objects import kind_of
 from gradstore.recording.options import Checks, parse_options
 from gradstore.recording.ranks import audit_ranks, check_same_step, rebuild_rank, replica_revision, shard_revision
-from gradstore.recording.restoring import Restored, random_state_at, read_resume_point
-from gradstore.runs.attachments import SETTINGS
+from gradstore.recording.restoring import Restored, load_resume_edits, random_state_at, read_resume_point
+from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, call_count, entry_name
 from gradstore.runs.ranks import Rank, rank_of
 from gradstore.store import Store
-from gradstore.torch import shards
-from gradstore.torch.device import generators, placement
-from gradstore.torch.live import OPTIMIZER_ONLY, LiveModel, parameter_names
+from gradstore.torch import loading
+from gradstore.torch.device import generators
+from gradstore.torch.live import OPTIMIZER_ONLY, LiveModel, raw_gradients
+from gradstore.torch.objects import TorchObjects, is_optimizer
+from gradstore.torch.optimizers import (
+    SETTINGS_ENTRY,
+    class_name,
+    has_class_name,
+    optimizer_list,
+    parameter_names,
+    weights_of,
+)
 from gradstore.torch.ranks import Ranks, find_membership, is_distributed, membership_in
-from gradstore.torch.rules import OptimizerLike, TorchRules, class_name, has_class_name
+from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules, check_is_torch
+from gradstore.torch.twins import OptimizerLike, as_recorded, recorded_optimizers
+from gradstore.values.names import patterns_of, select
 
 _MODEL_PARTS: tuple[Part, ...] = ("weights", "buffers")
 
@@ -36,7 +50,7 @@ def restore(
     store: Store,
     revision: Revision,
     model: nn.Module,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     extra: extras.Extra = None,
     rng: bool = True,
@@ -47,16 +61,18 @@ def restore(
 ) -> Restored:
     """Put `model` and `optimizer` into their state just after a step. If that fails, neither is changed.
 
-    With `extra`, those objects are loaded too, and the state is the one that the next iteration starts from. If the
-    step keeps the global random generators, they are set unless `rng` is false. `progress(done, total)` is called after
-    each replayed step. In a distributed run each rank gets its own state, and for a sharded model all must call this.
+    For a run of several optimizers, pass all of them or none. With `extra`, those objects are loaded too, and the state
+    is the one that the next iteration starts from. If the step keeps the global random generators, they are set unless
+    `rng` is false. `progress(done, total)` is called after each replayed step. In a distributed run each rank gets its
+    own state, and for a sharded model all must call this.
 
-    Raises NoPayloadError if the recorded data does not allow an exact replay, unless `approximate` is true, and
-    InvalidInputError if the model or optimizer does not fit the run.
+    Unless `approximate` is true, raises NoPayloadError if the recorded data does not allow an exact replay, and
+    ReplayError if the replay gives other bits. Raises InvalidInputError if the model or optimizer does not fit the run.
 
         restore(store, "run@1000", model, optimizer, extra={"scheduler": scheduler})
     """
-    membership, live = find_membership(model, ranks, group), LiveModel(model, optimizer)
+    membership = find_membership(model, ranks, group)
+    live = LiveModel(model, [] if optimizer is None else optimizer_list(optimizer))
     read = partial(_read_checkpoint, store, live=live, extra=extra, approximate=approximate, progress=progress)
     if membership and membership.sharded:
         number, world = membership.number, membership.world
@@ -71,11 +87,16 @@ def restore(
         number, world = (membership.number, membership.world) if membership else (0, 1)
         checkpoint = read(replica_revision(store, revision, number, world))
 
-    state, environment = checkpoint.restored.state, checkpoint.environment
-    live.load_model(state)
+    state, environment, live = checkpoint.restored.state, checkpoint.environment, checkpoint.live
+    loading.load_model(live, state)
     sharded_keys = checkpoint.rank.sharded_state if checkpoint.rank else ()
-    live.load_optimizer(state["optimizer"], checkpoint.groups, environment, sharded_keys)
-    extras.load_extras(extras.named_extras(extra), checkpoint.extras)
+    for each, groups, recorded in zip(
+        live.optimizers, checkpoint.groups, recorded_optimizers(environment), strict=False
+    ):
+        each.load(state["optimizer"], groups, recorded, sharded_keys, drops_attributes=not checkpoint.restored.step)
+    for weight in live.weights.values() if live.optimizers else ():
+        weight.grad = None  # otherwise the next backward pass would add to a stale gradient
+    extras.load_extras(extras.named_extras(extra), checkpoint.extras, TorchObjects)
     if rng and checkpoint.generators:
         extras.set_random_state(checkpoint.generators)
         layouts = environment["layouts"]
@@ -90,7 +111,10 @@ class _Checkpoint:
 
     restored: Restored
     environment: dict[str, Any]
-    groups: list[dict[str, Any]]
+    live: LiveModel
+    """The user's objects, with the optimizers in the recorded order."""
+    groups: list[Any]
+    """For each optimizer, its stored parameter groups, or None if its state has the ones to load."""
     extras: dict[str, Any]
     generators: dict[str, Any] | None
     rank: Rank | None
@@ -100,28 +124,58 @@ def _read_checkpoint(
     store: Store, revision: Revision, live: LiveModel, extra: extras.Extra, approximate: bool, progress: Progress | None
 ) -> _Checkpoint:
     version, where = run.recorded(store, revision), label(revision)
-    rules, objects = TorchRules(live.optimizer, live.devices()), extras.named_extras(extra)
-    environment = run.environment_at(store, version)
-    rules.update_for(environment)  # raises for a run of another framework
-    if live.optimizer and not has_class_name(live.optimizer, recorded := environment["optimizer"]):
-        raise InvalidInputError(f"{where} was recorded with {recorded}, not {class_name(live.optimizer)}")
+    environment, objects = run.environment_at(store, version), extras.named_extras(extra)
+    check_is_torch(environment)
+    live = LiveModel(live.model, _in_recorded_order(live, environment, where), live.sharded)
+    rules = TorchRules([each.optimizer for each in live.optimizers], live.devices())
     is_first = SETTINGS not in version.attachments  # its parameter groups are only in its resume point
     resume = read_resume_point(store, revision, objects, rules) if extra is not None or is_first else {}
     restored = rebuild_rank(store, revision, rules, approximate, progress)
-    restored.state["weights"] |= resume.get("edits", {})
-    groups = resume["settings"]["groups"] if resume else _recorded_groups(store, version)
+    entries = restored.state["optimizer"]
+    if resume:
+        load_resume_edits(restored.state, resume)
+        groups = [resume["settings"][call_attachment("groups", each.number)] for each in live.optimizers]
+    else:
+        given = _given(store, version, 0)["groups"]
+        groups = [None if entry_name(each.number, SETTINGS_ENTRY) in entries else given for each in live.optimizers]
     rank = rank_of(version)
-    live.check_fits(restored.state, where)
-    live.check_shards(rank.shards if rank else {}, where)
+    loading.check_fits(live, restored.state, where)
+    loading.check_shards(live, rank.shards if rank else {}, where)
+    for each in live.optimizers:
+        each.rebuilt_states(entries)  # raises now if a class is not imported
     states = {name: resume["extra"][name] for name in objects}
-    for name, each in objects.items():
-        if not isinstance(each, nn.Module):  # a module copies a state, but other objects may keep the given tensors
-            states[name] = placement.placed_like(states[name], each.state_dict())
-    return _Checkpoint(restored, environment, groups, states, random_state_at(store, version), rank)
+    return _Checkpoint(restored, environment, live, groups, states, random_state_at(store, version), rank)
 
 
-def _recorded_groups(store: Store, revision: Revision) -> list[dict[str, Any]]:
-    return list(store.get(revision, attachment=SETTINGS, names="given/*", framework="torch")["given"]["groups"])
+def _in_recorded_order(live: LiveModel, environment: Mapping[str, Any], where: str) -> list[Any]:
+    """Match each recorded optimizer with the live one of its class that shares the most parameters with it."""
+    given, matched = [each.optimizer for each in live.optimizers], []
+    recorded = recorded_optimizers(environment) if given else []
+    classes = " and ".join(each["optimizer"] for each in recorded)
+    error = InvalidInputError(f"{where} was recorded with {classes}, not {' and '.join(map(class_name, given))}")
+    if len(given) != len(recorded):
+        raise error
+    for each in recorded:
+        own = set(parameter_names({"params": each.get("params", "")}))
+        fitting = [one for one in given if has_class_name(as_recorded(one, each["optimizer"]), each["optimizer"])]
+        if not fitting:
+            raise error
+        best = max(fitting, key=lambda one: -len(own ^ {live.names[id(weight)] for weight in weights_of(one)}))
+        given = [one for one in given if one is not best]
+        matched.append(as_recorded(best, each["optimizer"]))
+    return matched
+
+
+def _given(store: Store, version: Version, call: int) -> dict[str, Any]:
+    """The stored settings of one update of a step."""
+    attachment = call_attachment(SETTINGS, call)
+    return dict(store.get(version, attachment=attachment, names="given/*", framework="torch")["given"])
+
+
+def _trained_at(store: Store, version: Version) -> set[str]:
+    """The weights in the parameter groups of the step's updates."""
+    calls = range(call_count(version.attachments))
+    return {name for call in calls for name in parameter_names(*_given(store, version, call)["groups"])}
 
 
 def weights_at(
@@ -129,17 +183,35 @@ def weights_at(
     revision: Revision,
     *,
     optimizer: OptimizerLike = None,
+    names: str | Iterable[str] | None = None,
+    trained: bool = False,
     approximate: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Return the model's `state_dict` just after a step, on the CPU. The model's code is not needed.
 
     The steps since the snapshot are replayed on the kind of device that recorded them. A sharded run gives whole
-    tensors. `optimizer` is the class or an instance of an optimizer from outside `torch.optim`. The other arguments
-    and the errors are those of `restore`.
+    tensors. `optimizer` is the class or an instance of an optimizer from outside `torch.optim`, or a list of them.
+    `names` keeps only the tensors that match a pattern, and `trained` only the weights that an optimizer has trained,
+    such as a LoRA adapter. The other arguments and the errors are those of `restore`.
 
         model.load_state_dict(weights_at(store, "run@77"))
     """
+    state_dict = stored_weights_at(store, revision, optimizer, names, trained, approximate, progress)
+    objects = TorchObjects()
+    return {name: objects.rebuild(each) for name, each in state_dict.items() if kind_of(each) != "unknown"}
+
+
+def stored_weights_at(
+    store: Store,
+    revision: Revision,
+    optimizer: OptimizerLike,
+    names: str | Iterable[str] | None,
+    trained: bool,
+    approximate: bool,
+    progress: Progress | None,
+) -> dict[str, Any]:
+    """Like `weights_at`, but a tensor subclass stays a dict that has its inner tensors, so its class is not needed."""
 
     def state_at(own: Revision) -> run.State:
         return rebuild_rank(store, own, TorchRules(optimizer), approximate, progress).state
@@ -154,10 +226,26 @@ def weights_at(
         state, versions = state_at(revision), [run.recorded(store, revision)]
         weights, buffers = state["weights"], state["buffers"]
     state_dict = {name: each for name, each in weights.items() if not name.startswith(OPTIMIZER_ONLY)}
+    aliases: dict[str, str] = {}
     for version in versions:
-        aliases = run.environment_at(store, version).get("aliases", {})
-        state_dict |= {alias: weights[name] for alias, name in aliases.items()}
-    return state_dict | dict(buffers)
+        aliases |= run.environment_at(store, version).get("aliases", {})
+    state_dict |= {alias: weights[name] for alias, name in aliases.items() if name in weights} | dict(buffers)
+    wanted = set(state_dict) if names is None else select(patterns_of(names), state_dict, label(revision))
+    if trained:
+        ever = {name for version in versions for name in _ever_trained(store, version)}
+        wanted = {name for name in wanted if aliases.get(name, name) in ever}
+    return {name: each for name, each in state_dict.items() if name in wanted}
+
+
+def _ever_trained(store: Store, last: Version) -> set[str]:
+    """The weights that an optimizer had and that were not frozen, at any step. Format 1 has only their gradients."""
+    names: set[str] = set()
+    for version in store.log(last):
+        names.update(version.tensors)
+        if ENVIRONMENT in version.attachments:
+            with suppress(NoPayloadError):
+                names.update(store.get(version, attachment=ENVIRONMENT).get("trained", "").split("\0"))
+    return names
 
 
 def audit(
@@ -173,9 +261,9 @@ def audit(
 
     Without `recompute`, this proves that the run is consistent, not that its gradients came from your data.
     `recompute(model, step)` gets `model` with the weights from before that step, and runs the step's backward pass.
-    `optimizer` is the class or an instance of an optimizer from outside `torch.optim`. The checks are `tolerance`,
-    `allow_edits`, `sample` and `progress`; see docs/recording.md, and docs/distributed.md for runs of several ranks.
-    Raises NoPayloadError if the run cannot be replayed.
+    `optimizer` is the class or an instance of an optimizer from outside `torch.optim`, or a list of them. The checks
+    are `tolerance`, `allow_edits`, `sample` and `progress`; see docs/recording.md, and docs/distributed.md for runs of
+    several ranks. Raises NoPayloadError if the run cannot be replayed.
 
         report = audit(store, "run")
         assert report.ok, report.message
@@ -185,17 +273,23 @@ def audit(
 
     def gradients(state: run.State, step: int) -> dict[str, Any]:
         assert model is not None and recompute is not None  # noqa: PT018
-        live = LiveModel(model, optimizer if isinstance(optimizer, Optimizer) else None)
-        live.check_fits(state, label(revision))
-        live.load_model(state)
+        given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        instances = [each for each in given if not callable(each) and is_optimizer(each)]
+        live = LiveModel(model, optimizer_list(instances) if instances else [])
+        loading.check_fits(live, state, label(revision))
+        loading.load_model(live, state)
         for weight in live.weights.values():
             weight.grad = None
         with torch.enable_grad():
-            given = recompute(model, step)
-        trained = set(parameter_names(*_recorded_groups(store, f"{label(revision)}@{step}")))
+            found = recompute(model, step)
+        version = run.recorded(store, f"{label(revision)}@{step}")
+        trained = _trained_at(store, version)
         rules.devices = {device for name, device in live.devices().items() if name in trained}
-        found = given if isinstance(given, Mapping) else {name: each.grad for name, each in live.weights.items()}
-        return {name: shards.local(each) for name, each in found.items() if each is not None and name in trained}
+        if not isinstance(found, Mapping):
+            attribute = run.environment_at(store, version).get(GRADIENT_ATTRIBUTE)
+            found = raw_gradients(live.weights, None) | raw_gradients(live.weights, attribute)
+        objects = TorchObjects()
+        return {name: objects.describe(each) for name, each in found.items() if each is not None and name in trained}
 
-    rules = TorchRules(optimizer, None if model is None else LiveModel(model, None).devices())
+    rules = TorchRules(optimizer, None if model is None else LiveModel(model).devices())
     return audit_ranks(store, revision, rules, recompute and gradients, parse_options(Checks, checks))

@@ -1,47 +1,48 @@
 """Replay an update by running the real optimizer on bare tensors, without the model."""
 
-import inspect
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.optim import Optimizer
 
 from gradstore.errors import InvalidInputError, LimitError, NoPayloadError
-from gradstore.recording.run import Rules, State, Update
-from gradstore.torch import compat
-from gradstore.torch.device import measuring, placement, switches
-from gradstore.torch.device.placement import GroupPlacement, Layout
-from gradstore.torch.live import inner_optimizer, parameter_names
+from gradstore.recording.objects import kind_of
+from gradstore.recording.run import Call, Rules, State
+from gradstore.runs.attachments import entry_name
+from gradstore.torch import compat, stepping, switches
+from gradstore.torch.device import generators, measuring, placement
+from gradstore.torch.device.placement import Layout
+from gradstore.torch.objects import TorchObjects, has_own_dispatch, is_plain
+from gradstore.torch.optimizers import (
+    ATTRIBUTES_ENTRY,
+    BUILT_IN,
+    SETTINGS_ENTRY,
+    LiveOptimizer,
+    parameter_names,
+)
+from gradstore.torch.ranks import is_distributed
+from gradstore.torch.twins import OptimizerLike, build_twin, given_for, recorded_optimizers
 
-OptimizerLike = Optimizer | Callable[..., Optimizer] | None
+T = TypeVar("T")
 
-# A class name that is read from a store is looked up only here, and never imported.
-_BUILT_IN: dict[str, type[Optimizer]] = {
-    f"torch.optim.{name}": kind
-    for name, kind in vars(torch.optim).items()
-    if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-}
+GRADIENT_ATTRIBUTE = "gradient attribute"
+"""A key of the environment: the attribute of a weight, other than `grad`, in which the loop keeps its gradient."""
+
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 _DETERMINISTIC = "torch.use_deterministic_algorithms(True)"
 
 
-def class_name(optimizer: Optimizer) -> str:
-    kind, public_name = type(optimizer), f"torch.optim.{type(optimizer).__name__}"
-    return public_name if _BUILT_IN.get(public_name) is kind else f"{kind.__module__}.{kind.__qualname__}"
-
-
-def has_class_name(optimizer: Optimizer, recorded: str) -> bool:
-    """The module is ignored, because it changes when a script becomes a package."""
-    return class_name(optimizer).rpartition(".")[2] == recorded.rpartition(".")[2]
+def check_is_torch(environment: Mapping[str, Any]) -> None:
+    if environment["framework"] != "torch":
+        raise InvalidInputError(f"this run was recorded with {environment['framework']}, not with PyTorch")
 
 
 class TorchRules(Rules):
     framework = "torch"
     measure = staticmethod(measuring.measure)
+    objects = TorchObjects
 
     def __init__(self, optimizer: OptimizerLike, live_devices: Mapping[str, torch.device] | None = None) -> None:
         """`live_devices` has the device of each weight in the caller's model. A replay prefers those devices."""
@@ -51,7 +52,8 @@ class TorchRules(Rules):
         self.is_compiled = False
         """Whether the recorded step runs under `torch.compile`, which rounds differently. A replay is always eager."""
         self._had_sparse_gradients = False
-        self._cached: tuple[object, Optimizer] | None = None
+        self._twins: dict[int, tuple[object, LiveOptimizer]] = {}
+        self._subclasses = TorchObjects()
 
     def machine(self) -> dict[str, Any]:
         return {
@@ -61,27 +63,36 @@ class TorchRules(Rules):
             "the step": "compiled" if self.is_compiled else "eager",
         }
 
-    def update_for(self, environment: Mapping[str, Any]) -> Update:
-        if environment["framework"] != "torch":
-            raise InvalidInputError(f"this run was recorded with {environment['framework']}, not with PyTorch")
-        return partial(self._step, environment)
+    def replay(self, environment: Mapping[str, Any], state: State, call: Call) -> State:
+        check_is_torch(environment)
+        return self.reproduce(environment, partial(self._step, environment, state, call))
 
-    @contextmanager
-    def reproducing(self, environment: Mapping[str, Any]) -> Iterator[None]:
-        """The thread count affects how sums and 16-bit updates round, and the switches affect GPU matrix products."""
-        before = torch.get_num_threads()
-        torch.set_num_threads(min(max(environment.get("threads", before), 1), 1024))
-        try:
-            with switches.set_to(environment.get("switches", {})):
-                yield
-        except torch.OutOfMemoryError as error:
-            self._cached = None
-            raise LimitError(
-                "the GPU ran out of memory: a replay needs room there for its own weights, gradients and optimizer "
-                "state. Restore before you move the model to the GPU, or restore a snapshot, which needs no replay"
-            ) from error
-        finally:
-            torch.set_num_threads(before)
+    def reproduce(self, environment: Mapping[str, Any], work: Callable[[], T]) -> T:
+        """The thread count affects how sums and 16-bit updates round."""
+        with ExitStack() as undo:
+            before = torch.get_num_threads()
+            if (threads := min(max(environment.get("threads", before), 1), 1024)) != before:
+                undo.callback(torch.set_num_threads, before)
+                torch.set_num_threads(threads)
+            undo.enter_context(switches.set_to(environment.get("switches", {})))
+            try:
+                return switches.with_flushing(environment.get("flushes denormals", []), work)
+            except torch.OutOfMemoryError as error:
+                self._twins.clear()
+                raise LimitError(
+                    "the GPU ran out of memory: a replay needs room there for its own weights, gradients and optimizer "
+                    "state. Restore before you move the model to the GPU, or restore a snapshot, which needs no replay"
+                ) from error
+
+    def is_setting(self, entry: str) -> bool:
+        return entry.endswith(SETTINGS_ENTRY)
+
+    def read_random_state(self) -> dict[str, Any]:
+        return super().read_random_state() | generators.read(self.devices)
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        super().set_random_state(state)
+        generators.load(state, {})
 
     def nondeterminism(self, environment: Mapping[str, Any], in_backward: bool) -> list[str]:
         if not environment["machine"].get("GPU") or environment.get("switches", {}).get(switches.DETERMINISTIC) == 2:
@@ -91,86 +102,118 @@ class TorchRules(Rules):
         return [cause] if in_backward or self._had_sparse_gradients else []
 
     def finish_replay(self, state: State) -> State:
-        self._cached = None
+        self._twins.clear()
         return placement.on_host(state) if self.devices - {placement.CPU} else state
 
-    def _step(self, environment: Mapping[str, Any], state: State, gradients: dict[str, Any], settings: Any) -> State:
+    def _step(self, environment: Mapping[str, Any], state: State, call: Call) -> State:
+        settings = call.settings
         if not settings["called"]:
             return state
-        if environment.get("shards") and (kind := environment["optimizer"].rpartition(".")[2]) in _NOT_ELEMENTWISE:
+        number = settings.get("optimizer", 0)
+        recorded = recorded_optimizers(environment)[number]
+        if environment.get("shards") and (kind := recorded["optimizer"].rpartition(".")[2]) in _NOT_ELEMENTWISE:
             raise NoPayloadError(f"{kind} updates a shard from the other ranks' shards too")
-        weights, names = state["weights"], parameter_names(*settings["groups"])
-        self._move_weights(weights, names, environment["layouts"])
-        self._had_sparse_gradients |= any(each.is_sparse for each in gradients.values())
-        optimizer = self._loaded_optimizer(environment, state, settings["groups"])
+        names = [name for name in parameter_names(*settings["groups"]) if name in state["weights"]]
+        weights = self._placed_weights(state["weights"], names, environment["layouts"])
+        twin = self._loaded_twin(environment, number, weights, state["optimizer"], settings["groups"])
         for key in ("grad_scale", "found_inf"):
-            value = settings.get(key)
-            setattr(optimizer, key, None if value is None else value.to(weights[names[0]].device))
+            if (value := settings.get(key)) is not None:
+                setattr(twin.optimizer, key, value.to(weights[names[0]].device))
+            elif hasattr(twin.optimizer, key):
+                delattr(twin.optimizer, key)
 
-        def set_gradients(given: Mapping[str, torch.Tensor]) -> None:
-            for name in names:
-                weights[name].grad = placement.placed(given[name], weights[name]) if name in given else None
-
-        calls = list(settings.get("closure", ()))
-
-        def closure() -> Any:
-            call = calls.pop(0)
-            if "gradients" in call:
-                set_gradients(call["gradients"])
-            return call["loss"]
-
-        set_gradients(gradients)
-        optimizer.step(closure) if calls else optimizer.step()
+        attribute = environment.get(GRADIENT_ATTRIBUTE)
+        set_gradients = partial(self._set_gradients, weights, attribute)
+        with_gradient = parameter_names(settings["gradients"]) if "gradients" in settings else call.gradients
+        set_gradients({name: call.gradients[name] for name in with_gradient if name in weights})
+        with ExitStack() as entered:
+            entered.enter_context(stepping.replaying())
+            entered.enter_context(self.drawing_from(call.random))
+            kinds = {each.type for each in self.devices}
+            entered.enter_context(switches.autocast_as(environment.get("autocast", {}), kinds))
+            if is_distributed() and recorded["optimizer"] not in BUILT_IN:
+                entered.enter_context(compat.refusing_collectives(_collective_error))
+            _call_step(twin.optimizer, settings, set_gradients)
         set_gradients({})
-        updated = {name: found for name in names if (found := optimizer.state.get(weights[name]))}
-        return state | {"optimizer": state["optimizer"] | updated}
 
-    def _move_weights(self, weights: dict[str, Any], trained: list[str], layouts: Mapping[str, Layout]) -> None:
-        """Give the trained weights the kind of device and the memory layout that they had in the recorded update."""
-        choose_device = cache(placement.replay_device)
-        for name in trained:
+        entries = twin.entries(with_groups=False, ignored=attribute)
+        own = {entry_name(number, name) for name in (*names, ATTRIBUTES_ENTRY)}
+        if entry_name(number, SETTINGS_ENTRY) not in state["optimizer"]:  # format 1 keeps no attributes
+            entries = {name: each for name, each in entries.items() if name in own and ATTRIBUTES_ENTRY not in name}
+        others = {name: each for name, each in state["optimizer"].items() if name not in own}
+        state["weights"] |= {name: self._subclasses.describe(each) for name, each in weights.items()}
+        return state | {"optimizer": others | entries}
+
+    def _placed_weights(
+        self, stored: Mapping[str, Any], names: list[str], layouts: Mapping[str, Layout]
+    ) -> dict[str, torch.Tensor]:
+        """The trained weights, with the kind of device and the memory layout that they had in the recorded update."""
+        choose_device, weights = cache(placement.replay_device), {}
+        for name in names:
             recorded, order = layouts.get(name, placement.PLAIN)
             device = choose_device(recorded, self._live_devices.get(name))
-            weights[name] = placement.with_layout(weights[name], device, order)
-        self.devices = {weights[name].device for name in trained}
+            if kind_of(weight := stored[name]) == "unknown":
+                continue
+            if kind_of(weight):
+                weights[name] = self._subclasses.rebuild(placement.moved(weight, device))
+            else:
+                weights[name] = placement.with_layout(weight, device, order)
+        self.devices = {each.device for each in weights.values()}
+        return weights
 
-    def _loaded_optimizer(self, environment: Mapping[str, Any], state: State, recorded: list[Any]) -> Optimizer:
+    def _loaded_twin(
+        self,
+        environment: Mapping[str, Any],
+        number: int,
+        weights: dict[str, torch.Tensor],
+        entries: Mapping[str, Any],
+        groups: list[Any],
+    ) -> LiveOptimizer:
         """An optimizer with the recorded groups and the state's tensors. It is reused for the same weights."""
-        weights, states = state["weights"], state["optimizer"]
-        placed = [(GroupPlacement.recorded(environment, number, each), each) for number, each in enumerate(recorded)]
-        groups = [where.settings(group, [weights[name] for name in parameter_names(group)]) for where, group in placed]
-        key = [[id(each) for each in group["params"]] for group in groups]
-        if not self._cached or self._cached[0] != key:
-            self._cached = None  # free the old optimizer first, or the GPU would hold the weights of both
-            self._cached = key, self._build_optimizer(environment, [dict(group) for group in groups])
-            self._cached[1].state.clear()
-        optimizer = self._cached[1]
-        for own, group in zip(optimizer.param_groups, groups, strict=True):
-            own.update(group)
-        for where, group in placed:
-            for name in set(parameter_names(group)) & set(states):
-                optimizer.state[weights[name]] = where.state(states[name], weights[name])
-        return optimizer
+        recorded = recorded_optimizers(environment)[number]
+        key = recorded["optimizer"], [group["params"] for group in groups], list(map(id, weights.values()))
+        if number not in self._twins or self._twins[number][0] != key:
+            self._twins.pop(number, None)  # free the old optimizer first, or the GPU would hold the weights of both
+            given = given_for(self._given, environment, number)
+            has_attributes = "attributes" in entries.get(entry_name(number, SETTINGS_ENTRY), ())
+            self._twins[number] = key, build_twin(given, recorded, number, weights, groups, has_attributes)
+        twin = self._twins[number][1]
+        twin.load(entries, groups, recorded)
+        return twin
 
-    def _build_optimizer(self, environment: Mapping[str, Any], groups: list[dict[str, Any]]) -> Optimizer:
-        make, recorded = self._given, environment["optimizer"]
-        if make is not None and not callable(make):
-            given = inner_optimizer(make)
-            if not has_class_name(given, recorded):
-                raise InvalidInputError(f"the run was recorded with {recorded}, not with {class_name(given)}")
-            if class_name(given) not in _BUILT_IN:
-                return _copy_with_groups(given, groups)
-            make = type(given)
-        if not (make := make or _BUILT_IN.get(recorded)):
-            raise InvalidInputError(f"the run was recorded with {recorded}; pass that class, in Python, as optimizer=")
-        accepted = inspect.signature(make).parameters
-        return make(groups, **{key: value for key, value in environment["defaults"].items() if key in accepted})
+    def _set_gradients(self, weights: dict[str, torch.Tensor], attribute: str | None, given: Mapping[str, Any]) -> None:
+        for name, weight in weights.items():
+            gradient = given.get(name)
+            if is_plain(gradient):
+                self._had_sparse_gradients |= gradient.is_sparse
+                gradient = (
+                    gradient.to(weight.device) if has_own_dispatch(weight) else placement.placed(gradient, weight)
+                )
+            elif gradient is not None:
+                gradient = self._subclasses.rebuild(placement.moved(gradient, weight.device))
+            if attribute:
+                setattr(weight, attribute, gradient)
+            weight.grad = gradient if gradient is None or gradient.dtype == weight.dtype else gradient.to(weight.dtype)
 
 
-def _copy_with_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
-    """Copy a user-defined optimizer, since the arguments of its constructor are unknown. The copy has no state."""
-    copy = compat.copy_without_hooks(optimizer)
-    templates = optimizer.param_groups + [optimizer.defaults] * len(groups)
-    copy.param_groups = [template | group for template, group in zip(templates, groups, strict=False)]
-    copy.state = defaultdict(dict)
-    return copy
+def _call_step(optimizer: Any, settings: Mapping[str, Any], set_gradients: Callable[[Any], None]) -> None:
+    """Call `step` with the recorded arguments, and with a closure that repeats the recorded losses and gradients."""
+    calls, objects = list(settings.get("closure", ())), TorchObjects(optimizer)
+
+    def closure() -> Any:
+        call = calls.pop(0)
+        if "gradients" in call:
+            set_gradients(call["gradients"])
+        return call["loss"]
+
+    stored = settings.get("arguments", {"positional": [None] * bool(calls), "keywords": {}})
+    positional, keywords = (objects.rebuild(stored[key]) for key in ("positional", "keywords"))
+    if calls and "closure" in keywords:
+        keywords["closure"] = closure
+    elif calls:
+        positional[0] = closure
+    optimizer.step(*positional, **keywords)
+
+
+def _collective_error(operator: str) -> Exception:
+    return NoPayloadError(f"the update exchanges data with other ranks, in {operator}, which a replay cannot repeat")

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -39,6 +39,15 @@ def builder(framework: str) -> Builder:
     from gradstore.values import pytorch
 
     return pytorch.to_torch
+
+
+def pytree_node(node: Any) -> tuple[dict[str, Any], Callable[[Iterable[Any]], Any]] | None:
+    """For a class that is registered with JAX, the children by name, and a function that builds one from children."""
+    if not (jax := sys.modules.get("jax")) or node is None or jax.tree_util.all_leaves([node]):
+        return None
+    is_root = iter([True])
+    children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda _: not next(is_root, False))
+    return {jax.tree_util.keystr(path, simple=True): child for path, child in children}, structure.unflatten
 
 
 def _is_instance(leaf: object, module: str, name: str) -> bool:

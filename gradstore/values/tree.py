@@ -34,7 +34,7 @@ def flatten(value: Any, what: str = "the value") -> Flat:
         if len(path) > MAX_NESTING:
             raise LimitError(f"{what} contains itself, or is nested more than {MAX_NESTING} deep")
         try:
-            if isinstance(node, Mapping):
+            if isinstance(node := _as_container(node), Mapping):
                 fields: Token = ["dict", len(node)]
                 check_token_count(len(flat.tokens) + len(pending) + 1 + len(node))
                 children = [(_key(name), child) for name, child in node.items()]
@@ -50,6 +50,13 @@ def flatten(value: Any, what: str = "the value") -> Flat:
             raise InvalidInputError(f"cannot store {where}: {error}") from None
         flat.tokens.append([scalars.encode(key), *fields])
     return flat
+
+
+def _as_container(node: Any) -> Any:
+    """An object of a class that is registered with JAX, such as a Flax variable, counts as a dict of its children."""
+    if isinstance(node, Mapping | list | tuple | Source) or not (registered := frameworks.pytree_node(node)):
+        return node
+    return registered[0]
 
 
 def _add_leaf(flat: Flat, leaf: Any) -> Token:
@@ -79,7 +86,11 @@ def _key(key: object) -> Key:
 def shaped_like(tree: Any, template: Any, path: Path = ()) -> Any:
     """`tree` with each container converted to the type of the matching container in `template`."""
     if not isinstance(template, Mapping | list | tuple):
-        return tree
+        if not isinstance(tree, dict) or not (registered := frameworks.pytree_node(template)):
+            return tree
+        children, build = registered
+        if tree.keys() <= children.keys():
+            return build([shaped_like(tree.get(key), child, (*path, key)) for key, child in children.items()])
     if isinstance(tree, dict) and isinstance(template, Mapping):
         items = {key: shaped_like(child, template.get(key), (*path, key)) for key, child in tree.items()}
         if not isinstance(template, dict):
@@ -90,8 +101,8 @@ def shaped_like(tree: Any, template: Any, path: Path = ()) -> Any:
             mapping[key] = child
         return mapping
     if isinstance(tree, list | tuple) and isinstance(template, list | tuple) and len(tree) == len(template):
-        children = [shaped_like(child, template[index], (*path, index)) for index, child in enumerate(tree)]
-        return getattr(type(template), "_make", type(template))(children)
+        items_in_order = [shaped_like(child, template[index], (*path, index)) for index, child in enumerate(tree)]
+        return getattr(type(template), "_make", type(template))(items_in_order)
     if tree is None:
         return None
     where = f"at {plain_name(path)!r}" if path else "at its root"

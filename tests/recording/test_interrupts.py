@@ -62,7 +62,7 @@ def test_after_a_step_that_could_not_be_recorded_the_next_is_restorable(store):
 
     state = {"weights": {"w": np.zeros(3)}}
     with recording.record(store, "run", state, update) as recorder:
-        with pytest.raises(ValueError, match="object"):
+        with pytest.warns(UserWarning, match="step 1 is not recorded: .*object.*Training goes on"):
             recorder.update(state, {"w": np.ones(3)}, True)
         recorder.update(state, {"w": np.ones(3)})
     assert [version.step for version in store.log("run")] == [2, 0]
@@ -82,6 +82,6 @@ def test_an_extra_that_fails_at_the_end_does_not_cost_the_last_step(store):
     recorder = recording.record(store, "run", state, descend, extra=[loader := Loader()])
     recorder.update(state, {"w": np.ones(3)})
     loader.is_open = False
-    with pytest.raises(ZeroDivisionError):
+    with pytest.warns(UserWarning, match="step 1 keeps no extras or generator state: ZeroDivisionError"):
         recorder.close()
     assert store.info("run").step == 1

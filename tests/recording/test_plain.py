@@ -10,9 +10,10 @@ from gradstore import recording
 from gradstore.codecs import Fingerprint
 from gradstore.recording.capture import capture
 from gradstore.recording.collectors import standard_collectors
+from gradstore.recording.loop import Loop
 from gradstore.recording.options import Options
 from gradstore.recording.run import Rules
-from gradstore.recording.step import Collector, Loop
+from gradstore.recording.step import Collector
 from tests.helpers import assert_same, python
 
 

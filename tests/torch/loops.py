@@ -2,14 +2,17 @@
 
 import copy
 import inspect
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
 
 import gradstore
 from gradstore.recording.weight_digests import differences
-from gradstore.torch import audit, restore
+from gradstore.torch import audit, record, restore
+from gradstore.torch.objects import TorchObjects
 
 OPTIMIZERS = [each for each in vars(optim).values() if isinstance(each, type) and each.__name__ != "Optimizer"]
 OPTIONS = {
@@ -116,6 +119,47 @@ def assert_restores(store, make, states, steps, **checks):
         assert_equal_bits(state_of(model, optimizer), states[step])
     report = audit(store, "run", **checks)
     assert (report.ok, report.exact, report.replayed) == (True, True, len(states) - 1), report
+
+
+def mlp():
+    """Its matrices are large enough for optimizers to quantize their state."""
+    return nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+
+
+def train_mlp(model, optimizers, steps, after=lambda: None):
+    """The model's state after each of the numbered steps. A step's number seeds its batch and the generators."""
+    states = {}
+    for step in steps:
+        torch.manual_seed(step), random.seed(step), np.random.seed(step)
+        model.zero_grad()
+        model(torch.randn(8, 64).to(next(model.parameters()).dtype)).square().mean().backward()
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            optimizer.step()
+        states[step] = model_state(model)
+        after()
+    return states
+
+
+def model_state(model):
+    """A copy of the `state_dict`, with the inner tensors of each tensor subclass."""
+    return copy.deepcopy(TorchObjects().describe(model.state_dict()))
+
+
+def assert_exact_run(store, make, options=None, **checks):
+    """Recording changes no result, and from each restored step the training goes on exactly as it did."""
+    torch.manual_seed(0)
+    states = train_mlp(*make(), range(1, 13))
+    torch.manual_seed(0)
+    model, optimizers = make()
+    with record(store, "run", model, optimizers, snapshot_every=5, **options or {}):
+        assert_equal_bits(train_mlp(model, optimizers, range(1, 13)), states)
+    for step in (3, 5, 9):
+        model, optimizers = make()
+        assert restore(store, f"run@{step}", model, optimizers).exact
+        assert_equal_bits(model_state(model), states[step])
+        assert_equal_bits(train_mlp(model, optimizers, range(step + 1, 13))[12], states[12])
+    report = audit(store, "run", **checks)
+    assert (report.ok, report.exact, report.replayed) == (True, True, 12), report
 
 
 def forge(store, step, change):

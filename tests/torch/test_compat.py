@@ -16,6 +16,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, placement_types
 
 import gradstore
 from gradstore.torch import compat
+from gradstore.torch.objects import TorchObjects
 
 DOCUMENTED = {"_indices", "_values"}  # the manual of torch.sparse prescribes these for uncoalesced tensors
 
@@ -80,7 +81,7 @@ def test_pytorch_still_calls_step_hooks_in_the_order_of_two_dicts(optimizer):
 def test_pytorch_still_keeps_an_optimizers_hooks_and_patched_step_in_its_attributes(optimizer):
     optim.lr_scheduler.StepLR(optimizer, 1)
     stacks = stacks_of_step_hooks(optimizer)
-    compat.copy_without_hooks(optimizer).step()
+    TorchObjects().copy(optimizer, {}).step()
     assert not stacks
     optimizer.step()
     assert len(stacks) == 2

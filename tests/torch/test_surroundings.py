@@ -54,11 +54,12 @@ def test_an_optimizer_state_that_is_changed_from_outside_leaves_every_step_resto
             for state in optimizer.state.values():  # as when it is offloaded and brought back, which is no change
                 state["exp_avg_sq"] = state["exp_avg_sq"].clone()
             plain_step(model, optimizer)
-    assert [version.step for version in store.log("run") if "snapshot" in version.attachments] == [6, 0]
+    assert [version.step for version in store.log("run") if "snapshot" in version.attachments] == [0]
     for step in (5, 6, 8):
         restore(store, f"run@{step}", *(fresh := make()))
         assert_equal_bits(state_of(*fresh), states[step])
-    assert audit(store, "run").step == 6
+    assert (audit(store, "run").step, audit(store, "run").kind) == (6, "edit")
+    assert audit(store, "run", allow_edits=True).edited == (6,)
 
 
 @pytest.mark.parametrize("closure", [None, lambda: None])

@@ -1,19 +1,25 @@
 """The collectors that every framework uses, one to a file. `gradstore.recording.step` defines their interface."""
 
 from gradstore.recording.collectors.buffers import Buffers
+from gradstore.recording.collectors.draws import Draws
 from gradstore.recording.collectors.edits import Edits
 from gradstore.recording.collectors.environment import Environment
 from gradstore.recording.collectors.gradients import Gradients
+from gradstore.recording.collectors.optimizer_state import OptimizerState
 from gradstore.recording.collectors.resume import Resume
+from gradstore.recording.collectors.self_check import SelfCheck
 from gradstore.recording.collectors.settings import Settings
 from gradstore.recording.collectors.snapshot import Snapshot
+from gradstore.recording.collectors.unselected_weights import UnselectedWeights
 from gradstore.recording.collectors.weight_digests import WeightDigests
-from gradstore.recording.step import Collector, Loop
+from gradstore.recording.loop import Loop
+from gradstore.recording.step import Collector
 
 
 def standard_collectors(loop: Loop) -> list[Collector]:
-    """In calling order. `Edits` may wait for the GPU, so it runs before `Gradients` queues its copies there."""
+    """In calling order. Looking for edits may wait for the GPU, so that comes before `Gradients` queues its copies."""
     digests = WeightDigests(loop)
-    edits, buffers = Edits(loop, digests), Buffers(loop, digests)
-    resume = Resume(loop, edits)
-    return [edits, Gradients(loop), Settings(loop), digests, buffers, Environment(loop), Snapshot(loop), resume]
+    edits, unselected, optimizer = Edits(loop, digests), UnselectedWeights(loop), OptimizerState(loop)
+    inputs = [edits, unselected, optimizer, Gradients(loop), Settings(loop), Draws(loop)]
+    results = [digests, Buffers(loop, digests), Environment(loop), Snapshot(loop)]
+    return [SelfCheck(loop), *inputs, *results, Resume(loop, edits, unselected, optimizer)]

@@ -5,10 +5,11 @@ from typing import Any
 
 from gradstore.recording.capture import Captured, capture, device_fingerprints
 from gradstore.recording.collectors.weight_digests import WeightDigests
+from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.run import State
-from gradstore.recording.step import Collector, Loop, Step, UpdateInputs
+from gradstore.recording.step import Collector, Step
 from gradstore.recording.weight_digests import WeightDigest, changed_names, changed_on_host
-from gradstore.runs.attachments import EDITS
+from gradstore.runs.attachments import EDITS, call_attachment
 
 
 class Edits(Collector):
@@ -18,8 +19,8 @@ class Edits(Collector):
     def before_update(self, step: Step, inputs: UpdateInputs) -> None:
         if self.loop.is_partial or self.loop.is_replica:
             self._attach_fingerprints(step, inputs.state)
-        elif edits := self.find(inputs.state):
-            step.attach(EDITS, capture(edits, "the weights"), chained=True)
+        elif edits := self.find(inputs.state | {"weights": self.loop.selected(inputs.state["weights"])}):
+            step.attach_to_call(EDITS, capture(edits, "the weights"), chained=True)
 
     def find(self, state: State) -> dict[str, Any]:
         """The edited weights, or none if the last update was not recorded. Waits for the GPU to hash its weights."""
@@ -36,12 +37,13 @@ class Edits(Collector):
         names, on_device = list(weights), self.loop.rules.measure(weights, True)
         edited = changed_on_host(known, {name: weights[name] for name in weights if name not in on_device})
         on_host = capture(edited, "the weights", is_fingerprint=lambda name: True).value
+        attachment = call_attachment(EDITS, step.call)
 
         def finish(step: Step) -> None:
             edits = on_host | device_fingerprints({name: on_device[name] for name in changed_names(known, on_device)})
             if edits:
                 in_order = {name: edits[name] for name in names if name in edits}
-                step.attach(EDITS, Captured(in_order), codec="fingerprint", chained=True)
+                step.attach(attachment, Captured(in_order), codec="fingerprint", chained=True)
 
         step.finishers.append(finish)
 

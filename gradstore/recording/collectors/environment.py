@@ -12,8 +12,7 @@ class Environment(Collector):
     _last: dict[str, Any] | None = None
 
     def record_state(self, step: Step, state: State) -> None:
-        rules = self.loop.rules
-        environment = {"framework": rules.framework, "machine": rules.machine(), **self.loop.read_environment()}
+        environment = self.loop.environment()
         if step.is_snapshot or environment != self._last:
             step.attach(ENVIRONMENT, capture(environment, "the environment"))
         self._last = environment

@@ -14,6 +14,7 @@ from gradstore.tensorlogic.arrays import dense_array
 from gradstore.torch import shards
 from gradstore.torch.collectors.grad_scaling import GradScaling
 from gradstore.torch.loop import TorchCollector, TorchLoop
+from gradstore.torch.objects import is_plain
 
 
 class BackwardNorms(TorchCollector):
@@ -22,12 +23,17 @@ class BackwardNorms(TorchCollector):
     def __init__(self, loop: TorchLoop, is_wanted: Callable[[str], bool], scaling: GradScaling) -> None:
         self.loop, self._is_wanted, self._scaling = loop, is_wanted, scaling
         self._statistics: dict[str, torch.Tensor] = {}  # norm, minimum and maximum, in the order of the backward pass
+        self._of_step: dict[str, torch.Tensor] = {}
 
     def hook_weight(self, name: str, weight: torch.Tensor, hooks: ExitStack) -> None:
         hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._measure, name)))
 
     def after_update(self, step: Step) -> None:
-        statistics, self._statistics = self._statistics, {}
+        # A later update of the same step keeps the norms from the backward passes before the earlier ones.
+        statistics = self._of_step = (
+            (self._of_step | self._statistics | self._of_step) if step.call else self._statistics
+        )
+        self._statistics = {}
         if not statistics:
             return
         names, device, scale = list(statistics), next(iter(statistics.values())).device, self._scaling.scale
@@ -42,7 +48,7 @@ class BackwardNorms(TorchCollector):
 
     def _measure(self, name: str, weight: torch.Tensor) -> None:
         """With gradient accumulation only the last pass is kept, since the sum includes the earlier passes."""
-        if not self._is_wanted(name) or (gradient := shards.local(weight.grad)) is None:
+        if not self._is_wanted(name) or not is_plain(gradient := shards.local(weight.grad)):
             return
         values = (gradient.coalesce().values() if gradient.is_sparse else gradient).detach()
         if values.is_complex():

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from gradstore.recording.capture import PendingNumber
-from gradstore.recording.step import Step, UpdateInputs
+from gradstore.recording.loop import UpdateInputs
+from gradstore.recording.step import Step
 from gradstore.runs.attachments import LOSS_SCALE, SKIPPED
 from gradstore.torch.loop import TorchCollector, TorchLoop
 
@@ -30,7 +31,7 @@ class GradScaling(TorchCollector):
         if found_inf := self._found_inf:
             step.finishers.append(lambda step: flag_as_skipped(step) if found_inf.item() else None)
             # If the step that creates its state overflows, fused SGD continues from uninitialised memory.
-            if self.loop.live.optimizer_state().keys() - self._weights_with_state and found_inf.item():
+            if self.loop.optimizer_state().keys() - self._weights_with_state and found_inf.item():
                 step.breaks_replay = True
 
     def _read_scale(self) -> PendingNumber | None:

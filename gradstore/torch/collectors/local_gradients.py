@@ -15,6 +15,7 @@ from gradstore.recording.step import Step
 from gradstore.runs.attachments import LOCAL
 from gradstore.torch import shards
 from gradstore.torch.loop import TorchCollector, TorchLoop
+from gradstore.torch.objects import is_plain
 
 
 class LocalGradients(TorchCollector):
@@ -23,6 +24,7 @@ class LocalGradients(TorchCollector):
     def __init__(self, loop: TorchLoop, is_wanted: Callable[[str], bool]) -> None:
         self.loop, self._is_wanted = loop, is_wanted
         self._passes: list[dict[str, Callable[[], Any]]] = []
+        self._of_step: list[dict[str, Callable[[], Any]]] = []  # those before the step's earlier updates
         self._passes_seen = Counter[str]()
         self._hooked: dict[str, tuple[torch.Tensor, RemovableHandle]] = {}
 
@@ -44,7 +46,8 @@ class LocalGradients(TorchCollector):
         self._hook(name, weight)
 
     def after_update(self, step: Step) -> None:
-        passes, self._passes, self._passes_seen = self._passes, [], Counter()
+        passes = self._of_step = (self._of_step if step.call else []) + self._passes
+        self._passes, self._passes_seen = [], Counter()
 
         def finish(step: Step) -> None:
             step.attach(LOCAL, Captured([{name: read() for name, read in each.items()} for each in passes]))
@@ -69,7 +72,7 @@ class LocalGradients(TorchCollector):
             handle.remove()
 
     def _fingerprint(self, name: str, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and self._is_wanted(name):
+        if is_plain(shards.local(gradient)) and self._is_wanted(name):
             if self._passes_seen[name] == len(self._passes):
                 self._passes.append({})
             fingerprint = fingerprint_of(shards.local(gradient), f"the gradient of {name!r}", self.loop.rules.measure)

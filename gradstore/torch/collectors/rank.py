@@ -21,7 +21,8 @@ class RankInfo(TorchCollector):
         if rank and live.sharded:
             tensors = live.weights | live.buffers
             shards = {name: shard_of(each, name) for name, each in tensors.items() if is_dtensor(each)}
-            keys = {key for own in live.optimizer_state().values() for key in own if is_dtensor(own[key])}
+            states = (own for each in live.optimizers for own in each.state.values() if isinstance(own, dict))
+            keys = {key for own in states for key in own if is_dtensor(own[key])}
             rank = replace(rank, shards=shards, sharded_state=tuple(sorted(keys)))
         if rank:
             step.attach(RANK, Captured(rank.pack()))

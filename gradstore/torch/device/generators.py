@@ -24,10 +24,11 @@ def read(devices: Collection[torch.device]) -> dict[str, Any]:
 
 
 def load(states: Mapping[str, Any], new_devices: Mapping[str, torch.device]) -> None:
-    """`new_devices` maps the name of a recorded device to the device that now holds its weights."""
-    torch.set_rng_state(torch.from_numpy(states["torch"]))
-    if states["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(torch.from_numpy(states["cuda"]))
+    """Set the generators in `states`. `new_devices` maps a recorded device to the one that now has its weights."""
+    if "torch" in states:
+        torch.set_rng_state(torch.as_tensor(states["torch"], device=CPU))
+    if states.get("cuda") is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(torch.as_tensor(states["cuda"], device=CPU))
     for name, state in states.get("devices", {}).items():
         if (device := replay_device(name, new_devices.get(name))) != CPU:
-            torch.get_device_module(device).set_rng_state(torch.from_numpy(state), device)
+            torch.get_device_module(device).set_rng_state(torch.as_tensor(state, device=CPU), device)

@@ -15,7 +15,7 @@ def replay_warnings(
         yield f"gradstore has not been tested on {kind} devices. {_CONSEQUENCE}; `audit` its first steps to find out"
     sums_in_order = torch.are_deterministic_algorithms_enabled() or isinstance(optimizer, Adagrad | SparseAdam)
     if not sums_in_order and any(
-        each.is_sparse and not each.is_cpu and not each.is_coalesced() for each in gradients.values()
+        getattr(each, "is_sparse", False) and not each.is_cpu and not each.is_coalesced() for each in gradients.values()
     ):
         yield (
             f"on a GPU, {type(optimizer).__name__} adds the repeated rows of a sparse gradient in no fixed order. "

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
 from gradstore.errors import parsing
 
@@ -57,15 +56,8 @@ def placed(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
 
 
-def placed_like(value: Any, template: Any) -> Any:
-    """`value`, with each tensor on the device of the corresponding tensor in `template`."""
-    if isinstance(value, dict) and isinstance(template, Mapping):
-        return {key: placed_like(each, template.get(key)) for key, each in value.items()}
-    if type(value) in (list, tuple) and isinstance(template, list | tuple) and template:
-        return type(value)(placed_like(each, template[min(at, len(template) - 1)]) for at, each in enumerate(value))
-    return (
-        value.to(template.device) if isinstance(value, torch.Tensor) and isinstance(template, torch.Tensor) else value
-    )
+def moved(value: Any, device: torch.device) -> Any:
+    return _map_tensors(lambda each: each.to(device), value)
 
 
 def on_host(value: Any) -> Any:
@@ -79,10 +71,10 @@ class GroupPlacement(NamedTuple):
     host_state: list[str]
 
     @staticmethod
-    def of_groups(optimizer: Optimizer) -> list["GroupPlacement"]:
+    def of_groups(groups: list[dict[str, Any]], state_by_weight: Mapping[Any, Any]) -> list["GroupPlacement"]:
         placements = []
-        for group in optimizer.param_groups:
-            states = (optimizer.state.get(weight) for weight in group["params"] if not weight.is_cpu)
+        for group in groups:
+            states = (state_by_weight.get(weight) for weight in group["params"] if not weight.is_cpu)
             items = (item for state in states if isinstance(state, dict) for item in state.items())
             host_state = {key: None for key, each in items if isinstance(each, torch.Tensor) and each.is_cpu}
             device_settings = [key for key, each in group.items() if key != "params" and _has_device_tensor(each)]
@@ -100,12 +92,10 @@ class GroupPlacement(NamedTuple):
     def settings(self, group: Mapping[str, Any], weights: list[torch.Tensor]) -> dict[str, Any]:
         """A recorded parameter group, with `weights` as its parameters and its tensors on the right device."""
         device = weights[0].device if weights else CPU
-        moved = {
-            key: _map_tensors(lambda each: each.to(device), group[key]) for key in self.device_settings if key in group
-        }
+        changed = {key: moved(group[key], device) for key in self.device_settings if key in group}
         if weights and device == CPU and group.get("capturable"):  # PyTorch refuses `capturable` on the CPU
-            moved["capturable"] = False
-        return {**group, **moved, "params": weights}
+            changed["capturable"] = False
+        return {**group, **changed, "params": weights}
 
     def state(self, state: Any, weight: torch.Tensor) -> Any:
         """One weight's recorded optimizer state, with its tensors on the right device."""

@@ -1,0 +1,243 @@
+"""Record whatever a program trains, without being given its model. `gradstore run` is built on this."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from gradstore.errors import ConflictError, GradStoreError
+from gradstore.history.refs import check_name
+from gradstore.recording.loop import UpdateInputs
+from gradstore.recording.options import parse_options
+from gradstore.recording.run import State
+from gradstore.recording.step import Step
+from gradstore.runtime.text import counted, listed
+from gradstore.store import Store
+from gradstore.torch import compat, stepping
+from gradstore.torch.discovery import LiveObjects
+from gradstore.torch.intercepting import intercepting
+from gradstore.torch.optimizers import inner_optimizer, weights_of
+from gradstore.torch.ranks import find_membership, is_distributed
+from gradstore.torch.recorder import TorchOptions, TorchRecorder
+
+MAX_RUNS = 100
+"""A program that trains more models than this, as in the inner loop of meta-learning, has only the first recorded."""
+
+
+def record_all(
+    store: Store | str | os.PathLike[str],
+    ref: str,
+    *,
+    notify: Callable[[str], object] = warnings.warn,
+    **options: Any,
+) -> "AutomaticRecorder":
+    """Record the training that happens within a `with` block, finding its model and optimizers.
+
+    Recording starts after the first backward pass. If `ref` is taken, the run is named `ref-2`, `ref-3` and so on, and
+    so is each further model that the block trains. `notify` gets one line for each run, and every warning. No failure
+    to record ends the training. The options are those of `record`.
+
+        with record_all(store, "run", notify=print) as recording:
+            main()
+        print(recording.refs)
+    """
+    check_name(ref)
+    parse_options(TorchOptions, options)
+    return AutomaticRecorder(store, ref, notify, options)
+
+
+class AutomaticRecorder:
+    """What `record_all` returns."""
+
+    def __init__(
+        self, store: Store | str | os.PathLike[str], ref: str, notify: Callable[[str], object], options: dict[str, Any]
+    ) -> None:
+        self.refs: list[str] = []
+        """The runs that have been started so far."""
+        self.has_seen_training = False
+        self._store = store if isinstance(store, Store) else os.path.abspath(os.path.expanduser(store))
+        self._ref, self._notify, self._options = ref, notify, options
+        self._recorder: _GuestRecorder | None = None
+        self._seen = weakref.WeakValueDictionary[int, Any]()
+        self._has_given_up, self._backward_passes, self._process_id = False, 0, os.getpid()
+        self._hooks, self._backward_hook = ExitStack(), ExitStack()
+
+    def __enter__(self) -> Self:
+        self._hooks.enter_context(stepping.listening(self._on_step))
+        self._hooks.enter_context(self._backward_hook)
+        self._backward_hook.enter_context(intercepting(torch.autograd, "backward", self._backward))
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        with self._hooks:
+            self._finish_run(None if isinstance(error, SystemExit) else error)
+
+    def _backward(self, backward: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """An object that only looks like an optimizer fires no hook, so it must be found before its first step."""
+        backward(*arguments, **options)
+        self._backward_passes += 1
+        if self._backward_passes.bit_count() == 1:  # a scan takes long, and some programs have no optimizer
+            compat.never_compiled(self._start_run)(None)
+
+    def _on_step(self, optimizer: Any) -> None:
+        if not (self._recorder and self._recorder.claims(optimizer)):
+            self._start_run(optimizer)
+
+    def _start_run(self, stepping_optimizer: Any) -> None:
+        if self._has_given_up or self._process_id != os.getpid():
+            return
+        with self._never_failing("nothing more is recorded"):
+            self.has_seen_training |= stepping_optimizer is not None
+            objects = LiveObjects()
+            if not (optimizers := self._choose_optimizers(objects, stepping_optimizer)):
+                return
+            self.has_seen_training = True
+            self._backward_hook.close()
+            self._finish_run(None)
+            if len(self.refs) == MAX_RUNS:
+                raise GradStoreError(f"the program has trained {MAX_RUNS} models")
+            self._seen |= {id(each): each for each in optimizers}
+            self._recorder = self._record(objects, objects.model_of(optimizers), optimizers)
+
+    def _choose_optimizers(self, objects: LiveObjects, stepping_optimizer: Any) -> list[Any]:
+        """The optimizers that have not been recorded yet, if one of them is at work."""
+        found = [each for each in objects.optimizers() if id(each) not in self._seen]
+        if stepping_optimizer is not None:
+            first = inner_optimizer(stepping_optimizer)
+            # An optimizer of an earlier run takes turns with the present ones, so they belong to one run.
+            found += self._recorder.optimizers if self._recorder and id(first) in self._seen else []
+        elif (first := next((each for each in found if _has_gradients(each)), None)) is None:
+            return []
+        chosen = [first]
+        for each in found:
+            if not any(_is_same_job(each, other) for other in chosen):
+                chosen.append(each)
+        return chosen
+
+    def _record(self, objects: LiveObjects, model: nn.Module, optimizers: list[Any]) -> "_GuestRecorder":
+        if not isinstance(self._store, Store):
+            self._store = self._hooks.enter_context(Store(self._store))
+        scaler = objects.scaler()
+        extra = objects.schedulers(optimizers) | ({"scaler": scaler} if scaler else {})
+        is_replicated = is_distributed() and not find_membership(model, "auto", None)  # by the program's own all-reduce
+        defaults: dict[str, Any] = {"extra": extra, "start_step": 0, "ranks": "replicated" if is_replicated else "auto"}
+        options = _GuestOptions(**defaults | self._options, notify=self._notify)
+        for attempt in count():
+            ref = self._free_ref(self._store)
+            try:
+                recorder = _GuestRecorder(self._store, ref, model, optimizers, scaler, options)
+                break
+            except ConflictError:  # another process has just taken the name
+                if is_distributed() or attempt == MAX_RUNS:
+                    raise
+        self.refs.append(ref)
+        if not is_distributed() or not torch.distributed.get_rank():
+            self._notify(f"recording {_summary(model, optimizers)} as {ref!r} in {self._store.path}")
+        return recorder
+
+    def _free_ref(self, store: Store) -> str:
+        """All ranks use the name that the first of them has chosen, before any has created its ref."""
+        taken = list(store.refs)
+        names = (self._ref if number == 1 else f"{self._ref}-{number}" for number in count(1))
+        name = next(each for each in names if not any(f"{ref}/".startswith(f"{each}/") for ref in taken))
+        if not is_distributed():
+            return name
+        key = f"gradstore/name/{self._ref}/{len(self.refs)}"
+        return str(compat.rendezvous_store().compare_set(key, "", name).decode())
+
+    def _finish_run(self, error: BaseException | None) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            with self._never_failing(f"the last steps of {recorder.ref!r} are lost", is_told=recorder.has_failed):
+                recorder.close_after(error)
+
+    @contextmanager
+    def _never_failing(self, consequence: str, is_told: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._has_given_up = True
+            if not is_told:
+                self._notify(f"{consequence}: {error}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _GuestOptions(TorchOptions):
+    notify: Callable[[str], object]
+
+    def warn(self, message: str) -> None:
+        """The program's own warning filters must neither hide this nor turn it into an error."""
+        self.notify(f"warning: {message}")
+
+
+class _GuestRecorder(TorchRecorder):
+    """It takes on the optimizers that the program creates later, and stops instead of raising an error."""
+
+    has_failed = False
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self._loop.optimizers
+
+    def claims(self, optimizer: Any) -> bool:
+        """Whether this optimizer's step is part of the run."""
+        if self._number_of(optimizer) is not None or self._is_inside_update():
+            return True
+        self._loop.refresh()  # the optimizer may be for a layer that was just added
+        return any(id(each) in self._loop.live.names for each in weights_of(optimizer))
+
+    def close_after(self, error: BaseException | None) -> None:
+        self._close(cleanly=error is None)
+
+    def _on_unnamed_optimizer(self, optimizer: Any, weight: str) -> None:
+        replaced = [number for number, each in enumerate(self.optimizers) if _is_same_job(each, optimizer)]
+        if replaced:
+            self.optimizers[replaced[0]] = optimizer
+            self._order.end_step()
+        else:
+            self.optimizers.append(optimizer)
+        self._hook_optimizers()
+
+    def _before_update(self, read_inputs: Callable[[], UpdateInputs], continues: bool = False) -> Step:
+        with self._stopping_on_failure():
+            if not self.has_failed:
+                return super()._before_update(read_inputs, continues)
+        return Step(self.step + 1, is_lost=True)
+
+    def _after_update(self, step: Step, read_state: Callable[[], State]) -> None:
+        with self._stopping_on_failure():
+            if not self.has_failed:
+                super()._after_update(step, read_state)
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (GradStoreError, OSError, MemoryError) as error:
+            self.has_failed = True
+            self._loop.warn(f"recording has stopped near step {self.step}, and training goes on: {error}")
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    return any(each.is_leaf and each.grad is not None for each in weights_of(optimizer))
+
+
+def _is_same_job(a: Any, b: Any) -> bool:
+    """Whether one optimizer has all weights of the other, as when a second stage of training replaces the first."""
+    ours, theirs = (set(map(id, weights_of(each))) for each in (a, b))
+    return ours <= theirs or theirs <= ours
+
+
+def _summary(model: nn.Module, optimizers: list[Any]) -> str:
+    trained = {id(each): each.numel() for own in optimizers for each in weights_of(own) if each.requires_grad}
+    parts = list(model.values()) if type(model) is nn.ModuleDict else [model]
+    models = listed([type(each).__name__ for each in parts]) if parts else "bare tensors"
+    size = counted(sum(trained.values()), "trained parameter")
+    return f"{models} ({size}) with {listed([type(each).__name__ for each in optimizers])}"

@@ -1,0 +1,99 @@
+"""Choose the weights on which the self-check replays a PyTorch update, and keep that replay from the live objects."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from gradstore.recording.entry_digests import digest_entries
+from gradstore.recording.loop import Part, UpdateInputs
+from gradstore.recording.run import State
+from gradstore.runs.attachments import entry_name
+from gradstore.torch import compat
+from gradstore.torch.device.measuring import measure
+from gradstore.torch.objects import tensor_bytes
+from gradstore.torch.optimizers import ATTRIBUTES_ENTRY, SETTINGS_ENTRY, parameter_names, weights_of
+
+
+def part_to_check(inputs: UpdateInputs, sample_bytes: int | None, limit: int, turn: int) -> Part | None:
+    """The update of some weights: a sample of each group, which differs at each `turn`, or else the first weights."""
+    state, gradients, settings = inputs
+    number, weights, entries = settings.get("optimizer", 0), state["weights"], state["optimizer"]
+    groups = [[name for name in parameter_names(group) if name in weights] for group in settings["groups"]]
+    shared = [entry for name in (SETTINGS_ENTRY, ATTRIBUTES_ENTRY) if (entry := entry_name(number, name)) in entries]
+    limit -= tensor_bytes([entries[entry] for entry in shared])
+
+    def size(name: str) -> int:
+        """Of the weight, its gradient and its state. State that does not exist yet is assumed to be like Adam's."""
+        expected_state = [weights[name]] * 2 * (name in gradients)
+        return tensor_bytes([weights[name], gradients.get(name), entries.get(entry_name(number, name), expected_state)])
+
+    sizes = {name: size(name) for group in groups for name in group}
+    if is_whole := sum(sizes.values()) <= min(sample_bytes or limit, limit):
+        chosen = set(sizes)
+    else:
+        groups = [[name for name in group if name in gradients] for group in groups]
+        chosen = set(_sample(groups, sizes, min(sample_bytes, limit), turn) if sample_bytes else ())
+        if not (chosen := chosen or set(_first([name for group in groups for name in group], sizes, limit))):
+            return None
+
+    def joined(group: Mapping[str, Any]) -> dict[str, Any]:
+        return {**group, "params": "\0".join(name for name in parameter_names(group) if name in chosen)}
+
+    own = {entry_name(number, name) for name in chosen}
+    part = {
+        "weights": {name: weights[name] for name in sizes if name in chosen},
+        "buffers": {},
+        "optimizer": {entry: each for entry, each in entries.items() if entry in own or entry in shared},
+    }
+    settings = settings | {"groups": list(map(joined, settings["groups"]))}
+    settings |= {"gradients": joined(settings["gradients"])} if "gradients" in settings else {}
+    inputs = UpdateInputs(part, {name: each for name, each in gradients.items() if name in chosen}, settings)
+    return Part(inputs, is_whole, own | ({entry_name(number, ATTRIBUTES_ENTRY)} if is_whole else set()))
+
+
+def _sample(groups: list[list[str]], sizes: Mapping[str, int], budget: int, turn: int) -> Iterator[str]:
+    for names in filter(None, groups):
+        room, start = budget // len(groups), turn * (len(names) * 3 // 8 + 1) % len(names)
+        for name in names[start:] + names[:start]:
+            if sizes[name] <= room:
+                room -= sizes[name]
+                yield name
+
+
+def _first(names: list[str], sizes: Mapping[str, int], budget: int) -> list[str]:
+    """No weight is skipped, so that an update which draws random numbers draws the same ones for each."""
+    return [
+        name for name, total in zip(names, accumulate(map(sizes.__getitem__, names)), strict=True) if total <= budget
+    ]
+
+
+def watching_other_weights(part: Part, inputs: UpdateInputs) -> Part:
+    """Make `part` also notice that the update changes a weight that is in none of its groups."""
+    own = set(parameter_names(*inputs.settings["groups"]))
+
+    def others(state: State) -> dict[str, Any]:
+        return {name: each for name, each in state["weights"].items() if name not in own}
+
+    before = digest_entries(others(inputs.state), measure)
+
+    def side_effect(state: State) -> str | None:
+        changed = digest_entries(others(state), measure, before.uses_blake3).changed(before)
+        return f"the update changes {changed[0]!r}, which is not among its parameters" if changed else None
+
+    return replace(part, side_effect=side_effect)
+
+
+@contextmanager
+def shielded(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Hide the global step hooks and the live gradients, in case a twin still reaches its live optimizer."""
+    with ExitStack() as undo:
+        undo.enter_context(compat.without_global_step_hooks())
+        for optimizer in optimizers:
+            undo.callback(vars(optimizer).update, dict(vars(optimizer)))
+            for weight in weights_of(optimizer):
+                if weight.grad is not None:
+                    undo.callback(setattr, weight, "grad", weight.grad)
+                    weight.grad = None
+        yield
