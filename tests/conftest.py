@@ -1,4 +1,5 @@
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -36,6 +37,14 @@ def pytest_collection_modifyitems(config, items):
 def store(tmp_path):
     with gradstore.open(tmp_path / "store") as opened:
         yield opened
+
+
+@pytest.fixture
+def no_warnings():
+    """A warning of gradstore is an error, since only a run without one is promised to restore."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="gradstore")
+        yield
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from gradstore.errors import GradStoreError, InvalidInputError, NoPayloadError
+from gradstore.errors import InvalidInputError, NoPayloadError, ReplayError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.recording import run
@@ -165,10 +165,8 @@ class _Auditor:
     def _check_update(self, version: Version, gradients: dict[str, Any]) -> None:
         try:
             edited = self._replay.update(version, gradients)
-        except GradStoreError:
-            raise
-        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise _StepError(version.step, None, "update", f"its update fails ({error!r})") from error
+        except ReplayError as error:
+            raise _StepError(version.step, None, "update", f"its update fails ({error.__cause__!r:.300})") from error
         self._note_edits(version.step, edited, "between its updates")
         self._replay.check_buffers()
         found = self._replay.deviations()

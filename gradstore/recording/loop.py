@@ -1,7 +1,7 @@
 """The training loop as the recorder and its collectors see it. Each framework's adapter has a subclass."""
 
 from collections.abc import Callable, Container, Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Loop:
         self.keeps_only_fingerprints = options.keeps_only_fingerprints(self.selected(weights))
         self.is_partial = self.keeps_only_fingerprints or options.every > 1 or options.window > 0
         """Whether the options leave out so much that no step can be replayed."""
+        self.hooks = ExitStack()
+        """Whatever is hooked into the user's objects. Closing the recorder removes it."""
         self._has_updated = False
         self._warned: set[Hashable] = set()
 
@@ -119,6 +121,10 @@ class Loop:
 
     def read_random_state(self) -> dict[str, Any]:
         return self.rules.read_random_state()
+
+    def calling_before_use(self, extra: object, callback: Callable[[], None]) -> AbstractContextManager[object]:
+        """Within a `with` block, call `callback` before the next iteration changes this extra, if that can be seen."""
+        return nullcontext()
 
     def runs_user_code(self, settings: Any) -> bool:
         """Whether this update may do anything, such as draw from a global random generator."""

@@ -7,13 +7,14 @@ key "#type"; docs/format.md lists the kinds. Rebuilding imports nothing and call
 import argparse
 import copy
 import dataclasses
-import itertools
 import random
 import sys
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,7 @@ MISSING: Any = object()
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _FACTORIES = {each.__name__: each for each in (dict, list, set, int, float)}
+_MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict}
 _MAX_DEPTH = 30
 
 
@@ -79,6 +81,8 @@ class Objects:
         if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
             factory = value.default_factory.__name__  # type: ignore[union-attr]
             return tagged("defaultdict", name=factory, items=self.describe_object(dict(value), parents))
+        if type(value) in _MAPPINGS.values() and len(parents) > 1:  # the outermost dict always has a template
+            return tagged(type(value).__name__, items=self.describe_object(dict(value), parents))
         if isinstance(value, Mapping):
             if all(type(key) in (str, int) and key != TAG and key not in self._names for key in value):
                 return {key: self.describe(each, parents) for key, each in value.items()}
@@ -88,10 +92,12 @@ class Objects:
             return self._describe_collection(value, parents)
         if isinstance(value, Enum):
             return tagged("enum", name=qualified_name(type(value)), member=value.name)
-        if isinstance(value, np.ndarray | np.generic) and not self.keeps_numpy and frameworks.source(value):
-            data = np.ascontiguousarray(value, value.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
-            dtype, is_scalar = dtypes.from_numpy(value.dtype).name, isinstance(value, np.generic)
-            return tagged("numpy", dtype=dtype, shape=None if is_scalar else value.shape, data=data)
+        if isinstance(value, np.ndarray | np.generic) and (value.dtype.kind in "SUMm" or not self.keeps_numpy):
+            return _described_numpy(value)
+        if isinstance(value, range):
+            return tagged("range", items=[value.start, value.stop, value.step])
+        if isinstance(value, Path):
+            return tagged("path", name=str(value))
         if frameworks.source(value) or scalars.as_scalar(value):
             return value
         if accessors := self.generator_accessors(value):
@@ -134,7 +140,7 @@ class Objects:
             return self._rebuild_mapping(list(description.items()), template)
         if not isinstance(description, list | tuple):
             return self.rebuild_array(description, template)
-        templates = itertools.chain(template if isinstance(template, list | tuple | deque) else (), _missing())
+        templates = chain(template if isinstance(template, list | tuple | deque) else (), repeat(MISSING))
         items = [None if each is MISSING else each for each in map(self.rebuild, description, templates)]
         if hasattr(template, "_fields") and len(template) == len(items):
             return tuple.__new__(type(template), items)
@@ -153,6 +159,8 @@ class Objects:
                 return self._rebuild_mapping([(self.rebuild(key), each) for key, each in fields["items"]], template)
             case "defaultdict":
                 return defaultdict(_FACTORIES[fields["name"]], self.rebuild(fields["items"], template))
+            case "Counter" | "OrderedDict":
+                return _MAPPINGS[kind](self.rebuild(fields["items"], template))
             case "set" | "frozenset":
                 return (set if kind == "set" else frozenset)(self.rebuild(fields["items"]))
             case "deque":
@@ -163,9 +171,11 @@ class Objects:
             case "enum":
                 return self.find_class(fields["name"], Enum, template)[fields["member"]]
             case "numpy":
-                array = np.array(Objects.rebuild_array(self, fields["data"], np.empty(0)))
-                array = array.view(dtypes.stored_dtype(fields["dtype"]).numpy)
-                return array[0] if fields["shape"] is None else array.reshape(fields["shape"])
+                return _rebuilt_numpy(fields)
+            case "range":
+                return range(*fields["items"])
+            case "path":
+                return Path(fields["name"])
             case "generator" if accessors := self.generator_accessors(template):
                 accessors[1](self.rebuild(fields["state"], accessors[0]()))
             case "object":
@@ -273,8 +283,18 @@ def own_packages(kind: type) -> set[str]:
     return {str(each.__module__).partition(".")[0] for each in kind.__mro__} - sys.stdlib_module_names - {"torch"}
 
 
-def _missing() -> Iterator[Any]:
-    return itertools.repeat(MISSING)
+def _described_numpy(value: Any) -> dict[str, Any]:
+    """The data is stored as bytes, which every framework can hold."""
+    little_endian = value.dtype.newbyteorder("<")
+    dtype = little_endian.str if value.dtype.kind in "SUMm" else dtypes.from_numpy(value.dtype).name
+    data = np.ascontiguousarray(value, little_endian).reshape(-1).view(np.uint8)
+    return tagged("numpy", dtype=dtype, shape=None if isinstance(value, np.generic) else value.shape, data=data)
+
+
+def _rebuilt_numpy(fields: Mapping[str, Any]) -> Any:
+    dtype = np.dtype(name) if (name := fields["dtype"])[0] in "<|" else dtypes.stored_dtype(name).numpy
+    array = np.asarray(fields["data"]).copy().view(dtype)
+    return array[0] if fields["shape"] is None else array.reshape(fields["shape"])
 
 
 def _mapping_like(template: Any, items: dict[Any, Any]) -> Any:

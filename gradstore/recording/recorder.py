@@ -16,7 +16,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -45,7 +45,7 @@ class Recorder:
         """The ref that this process writes."""
         check_name(self.ref)
         self._loop, self._collectors = loop, collectors
-        self._hooks = ExitStack()  # an adapter registers its hooks here, and closing removes them
+        self._hooks = loop.hooks
         self._logs = _Logs()
         self._unqueued: deque[Step] = deque()  # oldest first; only the last can be open
         self._process_id: int | None = os.getpid()

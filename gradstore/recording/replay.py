@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from gradstore.errors import NoPayloadError, parsing
+from gradstore.errors import GradStoreError, NoPayloadError, ReplayError, parsing
 from gradstore.history.version import Version
 from gradstore.recording.entry_digests import DIGEST_BYTES, digest_entries, entries_of, with_entries
 from gradstore.recording.objects import MISSING
@@ -71,7 +71,12 @@ class Replay:
         for call in range(call_count(version.attachments)):
             edited |= self.load_edits(version, call) if call else {}
             given = read_call(partial(self._read, version, call=call), gradients, version.step)
-            self.state = self._rules.replay(self.environment, self.state, given)
+            try:
+                self.state = self._rules.replay(self.environment, self.state, given)
+            except (GradStoreError, MemoryError, Warning):
+                raise
+            except Exception as error:  # the update is the user's code
+                raise ReplayError(f"the update of step {version.step} fails in a replay ({error!r:.300})") from error
         self.state["buffers"] |= buffers
         self._optimizer_digests = self._read(version, names.OPTIMIZER)
         self.state["optimizer"] = with_entries(self.state["optimizer"], self._optimizer_digests.get("settings", {}))

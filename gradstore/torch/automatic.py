@@ -79,6 +79,10 @@ class AutomaticRecorder:
         with self._hooks:
             self._finish_run(None if isinstance(error, SystemExit) else error)
 
+    def close(self) -> None:
+        """Stop recording before the end of the `with` block, and write the remaining steps."""
+        self.__exit__(None, None, None)
+
     def _backward(self, backward: Callable[..., None], *arguments: Any, **options: Any) -> None:
         """An object that only looks like an optimizer fires no hook, so it must be found before its first step."""
         backward(*arguments, **options)

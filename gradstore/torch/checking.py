@@ -55,7 +55,7 @@ def part_to_check(inputs: UpdateInputs, sample_bytes: int | None, limit: int, tu
 
 def _sample(groups: list[list[str]], sizes: Mapping[str, int], budget: int, turn: int) -> Iterator[str]:
     for names in filter(None, groups):
-        room, start = budget // len(groups), turn * (len(names) * 3 // 8 + 1) % len(names)
+        room, start = budget // len(groups), int(turn * 0.618 % 1 * len(names))  # spreads evenly
         for name in names[start:] + names[:start]:
             if sizes[name] <= room:
                 room -= sizes[name]

@@ -130,11 +130,6 @@ def is_compiled_call(stack: Iterable[FrameType]) -> bool:
     )
 
 
-def version_counter(tensor: torch.Tensor) -> int:
-    """Increases with each in-place change, except one made through `.data` or by a fused optimizer."""
-    return tensor._version
-
-
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else `model` itself."""
     return model._modules.get("_orig_mod", model)  # type: ignore[return-value]

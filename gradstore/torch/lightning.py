@@ -22,6 +22,7 @@ class GradStoreCallback(RecordingCallback, Callback):
     """
 
     _loss: Any = None
+    _step_before_batch = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -34,6 +35,7 @@ class GradStoreCallback(RecordingCallback, Callback):
 
     def _training_step(self, training_step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Callbacks get the loss only after Lightning has divided it by `accumulate_grad_batches`."""
+        self._step_before_batch = self.recorder.step if self.recorder else 0
         outputs = training_step(*arguments, **options)
         self._loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         return outputs
@@ -43,7 +45,7 @@ class GradStoreCallback(RecordingCallback, Callback):
     ) -> None:
         self._catch_up(trainer.global_step)
         loss, self._loss = self._loss, None
-        if self.recorder and loss is not None:
+        if self.recorder and self.recorder.step > self._step_before_batch and loss is not None:
             self.recorder.log(loss=loss)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

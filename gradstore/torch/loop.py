@@ -1,6 +1,6 @@
 """A PyTorch training loop as the collectors see it, and the base class of collectors that need their own hooks."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradstore.errors import InvalidInputError
+from gradstore.recording import extras
 from gradstore.recording.loop import Loop, Part, UpdateInputs
 from gradstore.recording.options import Options
 from gradstore.recording.run import Rules, State
@@ -19,7 +20,7 @@ from gradstore.runs.ranks import Rank
 from gradstore.torch import checking, shards, switches
 from gradstore.torch.device import generators, placement
 from gradstore.torch.live import GradientSource, LiveModel, raw_gradients
-from gradstore.torch.objects import TorchObjects
+from gradstore.torch.objects import TorchObjects, is_plain
 from gradstore.torch.optimizers import class_name, is_built_in, plain_defaults, weights_of
 from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules
 
@@ -78,7 +79,7 @@ class TorchLoop(Loop):
         return {call_attachment("groups", each.number): each.stored_groups() for each in self.live.optimizers}
 
     def read_random_state(self) -> dict[str, Any]:
-        return super().read_random_state() | generators.read(set(self.live.devices().values()))
+        return extras.random_state() | generators.read(set(self.live.devices().values()))
 
     def read_environment(self) -> dict[str, Any]:
         weights = {name: shards.local(each) for name, each in self.live.weights.items() if not is_lazy(each)}
@@ -119,7 +120,18 @@ class TorchLoop(Loop):
         return description
 
     def runs_user_code(self, settings: Any) -> bool:
-        return settings["called"] and not is_built_in(self.optimizers[settings.get("optimizer", 0)])
+        optimizer = self.optimizers[settings.get("optimizer", 0)]
+        is_known = is_built_in(optimizer) and all(is_plain(shards.local(each)) for each in weights_of(optimizer))
+        return bool(settings["called"]) and not is_known
+
+    @contextmanager
+    def calling_before_use(self, extra: object, callback: Callable[[], None]) -> Iterator[None]:
+        """A teacher's BatchNorm statistics advance in its next forward pass."""
+        with ExitStack() as hooks:
+            for module in extra.modules() if isinstance(extra, nn.Module) else ():
+                if next(module.buffers(recurse=False), None) is not None:
+                    hooks.enter_context(module.register_forward_pre_hook(_BeforeTraining(callback)))
+            yield
 
     def arrangement(self, settings: Any) -> Hashable:
         if not settings["called"] or self.is_known_inexact:
@@ -159,6 +171,20 @@ class TorchLoop(Loop):
             f"{type(optimizer).__name__} depends on something that gradstore cannot record, such as a global variable "
             "or an iterator; keep that in its state, its parameter groups or plain attributes"
         )
+
+
+class _BeforeTraining:
+    """A forward pre-hook that leaves no trace of gradstore in a checkpoint or copy of its module."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def __call__(self, module: nn.Module, _arguments: object) -> None:
+        if module.training and not torch.compiler.is_compiling():
+            self._callback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, ({}, "get")  # as a hook, `{}.get(module, arguments)` returns the arguments unchanged
 
 
 class TorchCollector(Collector):

@@ -139,3 +139,39 @@ def test_a_buffer_that_the_options_left_out_is_not_reported_as_damage(store, opt
         recording.restore(store, ref, update)
     restored = recording.restore(store, ref, update, approximate=True)
     assert (restored.exact, restored.state["weights"]["w"].tolist()) == (False, [-3, -3, -3])
+
+
+def test_an_update_may_draw_from_the_global_generator_and_count_in_a_buffer(store, no_warnings):
+    def langevin(state, gradients, settings):
+        state["weights"]["w"] -= gradients["w"] + np.random.normal(size=3)
+        state["buffers"]["updates"] += 1
+        return state
+
+    state = {"weights": {"w": np.zeros(3)}, "buffers": {"updates": np.zeros(1)}, "optimizer": None}
+    with recording.record(store, "run", state, langevin) as recorder:
+        for _ in range(3):
+            recorder.update(state, {"w": np.ones(3)})
+    assert_same(recording.restore(store, "run", langevin).state, state)
+
+
+def test_an_update_with_state_of_its_own_is_warned_of_and_not_disturbed(store):
+    class Decaying:
+        count = 0
+
+        def update(self, state, gradients, settings):
+            self.count += 1
+            return {"weights": {"w": state["weights"]["w"] - gradients["w"] / self.count}}
+
+    state, decaying = {"weights": {"w": np.zeros(3)}}, Decaying()
+    recorder = recording.record(store, "run", state, decaying.update)
+    with pytest.warns(UserWarning, match="step 2 cannot be restored.*other than its arguments"), recorder:
+        for _ in range(3):
+            state = recorder.update(state, {"w": np.ones(3)})
+    assert decaying.count == 3
+
+
+def test_a_state_that_is_too_large_to_check_is_said_to_be_unchecked(store):
+    state = {"weights": {"w": np.zeros(100)}, "optimizer": 0}
+    recorder = recording.record(store, "run", state, momentum, check_bytes=1000)
+    with pytest.warns(UserWarning, match="larger than check_bytes=1000"), recorder:
+        recorder.update(state, {"w": np.ones(100)}, {"rate": 1})

@@ -13,6 +13,8 @@ from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.tensor import Partial, Replicate, Shard, placement_types
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.testing._internal.two_tensor import TwoTensor
 
 import gradstore
 from gradstore.torch import compat
@@ -48,7 +50,7 @@ def test_no_other_file_uses_a_private_name_of_pytorch():
         if name.startswith("torch/") or re.search(r"^\s*(import|from) torch\b", source, re.MULTILINE)
         if (private := private_names(source))
     }
-    assert {"_version", "_orig_mod", "_get_default_store"} <= found.pop("torch/compat.py")
+    assert {"_buffers", "_orig_mod", "_get_default_store"} <= found.pop("torch/compat.py")
     assert found == {}
 
 
@@ -110,9 +112,35 @@ def test_pytorch_still_leaves_its_frame_on_the_stack_of_a_compiled_call(optimize
     assert list(map(compat.is_compiled_call, stacks)) == [False, False, True, True]
 
 
-def test_pytorch_still_counts_in_place_changes():
-    before = compat.version_counter(tensor := torch.ones(2))
-    assert compat.version_counter(tensor.zero_()) > before
+def test_pytorch_still_marks_a_step_that_has_hooks(optimizer):
+    assert (compat.has_step_hooks(optimizer), compat.has_step_hooks(object.__new__(optim.SGD))) == (True, False)
+
+
+def test_pytorch_still_keeps_global_step_hooks_in_two_variables(optimizer):
+    calls = []
+    with register_optimizer_step_pre_hook(lambda *_: calls.append("pre")):
+        with register_optimizer_step_post_hook(lambda *_: calls.append("post")), compat.without_global_step_hooks():
+            optimizer.step()
+        optimizer.step()
+    assert calls == ["pre"]
+
+
+def test_pytorch_still_makes_a_subclass_without_its_constructor():
+    wrapper = compat.blank_subclass(TwoTensor, torch.float16, (2, 3), (1, 2), torch.device("cpu"), None)
+    assert (type(wrapper), wrapper.dtype, wrapper.stride()) == (TwoTensor, torch.float16, (1, 2))
+    assert (compat.own_data(wrapper), compat.own_data(nn.Parameter(torch.ones(1))).tolist()) == (None, [1])
+
+
+def test_pytorch_still_tells_the_compilers_stance_and_can_keep_a_function_from_it():
+    with torch.compiler.set_stance("force_eager"):
+        assert compat.compiler_stance() == "force_eager"
+    asking = compat.never_compiled(lambda: torch.compiler.is_compiling())
+    assert not torch.compile(lambda: asking(), backend="eager")()
+
+
+def test_pytorch_still_lists_buffers_that_are_none():
+    layer = nn.BatchNorm1d(2, track_running_stats=False)
+    assert compat.buffer_slots(nn.Sequential(layer))["0.running_mean"] == (layer, "running_mean")
 
 
 def test_pytorch_still_wraps_modules_under_the_same_names():
@@ -143,6 +171,11 @@ def process_group(tmp_path, monkeypatch):
 
 def test_pytorch_still_has_a_default_rendezvous_store(process_group):
     assert [compat.rendezvous_store().compare_set("key", "", value) for value in ("a", "b")] == [b"a", b"a"]
+
+
+def test_pytorch_still_dispatches_its_collectives(process_group):
+    with pytest.raises(KeyError, match="allreduce"), compat.refusing_collectives(KeyError):
+        dist.all_reduce(torch.ones(2) + 1)
 
 
 def test_pytorch_still_gives_only_a_finished_ddp_a_reducer(process_group):

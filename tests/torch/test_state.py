@@ -84,7 +84,9 @@ def test_a_subclass_whose_gradients_and_state_are_subclasses_too(store):
     with pytest.raises(InvalidInputError, match=r"'w' is torch\.float32\[4, 4\] in the model, but a TwoTensor of"):
         restore(store, "run", *make(lambda each: each))
     script = "import sys, gradstore.torch\ntry: gradstore.torch.weights_at(gradstore.open(sys.argv[1]), 'run')\n"
-    assert "TwoTensor, and that class is not imported" in python(script + "except ValueError as e: print(e)", store.path)
+    assert "TwoTensor, and that class is not imported" in python(
+        script + "except ValueError as e: print(e)", store.path
+    )
 
 
 def lora():
@@ -299,7 +301,8 @@ class Whitening(optim.SGD):
     @torch.no_grad()
     def step(self):
         [weight] = self.param_groups[0]["params"]
-        weight.sub_(weight @ weight.T @ weight, alpha=0.01)
+        values = weight.detach()  # autocast would cache its cast of a parameter
+        weight.sub_(values @ values.T @ values, alpha=0.01)
 
 
 class OnMainGrad(optim.SGD):

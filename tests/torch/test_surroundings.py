@@ -142,7 +142,7 @@ def test_a_compiled_step_is_recorded_and_its_rounding_is_told_from_tampering(sto
     model = nn.Linear(8, 3)
     optimizer = optim.AdamW(model.parameters(), lr=0.01)
     compiled = torch.compile(optimizer.step, backend="eager")
-    with record(store, "run", model, optimizer):
+    with pytest.warns(UserWarning, match="runs under torch.compile"), record(store, "run", model, optimizer):
         for _ in range(3):
             optimizer.zero_grad()
             loss_of(model).backward()

@@ -1,13 +1,14 @@
 """The callbacks, against the real trainers."""
 
 import lightning
+import numpy as np
 import pytest
 import torch
 import transformers
 from lightning.pytorch.plugins import MixedPrecision
 
 from gradstore import tensorlogic as tl
-from gradstore.torch import audit, weights_at
+from gradstore.torch import audit, restore, weights_at
 from gradstore.torch.lightning import GradStoreCallback as LightningCallback
 from gradstore.torch.transformers import GradStoreCallback as TrainerCallback
 from tests.torch.loops import assert_equal_bits, deep_network
@@ -141,3 +142,75 @@ def test_hugging_faces_trainer_records_a_step_that_its_scaler_skips(store, tmp_p
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)  # Accelerate makes one only for a GPU
     trainer.train()
     assert_skipped_and_traced(store, trainer.state.global_step)
+
+
+def quiet_trainer(store, folder, **options):
+    return lightning.Trainer(
+        accelerator="cpu", default_root_dir=folder, logger=False, enable_progress_bar=False, enable_model_summary=False,
+        callbacks=[LightningCallback(store, "run")], **options,
+    )  # fmt: skip
+
+
+def test_lightning_logs_the_loss_that_the_user_returned(store, tmp_path):
+    class Remembering(Regression):
+        def training_step(self, *arguments):
+            losses.append(loss := super().training_step(*arguments))
+            return loss
+
+    losses = []
+    trainer = quiet_trainer(store, tmp_path, max_steps=3, accumulate_grad_batches=3)
+    trainer.fit(Remembering(), torch.utils.data.DataLoader(torch.randn(72, 8), 8))
+    assert [store.info(f"run@{step}").meta["loss"] for step in (1, 2, 3)] == [each.item() for each in losses[2::3]]
+    assert "training_step" not in vars(trainer.strategy)
+
+
+class Adversarial(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.maker, self.critic, self.automatic_optimization = torch.nn.Linear(8, 8), torch.nn.Linear(8, 1), False
+
+    def training_step(self, x, _):
+        for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(sign * self.critic(self.maker(x)).tanh().mean())
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.maker.parameters()), torch.optim.RMSprop(self.critic.parameters())
+
+
+def test_lightning_with_several_optimizers_counts_each_update_and_resumes(store, tmp_path):
+    data = torch.utils.data.DataLoader(torch.randn(24, 8), 8)
+    (first := quiet_trainer(store, tmp_path, max_epochs=1)).fit(Adversarial(), data)
+    first.save_checkpoint(tmp_path / "6.ckpt")
+    (second := quiet_trainer(store, tmp_path, max_epochs=2)).fit(
+        model := Adversarial(), data, ckpt_path=tmp_path / "6.ckpt"
+    )
+    assert audit(store, "run").replayed == second.global_step == 12
+    restore(store, "run", fresh := Adversarial(), optimizers := fresh.configure_optimizers())
+    assert_equal_bits(fresh.state_dict(), model.state_dict())
+    assert_equal_bits(*([each.state_dict() for each in own] for own in (optimizers, second.optimizers)))
+
+
+def test_the_trainer_may_log_arrays_and_search_for_its_batch_size(store, tmp_path):
+    class Tight(Poisoned):
+        def forward(self, x, labels):
+            if (calls := self.calls + 1) in (3, 5):
+                self.calls = calls
+                raise RuntimeError("CUDA out of memory.")
+            return {"loss": super().forward(x)["loss"], "logits": x}
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=4, save_strategy="no", use_cpu=True, report_to="none", disable_tqdm=True,
+        auto_find_batch_size=True, eval_strategy="steps", eval_steps=4,
+    )  # fmt: skip
+    data, model = [{"x": x, "labels": 0} for x in torch.randn(64, 8)], Tight()
+    model.net[3] = torch.nn.Identity()
+    callbacks, metrics = [TrainerCallback(store, "run")], lambda _: {"f1": np.arange(3), "note": object()}
+    transformers.Trainer(model, arguments, None, data, data, compute_metrics=metrics, callbacks=callbacks).train()
+    assert {ref: store.info(ref).step for ref in store.refs} == {"run": 4, "run/attempt-1": 2, "run/attempt-2": 1}
+    assert store.info("run").meta["eval_f1"] == [0, 1, 2]
+    assert audit(store, "run").replayed == 4
+    assert_equal_bits(weights_at(store, "run"), model.state_dict())

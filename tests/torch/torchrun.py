@@ -1,4 +1,4 @@
-"""Run two_ranks.py under `torchrun`, on loopback. The ranks are forked, so that all is imported only once."""
+"""Run two_ranks.py, or with -m a module, under `torchrun` on loopback. Forked ranks need to import nothing again."""
 
 import socket
 import sys
@@ -16,4 +16,5 @@ if __name__ == "__main__":
         "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
     )
     addresses = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    run.main([*addresses, "--nproc-per-node=2", "--start-method=fork", "--run-path", two_ranks.__file__, *sys.argv[1:]])
+    forked = ["--start-method=fork", "--run-path", two_ranks.__file__]
+    run.main([*addresses, "--nproc-per-node=2", *([] if sys.argv[1] == "-m" else forked), *sys.argv[1:]])

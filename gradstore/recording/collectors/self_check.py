@@ -82,6 +82,8 @@ class SelfCheck(Collector):
         if state["buffers"]:  # a restore has only the buffers from after the update
             state["buffers"] = duplicate(live["buffers"], loop.rules.framework)
         call = read_call(read, gradients, step.number, given=settings)
+        if part.side_effect and (side_effect := part.side_effect(live)):
+            return side_effect
         try:
             with loop.trial_rules() as rules, self._surroundings.as_first_seen():
                 replayed = rules.replay(loop.environment(), state, call)
@@ -94,7 +96,7 @@ class SelfCheck(Collector):
         names = [name for name in {**ours, **theirs} if part.covers(name) and not loop.rules.is_setting(name)]
         if wrong := differences(*({name: each.get(name) for name in names} for each in (ours, theirs))):
             return f"its replay gives a different optimizer state for {next(iter(wrong))!r}"
-        return part.side_effect(live) if part.side_effect else None
+        return None
 
     def _message(self, step: Step, part: Part, failure: str) -> str:
         if part.is_whole:
