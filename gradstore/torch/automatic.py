@@ -88,7 +88,7 @@ class AutomaticRecorder:
         backward(*arguments, **options)
         self._backward_passes += 1
         if self._backward_passes.bit_count() == 1:  # a scan takes long, and some programs have no optimizer
-            compat.never_compiled(self._start_run)(None)
+            compat.never_compiled(lambda: self._start_run(None))()
 
     def _on_step(self, optimizer: Any) -> None:
         if not (self._recorder and self._recorder.claims(optimizer)):

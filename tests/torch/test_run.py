@@ -28,7 +28,7 @@ def python(*arguments, cwd=ROOT, **variables):
 
 
 def notices(done):
-    return [line for line in done.stderr.splitlines() if line.startswith("gradstore")]
+    return [line for line in done.stderr.splitlines() if "gradstore: " in line]
 
 
 def command(store, *arguments):
@@ -209,9 +209,7 @@ def test_a_failure_to_write_does_not_end_the_training(store, recording):
     optimizer = optim.Adam((model := mlp()).parameters())
     train_mlp(model, optimizer, [1])
     store.put("an intruder", ref="run")
-    while len(recording.lines) == 1:
-        train_mlp(model, optimizer, [2])
-    train_mlp(model, optimizer, [3])
+    train_mlp(model, optimizer, range(2, 500))  # the writer's thread meets the failure some steps later
     recording.close()
     assert [line.startswith("warning: recording has stopped") for line in recording.lines] == [False, True]
     with pytest.raises(gradstore.InvalidInputError, match="not written by `record`"):
