@@ -91,7 +91,9 @@ class AutomaticRecorder:
             compat.never_compiled(lambda: self._start_run(None))()
 
     def _on_step(self, optimizer: Any) -> None:
-        if not (self._recorder and self._recorder.claims(optimizer)):
+        if self._recorder and self._recorder.claims(optimizer):
+            self._seen[id(optimizer)] = optimizer
+        else:
             self._start_run(optimizer)
 
     def _start_run(self, stepping_optimizer: Any) -> None:
