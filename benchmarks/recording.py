@@ -1,14 +1,18 @@
 """What `record` adds to a step of the traces' small GPT, and what a restorable step takes on disk."""
 
 import io
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from unittest import mock
 
 import gradstore
-from benchmarks.harness import Bar, folder_bytes, print_table
+from benchmarks.harness import Bar, folder_bytes, print_table, timed
+from gradstore.recording.collectors import OptimizerState, SelfCheck
 
-STEPS = 200
+STEPS, CHECKED_STEPS = 200, 1000
 STRETCH, ROUNDS = 20, 15
 
 
@@ -46,6 +50,33 @@ def slowdowns(scratch: Path) -> list[Bar]:
     ]
 
 
+def cost_of_checks(folder: Path) -> Bar:
+    """The checks are timed where they run, since two whole runs differ by more than 1% from noise alone."""
+    from benchmarks.traces import small_gpt
+    from gradstore.torch import record
+
+    model, optimizer, loss = small_gpt()
+    seconds = Counter()
+
+    def timing(method):
+        def timed_method(collector, *arguments):
+            seconds[type(collector)] += timed(method, collector, *arguments)[0]
+
+        return timed_method
+
+    with ExitStack() as entered:
+        for kind in (SelfCheck, OptimizerState):
+            for name in ("before_update", "record_state"):
+                entered.enter_context(mock.patch.object(kind, name, timing(getattr(kind, name))))
+        store = entered.enter_context(gradstore.open(folder))
+        entered.enter_context(record(store, "run", model, optimizer))
+        total = timed(train, optimizer, loss, CHECKED_STEPS)[0]
+    replays, digests = (100 * seconds[kind] / total for kind in (SelfCheck, OptimizerState))
+    columns = ["the self-check's replays", "digests of the optimizer's state"]
+    print_table(f"Percent of a lossless run of {CHECKED_STEPS} steps", columns, [[f"{replays:.2f}", f"{digests:.2f}"]])
+    return Bar(f"The self-check, percent of a run of {CHECKED_STEPS} steps", replays, at_most=1)
+
+
 def share_of_checkpoints(folder: Path, autocast: bool) -> float:
     import torch
 
@@ -64,7 +95,8 @@ def share_of_checkpoints(folder: Path, autocast: bool) -> float:
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
-    return slowdowns(scratch) + [
+    times = [*slowdowns(scratch), cost_of_checks(scratch / "checked")]
+    return times + [
         Bar(
             f"Bytes a restorable step / torch.save, {name}",
             share_of_checkpoints(scratch / name, name == "autocast"),
