@@ -24,7 +24,10 @@ def train(optimizer, loss, steps: int) -> None:
 
 
 def slowdowns(scratch: Path) -> list[Bar]:
-    """One model trains in stretches that take turns. Each is timed until its last step is on disk."""
+    """One model trains in stretches that take turns. Each is timed until its last step is on disk.
+
+    The self-check is off, since each stretch would repeat the six checks with which a run begins.
+    """
     from benchmarks.traces import small_gpt
     from gradstore.torch import record
 
@@ -33,7 +36,8 @@ def slowdowns(scratch: Path) -> list[Bar]:
     with gradstore.open(scratch / "timed") as store:
         for round_ in range(ROUNDS + 1):  # the first one compiles
             for codec, times in seconds.items():
-                recorder = codec != "unrecorded" and record(store, f"{codec}-{round_}", model, optimizer, codec=codec)
+                options = {"codec": codec, "check_bytes": 0}
+                recorder = codec != "unrecorded" and record(store, f"{codec}-{round_}", model, optimizer, **options)
                 start = perf_counter()
                 train(optimizer, loss, STRETCH)
                 if recorder:
