@@ -26,6 +26,10 @@ class NoPayloadError(GradStoreError):
     """The version has expired, or holds only a fingerprint of the tensor: pick another version."""
 
 
+class UntrustedTapeError(NoPayloadError):
+    """The version is kept as a tape, and the store was opened without `trust_tapes`: open it with that, if you may."""
+
+
 class ConflictError(GradStoreError):
     """A ref is not where the caller expected, or another process is using the store: check, then try again."""
 

@@ -11,6 +11,7 @@ import optax
 
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
+from gradstore.history.version import Version
 from gradstore.history.walk import Progress
 from gradstore.recording.auditing import AuditReport, audit_run
 from gradstore.recording.collectors import standard_collectors
@@ -261,7 +262,8 @@ def audit(
     """
     rules = _OptaxRules(params, optimizer, settings)
 
-    def gradients(state: State, step: int) -> dict[str, Any]:
-        return rules.named_gradients(recompute(rules.params.rebuilt(state["weights"]), step)) if recompute else {}
+    def gradients(state: State, version: Version) -> dict[str, Any]:
+        assert recompute
+        return rules.named_gradients(recompute(rules.params.rebuilt(state["weights"]), version.step))
 
     return audit_run(store, revision, rules, recompute and gradients, parse_options(Checks, checks))

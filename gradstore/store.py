@@ -1,6 +1,7 @@
 """The `Store` facade. Each method calls one layer down. The transfer code is imported only when it is used."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
 from types import EllipsisType
 from typing import Any, Literal
 
@@ -24,15 +25,16 @@ from gradstore.retention.gc import GcReport, gc
 from gradstore.retention.rescue import RescueReport, rescue
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
+from gradstore.runtime.lazy import Once
 from gradstore.runtime.threads import default_threads
-from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.context import Context, Resolver
 from gradstore.tensorlogic.get import Request, get, replay
 from gradstore.tensorlogic.put import put
 from gradstore.tensorlogic.recompress import recompress
 from gradstore.tensorlogic.verify import VerifyReport, verify
 from gradstore.transfer.addresses import Address, File, absolute, store_folder
 from gradstore.transfer.report import TransferReport
-from gradstore.values.frameworks import Framework
+from gradstore.values.frameworks import Framework, builder
 
 DEFAULT_CACHE_BYTES = 1 << 30
 
@@ -52,11 +54,21 @@ class Store:
         *,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         threads: int | None = None,
+        trust_tapes: bool = False,
+        optimizer: Any = None,
     ) -> None:
-        _check_options(mode, cache_bytes, threads)
+        _check_options(mode, cache_bytes, threads, trust_tapes)
         self.path, self.mode = absolute(path), mode
         self._database: Database = _open_database(self.path, writable=mode == "a")
-        self._context = Context(self._database, Cache(cache_bytes), threads or default_threads(self._database.waits))
+        self._optimizer, self._resolver = optimizer, Once[Resolver]()
+        threads = threads or default_threads(self._database.waits)
+        self._context = Context(self._database, Cache(cache_bytes), threads, self._resolve if trust_tapes else None)
+
+    def _resolve(self, *arguments: Any) -> dict[str, Any]:
+        """The resolver belongs to a layer above this one, and needs PyTorch, so it is imported on first use."""
+        builder("torch")  # raises a clear error if PyTorch is not installed
+        new_resolver = import_module("gradstore.torch.restoring").new_resolver
+        return self._resolver(lambda: new_resolver(self, self._optimizer))(*arguments)
 
     def put(
         self,
@@ -90,16 +102,19 @@ class Store:
         attachment: str | None = None,
         framework: Framework = "numpy",
         like: Any = None,
+        approximate: bool = False,
     ) -> Any:
         """Return the value that was put, or one of its attachments, as fresh "numpy", "torch" or "jax" arrays.
 
         `names` picks tensors by name or `fnmatch` pattern. `like` is a template for the container types, such as
         NamedTuples. Raises NoPayloadError if the version has expired or holds only fingerprints.
 
+        A taped step needs `trust_tapes`. It raises ReplayError if this machine gives other bits, unless `approximate`.
+
         Example: `store.get("run@100", names="encoder.*", framework="torch")`
         """
         with no_fork():
-            request = Request(names, attachment, framework, like)
+            request = Request(names, attachment, framework, like, approximate)
             return get(self._context, resolve(self._database, revision), label(revision), request)
 
     def info(self, revision: Revision) -> Version:
@@ -120,6 +135,7 @@ class Store:
         attachment: str | None = None,
         framework: Framework = "numpy",
         like: Any = None,
+        approximate: bool = False,
     ) -> Iterator[tuple[Version, Any]]:
         """Yield `(version, value)` for each step in `start <= step < stop`, oldest first, decoding each once.
 
@@ -128,7 +144,7 @@ class Store:
         Example: `for version, gradients in store.replay("run", 100, 200): ...`
         """
         with no_fork():
-            request = Request(names, attachment, framework, like)
+            request = Request(names, attachment, framework, like, approximate)
             return replay(self._context, resolve(self._database, revision), label(revision), request, start, stop)
 
     def verify(
@@ -174,6 +190,7 @@ class Store:
         """Copy a history under another codec to the ref `to`, with the same steps, meta and digests. Returns its CID.
 
         A later call with the same codec resumes or extends the copy. If `to` holds anything else, raises ConflictError.
+        The copy has no tapes: a taped step gets its gradients' values or, with "fingerprint", only their digests.
 
         Example: `store.recompress("run", "archive", codec="lossless:level=max")`
         """
@@ -286,6 +303,7 @@ class Store:
         self._database.close()
         with no_fork():
             self._context.cache.clear()
+            self._resolver = Once()
 
     def __enter__(self) -> "Store":
         return self
@@ -294,7 +312,8 @@ class Store:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        options = {"cache_bytes": self._context.cache.limit, "threads": self._context.threads}
+        options: dict[str, Any] = {"cache_bytes": self._context.cache.limit, "threads": self._context.threads}
+        options |= {"trust_tapes": bool(self._context.resolver), "optimizer": self._optimizer}
         return {"path": self.path, "mode": self.mode, **options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -310,6 +329,8 @@ def open(
     *,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     threads: int | None = None,
+    trust_tapes: bool = False,
+    optimizer: Any = None,
 ) -> Store:
     """Open the store in the folder `path`. Mode "a" reads and adds, and creates the store if needed; "r" only reads.
 
@@ -317,9 +338,12 @@ def open(
     bases that are kept between calls. `threads` defaults to one per core, up to 16. Raises NotFoundError if mode "r"
     finds no store, and FormatVersionError if a newer release wrote it.
 
+    `trust_tapes` lets reads rebuild taped steps, which runs the tensor operators that the store lists. If such a run
+    has an optimizer from outside `torch.optim`, pass its class as `optimizer`, or a list of them.
+
     Example: `with gradstore.open("runs.gs") as store: ...`
     """
-    return Store(path, mode, cache_bytes=cache_bytes, threads=threads)
+    return Store(path, mode, cache_bytes=cache_bytes, threads=threads, trust_tapes=trust_tapes, optimizer=optimizer)
 
 
 def context_of(store: Store) -> Context:
@@ -327,6 +351,12 @@ def context_of(store: Store) -> Context:
     if not isinstance(store, Store):
         raise InvalidInputError(f"expected a store, as `gradstore.open` gives it, not {store!r:.80}")
     return store._context
+
+
+def optimizer_of(store: Store) -> Any:
+    """The option `optimizer` of `open`."""
+    context_of(store)  # raises if `store` is not a Store
+    return store._optimizer
 
 
 def _open_database(address: Address, writable: bool) -> Database:
@@ -337,7 +367,9 @@ def _open_database(address: Address, writable: bool) -> Database:
     return open_in_place(address)
 
 
-def _check_options(mode: object, cache_bytes: object, threads: object) -> None:
+def _check_options(mode: object, cache_bytes: object, threads: object, trust_tapes: object) -> None:
+    if not isinstance(trust_tapes, bool):
+        raise InvalidInputError(f"trust_tapes must be True or False, not {trust_tapes!r}")
     if mode not in ("r", "a"):
         raise InvalidInputError(f"mode must be 'r' (read) or 'a' (read and add), not {mode!r}")
     if not isinstance(cache_bytes, int) or cache_bytes < 0:

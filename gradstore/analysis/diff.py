@@ -1,7 +1,7 @@
 """`diff`: what differs between two versions, tensor by tensor."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -55,24 +55,33 @@ def diff(
     """List the leaves that differ between versions `a` and `b`. Equal tensors are not decoded.
 
     `other` is the store of `b`, if it is not `store`. `names` selects leaves by name or pattern, and `attachment`
-    compares that attachment instead of the values. Raises NotFoundError for an unknown revision, name or attachment.
+    compares that attachment instead of the values. Raises NotFoundError for an unknown revision, name or attachment,
+    and NoPayloadError if a taped step differs and its store lacks `trust_tapes`.
 
         tl.diff(store, "good@20", "bad@20")[0].max_abs
     """
     with no_fork():
-        before, after = _resolve(store, a, attachment), _resolve(store if other is None else other, b, attachment)
-        found = {each.name: each for each in differences(before, after, names)}
-        changed = [name for name in found if found[name].kind in ("changed", "recoded") and name in before.tensors]
-        for name, x, y in load_pairs(before, after, changed):
-            measures = distance(x, y)._asdict()
-            del measures["l2"]
-            if measures["nonfinite"]:  # otherwise a NaN among equal values would look like no difference
-                measures["max_abs"], measures["relative_l2"] = math.inf, measures["relative_l2"] or math.inf
-            found[name] = replace(found[name], **measures, lossy=bool(before.loss(name) or after.loss(name)))
-        return list(found.values())
+        before, after = value_at(store, a, attachment), value_at(store if other is None else other, b, attachment)
+        found = list(differences(before, after, names))
+        for value in (before, after) if any(each.kind == "changed" for each in found) else ():
+            value.check_trust()
+        return measured(before, after, found)
 
 
-def _resolve(store: Store, revision: Revision, attachment: str | None) -> StoredValue:
+def measured(before: StoredValue, after: StoredValue, unmeasured: Iterable[Difference]) -> list[Difference]:
+    """The differences, each with its measures if both tensors can be decoded."""
+    found = {each.name: each for each in unmeasured}
+    changed = [name for name in found if found[name].kind in ("changed", "recoded") and name in before.tensors]
+    for name, x, y in load_pairs(before, after, changed):
+        measures = distance(x, y)._asdict()
+        del measures["l2"]
+        if measures["nonfinite"]:  # otherwise a NaN among equal values would look like no difference
+            measures["max_abs"], measures["relative_l2"] = math.inf, measures["relative_l2"] or math.inf
+        found[name] = replace(found[name], **measures, lossy=bool(before.loss(name) or after.loss(name)))
+    return list(found.values())
+
+
+def value_at(store: Store, revision: Revision, attachment: str | None = None) -> StoredValue:
     context = context_of(store)
     return StoredValue(context, resolve(context.database, revision), label(revision), attachment)
 

@@ -2,21 +2,25 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
 
 from gradstore.analysis.arguments import Names, select_names
 from gradstore.blocks.database import Database, RecordReader
 from gradstore.codecs.lossless import Lossless, tile_modes
+from gradstore.errors import NoPayloadError
 from gradstore.history.ancestry import line
+from gradstore.history.content import Content
 from gradstore.history.node import Node
 from gradstore.history.payload import Chunk
 from gradstore.history.revisions import Revision, label, locate
 from gradstore.ipld.link import Link
+from gradstore.runs.attachments import RESUME, SNAPSHOT, TAPE, is_standalone
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store, context_of
+from gradstore.tensorlogic.get import trusted_resolver
 from gradstore.tensorlogic.plan import Operation as PlannedOperation
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import PACK_CACHE_BYTES
@@ -77,6 +81,8 @@ class Explanation:
     """The number of blocks, nodes included, that a cold get reads after it has resolved the revision."""
     bytes_read: int
     """The size of those blocks. A block is read whole to check its CID, even if other tensors share it."""
+    replayed: int = 0
+    """For a taped step, the number of steps that a cold get rebuilds, this one included."""
 
 
 class _ReadTracker(Database):
@@ -121,7 +127,8 @@ class _Level:
 def explain(store: Store, revision: Revision, names: Names = None, *, attachment: str | None = None) -> Explanation:
     """Describe what `store.get(revision, names=names, attachment=attachment)` reads and decodes with an empty cache.
 
-    Raises NotFoundError for an unknown revision, name or attachment.
+    Raises NotFoundError for an unknown revision, name or attachment, and NoPayloadError for a taped step unless the
+    store has `trust_tapes`.
 
         tl.explain(store, "run@20", "fc.weight").bytes_read
     """
@@ -138,8 +145,42 @@ def explain(store: Store, revision: Revision, names: Names = None, *, attachment
             for part, array in enumerate(tensor.arrays)
         }
         _find_steps(Node(database, node.link), attachment, chains)
-        tensors = [_tensor_plan(plan, name, chains) for name in plan.tensors]
-    return Explanation(str(node.link), node.step, tensors, len(tracker.lengths), sum(tracker.lengths.values()))
+        tensors, replayed = [_tensor_plan(plan, name, chains) for name in plan.tensors], 0
+        if attachment is None and node.tape_attachments and not is_expired and not all(t.operations for t in tensors):
+            trusted_resolver(context_of(store), where)
+            replayed, operation = _tape_operation(tracker, node, where)
+            tensors = [
+                each if each.operations else replace(each, codec=TAPE, operations=[operation]) for each in tensors
+            ]
+    lengths = tracker.lengths
+    return Explanation(str(node.link), node.step, tensors, len(lengths), sum(lengths.values()), replayed)
+
+
+def _tape_operation(database: _ReadTracker, node: Node, where: str) -> tuple[int, Operation]:
+    """Read what a replay to a taped step reads. Returns the number of its steps, and the step's own operation."""
+    steps: list[Node] = []
+    for start in line(node):
+        if start.is_expired():
+            raise NoPayloadError(f"{where} cannot be rebuilt: step {start.step} has expired")
+        if SNAPSHOT in start.attachments and (steps or is_standalone(start)):
+            break
+        steps.append(start)
+    else:
+        raise NoPayloadError(f"{where} cannot be rebuilt: this store has no snapshot before it")
+
+    def chunks_of(content: Content) -> list[Chunk]:
+        plan = Plan(database, content)
+        levels = [level for _, array in plan.arrays() for level in _chain(database, plan.operation(array))]
+        return [chunk for level in levels for chunk in level.chunks]
+
+    chunks_of(start.attachments[SNAPSHOT])
+    for step in steps:
+        for name in step.contents.keys() - {SNAPSHOT, RESUME}:
+            chunks_of(step.contents[name])
+    chunks = [chunk for name in node.tape_attachments for chunk in chunks_of(node.attachments[name])]
+    blocks = list(dict.fromkeys(str(chunk.block) for chunk in chunks))
+    own = Operation("", TAPE, None, node.step, len(chunks), sum(chunk.length for chunk in chunks), {}, blocks)
+    return len(steps) or 1, own
 
 
 def _chain(database: _ReadTracker, top: PlannedOperation) -> list[_Level]:

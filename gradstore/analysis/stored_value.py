@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from gradstore.errors import NoPayloadError
+from gradstore.errors import NoPayloadError, UntrustedTapeError
 from gradstore.history.content import Summary
 from gradstore.history.node import Node
 from gradstore.history.payload import Loss
@@ -12,7 +12,7 @@ from gradstore.ipld import dagcbor
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.context import Context
-from gradstore.tensorlogic.get import Request, get
+from gradstore.tensorlogic.get import Request, get, trusted_resolver
 from gradstore.values import scalars
 from gradstore.values.dtypes import Array, Spec
 from gradstore.values.tree import flatten
@@ -28,6 +28,11 @@ class StoredValue:
         self.content = node.content(attachment, where)
         self.tensors = self.content.schema.tensors
         self.names = self.content.schema.names
+
+    def check_trust(self) -> None:
+        """Raise if the value is kept as a tape that this handle may not run."""
+        if self._attachment is None and self._node.tape_attachments and not self._node.is_expired():
+            trusted_resolver(self._context, self.where)
 
     def identity(self, name: str) -> object:
         """A key that is equal for two leaves exactly when the same bits were put."""
@@ -86,6 +91,8 @@ def load_pairs(a: StoredValue, b: StoredValue, names: Iterable[str]) -> Iterator
     for batch in a.batches(names):
         try:
             from_a, from_b = a.load(batch), b.load(batch)
+        except UntrustedTapeError:
+            return
         except NoPayloadError:
             for name in batch if len(batch) > 1 else ():
                 yield from load_pairs(a, b, [name])

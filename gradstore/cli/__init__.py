@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 import gradstore
-from gradstore.cli.common import FAILED, WRONG_CALL
+from gradstore.cli.common import FAILED, WRONG_CALL, optimizer_option
 from gradstore.cli.output import print_notice
 from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError, NotFoundError
 from gradstore.values.names import suggestion
@@ -51,9 +51,11 @@ class _LazyGroup(click.Group):
     metavar="STORE",
     help="The store's folder. Verbs that only read also accept a remote's URL or a CAR file.",
 )
+@click.option("--trust-tapes", is_flag=True, help="Rebuild taped steps, which runs the operators that they list.")
+@optimizer_option
 @click.version_option(gradstore.__version__, prog_name="gradstore")
 @click.pass_context
-def gradstore_command(context: click.Context, store: str) -> None:
+def gradstore_command(context: click.Context, /, store: str, **_store_options: object) -> None:
     """Keep every step of a training run, exact to the bit.
 
     A revision (REV) is a CID or its last 8 or more characters, a ref, REV~N (N parents back) or REV@STEP.

@@ -3,9 +3,9 @@ from typing import Any
 import click
 
 import gradstore
-from gradstore.cli.common import PROBLEM_FOUND, open_store
+from gradstore.cli.common import PROBLEM_FOUND, open_store, optimizer_option
 from gradstore.cli.output import json_option, print_result, progress_bar
-from gradstore.cli.restore import is_torch_run, optimizer_option
+from gradstore.cli.restore import is_torch_run
 
 
 @click.command("audit")

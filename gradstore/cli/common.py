@@ -1,7 +1,9 @@
 """Exit codes, options that several verbs take, and access to the store that `-s` names."""
 
 import os
+import pkgutil
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -36,10 +38,38 @@ names_option = click.option(
 )
 
 
+def _import_classes(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> list[Any] | None:
+    classes = []
+    for name in names:
+        sys.path.append(os.getcwd())  # for a class beside the training script
+        try:
+            classes.append(found := pkgutil.resolve_name(name))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise click.BadParameter(f"cannot import {name!r}: {error}") from error
+        if not callable(found):
+            raise click.BadParameter(f"{name!r} is not a class; name one such as torchao.optim.AdamW8bit")
+    return classes or None
+
+
+optimizer_option = click.option(
+    "--optimizer",
+    metavar="PACKAGE.CLASS",
+    multiple=True,
+    callback=_import_classes,
+    help="Import this optimizer from outside torch.optim for the replay. Repeat it for several.",
+)
+
+
+def _open(path: str, mode: Literal["r", "a"]) -> gradstore.Store:
+    context = click.get_current_context()
+    given = context.find_root().params
+    store = gradstore.open(path, mode, trust_tapes=given["trust_tapes"], optimizer=given["optimizer"])
+    return context.with_resource(store)
+
+
 def open_store(mode: Literal["r", "a"] = "r") -> gradstore.Store:
     """Open the store that `-s` names, until the verb ends. Mode "a" creates a missing store."""
-    context = click.get_current_context()
-    return context.with_resource(gradstore.open(context.obj, mode))
+    return _open(click.get_current_context().obj, mode)
 
 
 def open_existing(dry_run: bool = False) -> gradstore.Store:
@@ -50,14 +80,15 @@ def open_existing(dry_run: bool = False) -> gradstore.Store:
 
 def open_other(path: str | None) -> gradstore.Store | None:
     """Open the store that `--other` names, if any, until the verb ends."""
-    return None if path is None else click.get_current_context().with_resource(gradstore.open(path, "r"))
+    return None if path is None else _open(path, "r")
 
 
 def command_line(*words: str) -> str:
     """A command to suggest to the user, with `-s` if the current store needs it."""
     store = click.get_current_context().obj
     is_default = store == (os.environ.get("GRADSTORE") or ".gradstore")
-    return shlex.join(["gradstore", *(() if is_default else ("-s", store)), *words])
+    trust = ["--trust-tapes"] * click.get_current_context().find_root().params["trust_tapes"]
+    return shlex.join(["gradstore", *(() if is_default else ("-s", store)), *trust, *words])
 
 
 def revision_or_default(store: gradstore.Store, revision: str | None) -> str:

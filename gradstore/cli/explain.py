@@ -29,6 +29,7 @@ def command(revision: str, names: tuple[str, ...], attachment: str | None, as_js
         lines.append(f"A get of {revision} fails: there is no payload for {listed(missing)}")
     else:
         read, raw = f"{counted(plan.blocks, 'block')}, {size(plan.bytes_read)}", sum(t.raw_bytes for t in plan.tensors)
+        read += f", rebuilds {counted(plan.replayed, 'step')}" if plan.replayed else ""
         lines.append(f"A cold get of {revision} reads {read}, and gives {size(raw)}")
     print_result(plan, lines, as_json)
 

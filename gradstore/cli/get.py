@@ -28,6 +28,7 @@ output_option = click.option(
 @output_option
 @names_option
 @attachment_option
+@click.option("--approximate", is_flag=True, help="Accept a taped step that this machine rounds differently.")
 def command(revision: str, output: str, **options: Any) -> None:
     """Write a version to a file."""
     store = open_store()

@@ -46,7 +46,8 @@ def command(revision: str | None, limit: int | None, as_csv: bool, as_json: bool
 
 
 def _remarks(version: gradstore.Version) -> str:
-    return "(expired) " * version.expired + "(partial history: earlier versions are left out) " * version.boundary
+    kept = "(expired) " if version.expired else "(taped) " * version.taped
+    return kept + "(partial history: earlier versions are left out) " * version.boundary
 
 
 def _rows(columns: list[Array | list[Any]]) -> Iterator[tuple[Any, ...]]:

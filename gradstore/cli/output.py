@@ -114,7 +114,7 @@ def transfer_lines(report: gradstore.TransferReport, verb: str) -> list[str]:
 
 
 def version_fields(version: gradstore.Version) -> dict[str, Any]:
-    names = ("parents", "step", "expired", "boundary", "digest", "history_digest", "meta")
+    names = ("parents", "step", "expired", "taped", "boundary", "digest", "history_digest", "meta")
     return {"cid": str(version)} | {name: getattr(version, name) for name in names}
 
 

@@ -1,6 +1,3 @@
-import os
-import pkgutil
-import sys
 from typing import Any
 
 import click
@@ -8,34 +5,12 @@ import click
 import gradstore
 from gradstore import recording
 from gradstore.analysis.ranks import any_rank
-from gradstore.cli.common import names_option, open_store
+from gradstore.cli.common import names_option, open_store, optimizer_option
 from gradstore.cli.get import output_option, save_output
 from gradstore.cli.output import progress_bar
 from gradstore.recording import run
 from gradstore.values import frameworks
 from gradstore.values.names import select
-
-
-def _import_classes(context: click.Context, parameter: click.Parameter, names: tuple[str, ...]) -> list[Any] | None:
-    sys.path.append(os.getcwd())  # for a class beside the training script
-    classes = []
-    for name in names:
-        try:
-            classes.append(found := pkgutil.resolve_name(name))
-        except (ImportError, AttributeError, ValueError) as error:
-            raise click.BadParameter(f"cannot import {name!r}: {error}") from error
-        if not callable(found):
-            raise click.BadParameter(f"{name!r} is not a class; name one such as torchao.optim.AdamW8bit")
-    return classes or None
-
-
-optimizer_option = click.option(
-    "--optimizer",
-    metavar="PACKAGE.CLASS",
-    multiple=True,
-    callback=_import_classes,
-    help="Import this optimizer from outside torch.optim for the replay. Repeat it for several.",
-)
 
 
 @click.command("restore")

@@ -21,7 +21,12 @@ INTERRUPTED = 130
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("-r", "--ref", metavar="REF", help="The run's name; by default the script's. A taken name gets a number.")
-@click.option("-c", "--codec", metavar="CODEC", default="lossless", show_default=True, help="The gradients' codec.")
+@click.option(
+    "-c", "--codec", metavar="CODEC", default="lossless", show_default=True, help="The gradients' codec, or tape."
+)
+@click.option(
+    "--fallback", metavar="CODEC", default="lossless", help="With -c tape, the codec for what cannot be taped."
+)
 @click.option(
     "--snapshot-every", type=int, metavar="N", default=1000, show_default=True, help="Steps between snapshots."
 )

@@ -29,6 +29,8 @@ def _lines(version: gradstore.Version) -> Iterator[str]:
     yield f"digest   {version.digest}"
     if version.expired:
         yield "payload  expired"
+    elif version.taped:
+        yield "payload  a tape, which holds the step's batch"
     if version.meta:
         yield f"meta     {meta_text(version.meta)}"
     yield from _tensor_table("tensor", version.tensors.values())

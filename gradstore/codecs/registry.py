@@ -76,6 +76,8 @@ def parse_codec(codec: Codec | str) -> Codec:
     if isinstance(codec, Codec):
         return codec
     name, _, options = (part.strip() for part in codec.partition(":"))
+    if name == "tape":
+        raise InvalidInputError('"tape" must be the whole codec= of a recorded PyTorch run, and takes no options')
     if name not in _KINDS:
         hint = suggestion(name[:80], _KINDS) or f"; the codecs are {', '.join(_KINDS)}"
         raise InvalidInputError(f"unknown codec {codec[:80]!r}{hint}")

@@ -18,6 +18,7 @@ from gradstore.values.names import suggestion
 MAX_STEP = (1 << 53) - 1
 MAX_PARENTS = 4096
 MAX_ATTACHMENTS = 256
+TAPE, TAPE_SHARED = "tape", "tape_shared"
 
 
 class Node:
@@ -53,6 +54,13 @@ class Node:
     def contents(self) -> dict[str | None, Content]:
         """The version's value under the key None, and its attachments by name."""
         return {None: self.value, **self.attachments}  # type: ignore[dict-item]
+
+    @lazy
+    def tape_attachments(self) -> list[str]:
+        """The attachments that hold a recorded step's tapes. On a version that `put` wrote, they are the user's."""
+        fields = self.fields["attachments"] if self.attachments else {}
+        is_recorded = "marks" in fields and fields["marks"].get("chained")
+        return [name for name in fields if is_recorded and name.partition(".")[0] in (TAPE, TAPE_SHARED)]
 
     def content(self, attachment: str | None, where: str) -> Content:
         """The version's value, or the named attachment. `where` names the version in the error message."""

@@ -89,6 +89,11 @@ class Version:
         node = self._node
         return MappingProxyType({name: AttachmentInfo(node, each) for name, each in node.attachments.items()})
 
+    @property
+    def taped(self) -> bool:
+        """Whether the step's gradients are kept as the computation that made them. See `trust_tapes`."""
+        return bool(self._node.tape_attachments)
+
     @lazy
     def expired(self) -> bool:
         """Whether `expire` has released the version's payload."""

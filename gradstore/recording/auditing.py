@@ -7,13 +7,13 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from gradstore.errors import InvalidInputError, NoPayloadError, ReplayError
+from gradstore.errors import InvalidInputError, NoPayloadError, ReplayError, UntrustedTapeError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.recording import run
 from gradstore.recording.options import Checks
 from gradstore.recording.replay import Replay, optimizer_state_of
-from gradstore.recording.run import Rules, State
+from gradstore.recording.run import OtherMachineError, Rules, State
 from gradstore.recording.weight_digests import differences
 from gradstore.runs.attachments import SETTINGS, SNAPSHOT
 from gradstore.store import Store, context_of
@@ -21,7 +21,7 @@ from gradstore.store import Store, context_of
 ROUNDING = 1e-4
 """A relative difference that float32 rounding can explain. It affects only how a failure is classified and worded."""
 
-Recompute = Callable[[State, int], dict[str, Any]]
+Recompute = Callable[[State, Version], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,8 @@ def audit_run(
     except _StepError as failure:
         step, tensor, kind, cause = failure.args
         message = f"step {step} does not follow: {cause}"
+    except UntrustedTapeError:
+        raise
     except NoPayloadError as error:
         cause = run.cause_of(error, *(segment.last for segment in segments))
         raise NoPayloadError(f"{label(revision)} cannot be audited: {cause}") from None
@@ -144,30 +146,32 @@ class _Auditor:
             self.note_edit(step, tensor or None, f"{phrase} was changed outside the optimizer {when}")
 
     def check_segment(self, segment: _Segment) -> None:
-        self._replay = replay = Replay(self._store, segment.first, self._rules)
+        self._replay = replay = Replay(self._store, segment.first, self._rules, bool(self._checks.tolerance))
         self._check_snapshot_digests()
         for version, gradients in replay.steps_to(segment.last):
             self._note_edits(version.step, replay.load_edits(version), "before it")
+            recomputed = None
             if self._recompute and version.step in self._sampled:
-                recomputed = self._rules.reproduce(
-                    replay.environment, partial(self._recompute, replay.state, version.step)
-                )
-                found = differences(recomputed, gradients)
-                self._judge(version.step, found, "gradient", "the gradient of {!r} is not what the data gives")
-                self.recomputed += 1
-            self._check_update(version, gradients)
+                recomputed = self._rules.reproduce(replay.environment, partial(self._recompute, replay.state, version))
+            self._check_update(version, gradients, recomputed)
             if SNAPSHOT in version.attachments:
                 self._check_snapshot(version.step)
             self.replayed += 1
             if self._checks.progress:
                 self._checks.progress(self.replayed, len(self._steps))
 
-    def _check_update(self, version: Version, gradients: dict[str, Any]) -> None:
+    def _check_update(self, version: Version, stored: dict[str, Any], recomputed: dict[str, Any] | None) -> None:
         try:
-            edited = self._replay.update(version, gradients)
+            gradients = self._replay.prepare_update(version, stored)
+            if recomputed is not None:
+                found = differences(recomputed, gradients)
+                self._judge(version.step, found, "gradient", "the gradient of {!r} is not what the data gives")
+                self.recomputed += 1
+            self._replay.finish_update()
         except ReplayError as error:
-            raise _StepError(version.step, None, "update", f"its update fails ({error.__cause__!r:.300})") from error
-        self._note_edits(version.step, edited, "between its updates")
+            kind = "environment" if isinstance(error, OtherMachineError) else "update"
+            raise _StepError(version.step, None, kind, str(error).partition(". ")[0]) from error
+        self._note_edits(version.step, self._replay.edited, "between its updates")
         self._replay.check_buffers()
         found = self._replay.deviations()
         self._judge(version.step, found, "update", "the update gives a different {!r} than was recorded")

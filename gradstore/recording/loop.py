@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gradstore.errors import InvalidInputError
 from gradstore.recording.options import Options
 from gradstore.recording.run import NAMES_COVER_GRADIENTS, Rules, State
 from gradstore.recording.surroundings import Surroundings
@@ -45,8 +46,12 @@ class Loop:
 
     has_new_gradients = False
     """Whether a backward pass has run since the last update."""
+    is_known_inexact = False
+    """Set once the user has been warned that replays of the update may differ."""
 
     def __init__(self, state: State, rules: Rules, options: Options, rank: Rank | None = None) -> None:
+        if options.is_tape and rules.framework != "torch":
+            raise InvalidInputError('codec="tape" is for PyTorch runs, and this one is not')
         self.rules, self.options, self.rank = rules, options, rank
         self.is_replica = bool(rank and rank.is_replica)
         weights = state["weights"]

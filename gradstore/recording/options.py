@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from gradstore.codecs.compressor import Compressor
+from gradstore.codecs.lossy.encoder import is_lossy
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
 from gradstore.history.walk import Progress, check_progress
@@ -18,6 +19,7 @@ class Options:
     """Options for `record()`."""
 
     codec: CodecLike | Compressor = "lossless"
+    fallback: CodecLike | Compressor = "lossless"
     snapshot_every: int = 1000
     every: int = 1
     names: str | Iterable[str] | None = None
@@ -34,6 +36,26 @@ class Options:
             value, least = getattr(self, name), int(name.endswith("every"))
             if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
                 raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
+        if self.is_tape and (self.every > 1 or self.window):
+            raise InvalidInputError(
+                "a tape is rebuilt from all steps since a snapshot, so it rules out every= and window="
+            )
+        if not self.is_tape and self.fallback != "lossless":
+            raise InvalidInputError('fallback= is for the steps that cannot be taped, and needs codec="tape"')
+
+    @property
+    def is_tape(self) -> bool:
+        return self.codec == "tape"
+
+    @property
+    def payload_codec(self) -> CodecLike | Compressor:
+        """The codec for the gradients that are not on a tape."""
+        return self.fallback if self.is_tape else self.codec
+
+    def keeps_exactly(self, name: str) -> bool:
+        """Whether `payload_codec` keeps every bit of the tensor with this name."""
+        codec = codec_chooser(self._codec)(name)
+        return codec.has_payload and not is_lossy(codec)
 
     def fingerprint_predicate(self) -> Callable[[str], bool]:
         """A function that tells whether `codec` keeps only a fingerprint of the tensor with a given name."""
@@ -45,7 +67,7 @@ class Options:
         is_fingerprint = self.fingerprint_predicate()
         if not isinstance(self._codec, Mapping):
             names = ["any name"]
-        if not names or not all(map(is_fingerprint, names)):
+        if self.is_tape or not names or not all(map(is_fingerprint, names)):
             return False
         if self.window:
             raise InvalidInputError(
@@ -62,7 +84,7 @@ class Options:
 
     @property
     def _codec(self) -> CodecLike:
-        return self.codec.codec if isinstance(self.codec, Compressor) else self.codec
+        return codec.codec if isinstance(codec := self.payload_codec, Compressor) else codec
 
 
 @dataclass(frozen=True, kw_only=True)

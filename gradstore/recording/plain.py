@@ -1,6 +1,6 @@
 """Record, restore and audit a loop whose update is a plain function, as in NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradstore.history.revisions import Revision
@@ -67,7 +67,12 @@ def restore(
 
 
 def audit(
-    store: Store, revision: Revision, update: Update, *, recompute: Recompute | None = None, **checks: Any
+    store: Store,
+    revision: Revision,
+    update: Update,
+    *,
+    recompute: Callable[[State, int], dict[str, Any]] | None = None,
+    **checks: Any,
 ) -> AuditReport:
     """Replay the run up to `revision`, and report the first step that does not follow from the one before.
 
@@ -76,4 +81,5 @@ def audit(
 
         assert audit(store, "run", update).ok
     """
-    return audit_run(store, revision, Rules(update), recompute, parse_options(Checks, checks))
+    gradients: Recompute | None = (lambda state, version: recompute(state, version.step)) if recompute else None
+    return audit_run(store, revision, Rules(update), gradients, parse_options(Checks, checks))

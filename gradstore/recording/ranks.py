@@ -4,7 +4,7 @@ In a *sharded* run (FSDP2) each rank records its own shards. In a replicated run
 weights and optimizer state. The other ranks are *replicas*, which record only their buffers, generators and extras.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,9 @@ from gradstore.history.walk import Progress
 from gradstore.recording import run
 from gradstore.recording.auditing import AuditReport, Recompute, audit_run
 from gradstore.recording.options import Checks
-from gradstore.recording.replay import deviations
+from gradstore.recording.replay import Recomputation, deviations
 from gradstore.recording.restoring import Restored, rebuild
-from gradstore.recording.run import Rules
+from gradstore.recording.run import Rules, State
 from gradstore.recording.weight_digests import read_weight_digests
 from gradstore.runs.attachments import BUFFERS, SNAPSHOT
 from gradstore.runs.ranks import Rank, rank_of, rank_ref
@@ -88,15 +88,21 @@ def replica_revision(store: Store, revision: Revision, number: int, world: int) 
 
 
 def rebuild_rank(
-    store: Store, revision: Revision, rules: Rules, approximate: bool, progress: Progress | None
+    store: Store,
+    revision: Revision,
+    rules: Rules,
+    approximate: bool,
+    progress: Progress | None,
+    advance: Callable[[State, Version], dict[str, Any]] | None = None,
 ) -> Restored:
     """Like `rebuild`. For a replica, combine the weights and optimizer state of rank 0 with its own buffers."""
     version = run.recorded(store, revision)
     if not (main_ref := _ref_of_rank_0(store, revision, version)):
-        return rebuild(store, revision, rules, approximate, progress)
-    restored = rebuild(store, f"{main_ref}@{version.step}", rules, approximate, progress)
+        return rebuild(store, revision, rules, approximate, progress, advance and Recomputation(advance))
+    recomputation = advance and Recomputation(advance, replica=split(revision)[0])
+    restored = rebuild(store, f"{main_ref}@{version.step}", rules, approximate, progress, recomputation)
     digests = read_weight_digests(version)
-    buffers = _replica_buffers(store, version, rules)
+    buffers = restored.state["buffers"] if advance else _replica_buffers(store, version, rules)
     state = restored.state | {"buffers": {name: each for name, each in buffers.items() if name in digests["buffers"]}}
     if (wrong := list(deviations(state, digests, rules))) and not approximate:
         raise InvalidInputError(

@@ -75,7 +75,7 @@ class Recorder:
         """
         self._check_open()
         self._queue.check()
-        step = self._current if continues else Step(self.step + 1)
+        step = self._current if continues else Step(self.step + 1, breaks_replay=self._has_lost_step)
         if continues:
             step.call, step.closure_calls = step.call + 1, []
             if self._open_step() is step:  # if this update is interrupted, the step must not be written half done

@@ -2,24 +2,53 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradstore.errors import GradStoreError, NoPayloadError, ReplayError, parsing
-from gradstore.history.version import Version
+from gradstore.history.version import Version, node_of
+from gradstore.recording.capture import duplicate
 from gradstore.recording.entry_digests import DIGEST_BYTES, digest_entries, entries_of, with_entries
 from gradstore.recording.objects import MISSING
-from gradstore.recording.run import NAMES_COVER_GRADIENTS, Call, Rules, State, complete_state
+from gradstore.recording.run import NAMES_COVER_GRADIENTS, Call, Rules, State, complete_state, machine_changes
+from gradstore.recording.tapes import Tapes
 from gradstore.recording.weight_digests import WeightDigest, changed_names, digest_weights, read_weight_digests
 from gradstore.runs import attachments as names
 from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, call_count
-from gradstore.store import Store
+from gradstore.runtime.forks import no_fork
+from gradstore.store import Store, context_of
+from gradstore.tensorlogic.get import Request, replay
+from gradstore.values.schema import Schema
+from gradstore.values.tree import flatten
+
+
+class Recomputation(NamedTuple):
+    """The user's code as the source of each step's gradients."""
+
+    advance: Callable[[State, Version], dict[str, Any]]
+    """Returns a step's gradients, and changes the state as the step does before its update, such as its buffers."""
+    replica: str | None = None
+    """On a replica, its own ref. That has its buffers and generators, which differ from those of rank 0."""
 
 
 class Replay:
-    """A replay in progress. `state` is the training state after `version`."""
+    """A replay in progress. `state` is the training state after `version`.
 
-    def __init__(self, store: Store, snapshot: Version, rules: Rules) -> None:
-        self._store, self._rules = store, rules
+    Each step from `steps_to` goes through `load_edits`, `prepare_update` and `finish_update`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        snapshot: Version,
+        rules: Rules,
+        approximate: bool = False,
+        recomputation: Recomputation | None = None,
+    ) -> None:
+        """`approximate` accepts gradients that do not match their digests."""
+        self._store, self._rules, self._approximate, self._recomputation = store, rules, approximate, recomputation
+        self._tapes = Tapes(store, rules, approximate)
+        self.edited: dict[str, str] = {}
+        """A phrase for each tensor that was changed outside the optimizer between the last step's updates."""
         self.version = snapshot
         self.environment = store.get(snapshot, attachment=ENVIRONMENT)
         self.state = self.read_snapshot()
@@ -32,19 +61,31 @@ class Replay:
     def read_snapshot(self) -> State:
         return complete_state(self._read(self.version, names.SNAPSHOT))
 
-    def steps_to(self, last: Version, approximate: bool = False) -> Iterator[tuple[Version, dict[str, Any]]]:
-        """Yield each later version with its gradients. Raises NoPayloadError at the first that cannot be replayed."""
-        for version, gradients in self._store.replay(last, self.version.step + 1, framework=self._rules.framework):
+    def steps_to(self, last: Version) -> Iterator[tuple[Version, dict[str, Any]]]:
+        """Yield each later version with those of its gradients that are not taped.
+
+        Raises NoPayloadError at the first version that cannot be replayed.
+        """
+        request = Request([] if self._recomputation else None, None, self._rules.framework, None, False, True)
+        for version, gradients in self._versions(last, request):
             if version.step != self.version.step + 1 or SETTINGS not in version.attachments:
                 raise NoPayloadError(f"step {self.version.step + 1} was not recorded")
             if ENVIRONMENT in version.attachments:
                 self.environment = self._store.get(version, attachment=ENVIRONMENT)
+            if self._recomputation:
+                advance = partial(self._recomputation.advance, self.state, version)
+                yield version, self._rules.reproduce(self.environment, advance)
+                continue
             is_whole = self._store.get(version, attachment=SETTINGS, names="whole")["whole"]
             if not is_whole and not self.environment.get(NAMES_COVER_GRADIENTS):
                 raise NoPayloadError(f"step {version.step} holds only some of its gradients")
-            if not approximate and any(each.decoded_digest != each.digest for each in version.tensors.values()):
+            if not self._approximate and any(each.decoded_digest != each.digest for each in version.tensors.values()):
                 raise NoPayloadError(f"step {version.step} holds only an approximation of its gradients")
             yield version, gradients
+
+    def _versions(self, last: Version, request: Request) -> Iterator[tuple[Version, Any]]:
+        with no_fork():
+            return replay(context_of(self._store), node_of(last), str(last), request, self.version.step + 1, None)
 
     def load_edits(self, version: Version, call: int = 0) -> dict[str, str]:
         """Apply what was changed outside the optimizer before an update. Returns a phrase for each edited tensor.
@@ -52,7 +93,7 @@ class Replay:
         A new weight and a changed setting do not count as edited.
         """
         read = partial(self._read, version, call=call)
-        weights = read(names.EDITS) | read(names.UNSELECTED_EDITS)
+        weights = {} if self._recomputation and not call else read(names.EDITS) | read(names.UNSELECTED_EDITS)
         edited = {name: repr(name) for name in weights if name in self._seen_weights}
         self._seen_weights |= set(weights)
         self.state["weights"] |= weights
@@ -63,36 +104,54 @@ class Replay:
             edited |= {name: f"the {optimizer_state_of(name)}" for name in entries if name not in edited}
         return edited
 
-    def update(self, version: Version, gradients: dict[str, Any]) -> dict[str, str]:
-        """Replay the step's updates, after `load_edits`. Returns the edits between those updates."""
-        edited: dict[str, str] = {}
-        buffers = self._read(version, names.BUFFERS)
-        self.state["buffers"] |= self._read(version, names.BUFFERS)  # a second copy, which the update may overwrite
-        for call in range(call_count(version.attachments)):
-            edited |= self.load_edits(version, call) if call else {}
-            given = read_call(partial(self._read, version, call=call), gradients, version.step)
-            try:
-                self.state = self._rules.replay(self.environment, self.state, given)
-            except (GradStoreError, MemoryError, Warning):
-                raise
-            except Exception as error:  # the update is the user's code
-                raise ReplayError(f"the update of step {version.step} fails in a replay ({error!r:.300})") from error
+    def prepare_update(self, version: Version, stored: dict[str, Any]) -> dict[str, Any]:
+        """Run the step's tapes, and all of its updates but the last. Returns all of its gradients."""
+        self.edited, gradients = {}, dict(stored)
+        if not self._recomputation:
+            self.state["buffers"] |= self._read(version, names.BUFFERS)
+        for call in range(calls := call_count(version.attachments)):
+            self.edited |= self.load_edits(version, call) if call else {}
+            if not self._recomputation:
+                gradients |= self._tapes.run(version, call, self.environment, self.state["weights"])
+            if call < calls - 1:  # an update may overwrite its gradients
+                self._update(version, call, duplicate(gradients, self._rules.framework))
+        if not self._recomputation and (missing := _missing_gradients(version, gradients)):
+            raise NoPayloadError(f"step {version.step} holds only a fingerprint of {missing[0]!r}")
+        self._last_update = version, calls - 1, gradients
+        return gradients
+
+    def _update(self, version: Version, call: int, gradients: dict[str, Any]) -> None:
+        given = read_call(partial(self._read, version, call=call), gradients, version.step)
+        try:
+            self.state = self._rules.replay(self.environment, self.state, given)
+        except (GradStoreError, MemoryError, Warning):
+            raise
+        except Exception as error:  # the update is the user's code
+            raise ReplayError(f"the update of step {version.step} fails in a replay ({error!r:.300})") from error
+
+    def finish_update(self) -> None:
+        """Apply the last update of the step that `prepare_update` has begun."""
+        self._update(*self._last_update)
+        version = self._last_update[0]
+        del self._last_update
+        buffers = {} if self._recomputation else self._read(version, names.BUFFERS)  # the update may have changed them
         self.state["buffers"] |= buffers
         self._optimizer_digests = self._read(version, names.OPTIMIZER)
         self.state["optimizer"] = with_entries(self.state["optimizer"], self._optimizer_digests.get("settings", {}))
 
         self.version, before, self._digests = version, self._digests, read_weight_digests(version)
         self._unrecorded_buffers.update(changed_names(before["buffers"], self._digests["buffers"]))
-        self._unrecorded_buffers.difference_update(buffers)
+        self._unrecorded_buffers.difference_update(self.state["buffers"] if self._recomputation else buffers)
         for part, digests in self._digests.items():  # a tensor without a digest has been removed
-            kept = set(self.state[part]) - set(before[part]) if self.environment.get(NAMES_COVER_GRADIENTS) else ()
+            has_unselected = NAMES_COVER_GRADIENTS in self.environment
+            kept = set(self.state[part]) - set(before[part]) if has_unselected else ()
             self.state[part] = {
                 name: each for name, each in self.state[part].items() if name in digests or name in kept
             }
-        return edited
 
     def deviations(self) -> dict[str, float]:
-        return deviations(self.state, self._digests, self._rules)
+        is_replica = self._recomputation and self._recomputation.replica
+        return deviations(self.state, self._digests | ({"buffers": {}} if is_replica else {}), self._rules)
 
     def optimizer_deviations(self) -> list[str]:
         """The entries of the optimizer's state that do not match their digests. Format 1 has no such digests."""
@@ -116,8 +175,7 @@ class Replay:
 
     def rounding_causes(self, in_backward: bool = False) -> list[str]:
         """Innocent explanations of a small deviation: how this machine differs, or else nondeterministic kernels."""
-        then, now = self.environment["machine"], self._rules.machine()
-        changes = [f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]]
+        changes = machine_changes(self.environment, self._rules)
         return changes or self._rules.nondeterminism(self.environment, in_backward)
 
     def _read(self, version: Version, attachment: str, call: int = 0) -> Any:
@@ -126,6 +184,14 @@ class Replay:
             return {}
         framework = "numpy" if attachment == names.DRAWS else self._rules.framework
         return self._store.get(version, attachment=name, framework=framework)
+
+
+def _missing_gradients(version: Version, gradients: dict[str, Any]) -> list[str]:
+    stored = node_of(version).value.schema.tensors
+    if len(stored) == len(gradients) and all(name in gradients for name in stored):
+        return []
+    found = Schema(flatten(gradients).tokens).tensors  # a gradient may be a tree, as that of a tensor subclass is
+    return [name for name in stored if name not in found]
 
 
 def read_call(read: Callable[[str], Any], gradients: Any, step: int, given: Any = MISSING) -> Call:

@@ -4,15 +4,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradstore.errors import InvalidInputError, NoPayloadError, NotFoundError, ReplayError
+from gradstore.errors import NoPayloadError, NotFoundError, ReplayError, UntrustedTapeError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
 from gradstore.recording import extras, run
 from gradstore.recording.entry_digests import with_entries
-from gradstore.recording.replay import Replay, optimizer_state_of
-from gradstore.recording.run import Rules, State
+from gradstore.recording.replay import Recomputation, Replay, optimizer_state_of
+from gradstore.recording.run import OtherMachineError, Rules, State
+from gradstore.recording.tapes import mismatched_gradients
 from gradstore.runs.attachments import OPTIMIZER_EDITS, RESUME, SNAPSHOT
+from gradstore.runs.ranks import rank_of
 from gradstore.store import Store
 
 
@@ -23,18 +25,19 @@ class Restored:
     step: int
     exact: bool
     """Whether every step was replayed and the weights, buffers and optimizer state were checked against the recorded
-    digests and match. Always true without `approximate`."""
+    digests and match. Always true without `approximate`. A run in format 1 has no digests of its optimizer's state."""
     replayed: int
     """The number of updates that were replayed after the snapshot."""
     state: State = field(repr=False)
 
 
-class _OtherMachineError(ReplayError, InvalidInputError):
-    """A replay differs because the machine does. Programs written for format 1 catch this as InvalidInputError."""
-
-
 def rebuild(
-    store: Store, revision: Revision, rules: Rules, approximate: bool = False, progress: Progress | None = None
+    store: Store,
+    revision: Revision,
+    rules: Rules,
+    approximate: bool = False,
+    progress: Progress | None = None,
+    recomputation: Recomputation | None = None,
 ) -> Restored:
     check_progress(progress)
     target, where = run.recorded(store, revision), label(revision)
@@ -42,14 +45,25 @@ def rebuild(
         raise run.no_snapshot_error(store, target, where)
     if snapshot.expired:
         raise NoPayloadError(f"{where} cannot be restored: its snapshot, at step {snapshot.step}, has expired")
-    replay = Replay(store, snapshot, rules)
+    replay, failure = Replay(store, snapshot, rules, approximate, recomputation), None
+    if recomputation:
+        _start_recomputing(store, replay, rules, recomputation)
     try:
-        for version, gradients in replay.steps_to(target, approximate):
+        for version, gradients in replay.steps_to(target):
+            if recomputation and not approximate:
+                failure = failure or _recomputation_error(replay, version, gradients, rules)
+            if failure and not rank_of(version):  # a rank must go on, or the others would wait for it forever
+                break
             replay.load_edits(version)
-            replay.update(version, gradients)
+            replay.prepare_update(version, gradients)
+            replay.finish_update()
             if progress:
                 progress(version.step - snapshot.step, target.step - snapshot.step)
+        if failure:
+            raise failure
         replay.check_buffers()
+    except UntrustedTapeError:
+        raise
     except NoPayloadError as error:
         if not approximate:
             raise NoPayloadError(
@@ -61,13 +75,31 @@ def rebuild(
         fact = f"replaying {where} from step {snapshot.step} gives a different {wrong[0]} than was recorded"
         way_out = f"Restore the snapshot at step {snapshot.step}, or ask for an approximation"
         if causes := replay.rounding_causes():
-            raise _OtherMachineError(f"{fact}; {', '.join(causes)}. {way_out}")
+            raise OtherMachineError(f"{fact}; {', '.join(causes)}. {way_out}")
         raise ReplayError(
-            f"{fact}. The stored data is intact, but the update here is not the one that ran, or depends on something "
-            f"that was not recorded; `audit` finds the first step that differs. {way_out}"
+            f"{fact}. The stored data is intact, but the optimizer's code has changed, or the update depends on "
+            f"something that was not recorded; `audit` finds the first step that differs. {way_out}"
         )
     exact = not wrong and replay.version == target
     return Restored(target.step, exact, replay.version.step - snapshot.step, rules.finish_replay(replay.state))
+
+
+def _start_recomputing(store: Store, replay: Replay, rules: Rules, recomputation: Recomputation) -> None:
+    """Set the random generators as they were at the snapshot, so that dropout draws the same masks."""
+    start = replay.version
+    if recomputation.replica:
+        start = run.recorded(store, f"{recomputation.replica}@{start.step}")
+        replay.state["buffers"] = store.get(start, attachment=SNAPSHOT, framework=rules.framework)["buffers"]
+    rules.set_random_state(random_state_at(store, start) or {})
+
+
+def _recomputation_error(replay: Replay, version: Version, gradients: Any, rules: Rules) -> ReplayError | None:
+    missing = [name for name in version.tensors if name.partition("/")[0] not in gradients and name not in gradients]
+    if not (wrong := missing or mismatched_gradients(version, gradients, rules)):
+        return None
+    causes = replay.rounding_causes(in_backward=True) or ["it must repeat that step's data, random draws and clipping"]
+    fact = f"recompute= gives a different gradient of {wrong[0]!r} than step {version.step} had"
+    return ReplayError(f"{fact}; {', '.join(causes)}")
 
 
 def restore_with_extras(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradstore.errors import InvalidInputError, NoPayloadError
+from gradstore.errors import InvalidInputError, NoPayloadError, ReplayError
 from gradstore.history.revisions import Revision, label
 from gradstore.history.version import Version, node_of
 from gradstore.recording import extras
@@ -36,6 +36,18 @@ class Call(NamedTuple):
     """The state of the global generators that the update draws from."""
 
 
+class Tape(NamedTuple):
+    """A stored tape, as the framework's arrays."""
+
+    program: Any
+    constants: Any
+    inputs: dict[str, Any]
+
+
+class OtherMachineError(ReplayError, InvalidInputError):
+    """A replay differs because the machine does. Programs written for format 1 catch this as InvalidInputError."""
+
+
 class Rules:
     """How a framework replays updates and hashes tensors. This base class serves a plain NumPy loop."""
 
@@ -58,6 +70,10 @@ class Rules:
             )
         with self.drawing_from(call.random):
             return complete_state(self.reproduce(environment, lambda: update(state, call.gradients, call.settings)))
+
+    def run_tape(self, environment: Mapping[str, Any], tape: Tape, weights: Any, earlier: Any) -> dict[str, Any]:
+        """The gradients that a tape computes from the weights, and from those of the step's earlier tape."""
+        raise InvalidInputError("this run has tapes, which only `gradstore.torch` can replay")
 
     def reproduce(self, environment: Mapping[str, Any], work: Callable[[], T]) -> T:
         """Call `work` with the parts of `environment` that can be set, such as the thread count, and put them back."""
@@ -90,6 +106,12 @@ class Rules:
     def finish_replay(self, state: State) -> State:
         """Return `state` in host memory, and free what the replay held on a device."""
         return state
+
+
+def machine_changes(environment: Mapping[str, Any], rules: Rules) -> list[str]:
+    """A phrase for each way in which this machine differs from the one that recorded `environment`."""
+    then, now = environment["machine"], rules.machine()
+    return [f"{key} was {then[key]} and is {now[key]}" for key in now if then.get(key, now[key]) != now[key]]
 
 
 def complete_state(state: Mapping[str, Any]) -> State:

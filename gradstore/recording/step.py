@@ -27,6 +27,8 @@ class Step:
     """What each call of the optimizer's closure returned, already captured."""
     finishers: list[Callable[["Step"], None]] = field(default_factory=list)
     """Functions that add results from a GPU. The writer thread calls them, so that training never waits for those."""
+    taped: set[str] = field(default_factory=set)
+    """The gradients that a tape can rebuild, so that their fingerprints suffice."""
     is_snapshot: bool = False
     breaks_replay: bool = False
     """Set when the state after this step cannot be computed from the previous step, so that it needs a snapshot."""

@@ -84,7 +84,7 @@ class Writer:
     """Appends steps to a ref. With `window=N` it writes fingerprints, and holds the last N steps in memory."""
 
     def __init__(self, store: Store, run: str, rank_suffix: str, options: Options, head: Version | None) -> None:
-        self._store, self._run, self._rank_suffix, self._codec = store, run, rank_suffix, options.codec
+        self._store, self._run, self._rank_suffix, self._codec = store, run, rank_suffix, options.payload_codec
         self._window: deque[tuple[CID, Step]] = deque(maxlen=options.window)  # each step with its parent
         self._was_finite = True
         self._last_number = -1

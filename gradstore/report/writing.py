@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gradstore.analysis import diff
 from gradstore.analysis.arguments import span_of
 from gradstore.analysis.scan import group_findings
 from gradstore.errors import InvalidInputError
@@ -21,7 +22,7 @@ from gradstore.runtime.disk import replacing
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.text import counted, share, size
 from gradstore.store import Store
-from gradstore.tensorlogic import diff, diverge
+from gradstore.tensorlogic import diverge
 
 MAX_ROWS = 500
 MAX_ALARMS = 400
@@ -92,13 +93,16 @@ def _divergence(store: Store, other: Store, a: Run, b: Run) -> tuple[int | None,
         found, verdict = None, "The runs have no tensor in common at any shared step."
     if not found:
         return None, _section(title, tag("p", verdict, class_="verdict fine"))
-    differences = diff(store, *(f"{head}@{found.step}" for head in heads), other=other)
-    differences = [each for each in differences if each.name in found.tensors]
+    with no_fork():
+        values = diff.value_at(store, f"{heads[0]}@{found.step}"), diff.value_at(other, f"{heads[1]}@{found.step}")
+        differences = diff.measured(*values, (each for each in diff.differences(*values) if each.name in found.tensors))
     parts = [tag("p", f"At {found.message}.", class_="verdict")]
     if differences:
         parts.append(table(DIFFERENCE_HEADER, map(difference_row, differences[:MAX_ROWS]), "differences"))
     if any(each.kind == "changed" and each.differing is None for each in differences):
-        parts.append(note("A difference is measured only if both runs still have the tensor's payload."))
+        parts.append(
+            note("A difference is measured only if both runs still have the tensor's payload, or a trusted tape.")
+        )
     return found.step, _section(title, *parts, *_truncation_note(len(differences), "diff"))
 
 

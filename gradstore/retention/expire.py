@@ -19,7 +19,7 @@ from gradstore.history.revisions import Revision, find_root
 from gradstore.history.version_records import EXPIRED
 from gradstore.ipld.link import LINK_BYTES, Link
 from gradstore.retention.marking import estimate_freed
-from gradstore.runs.attachments import SNAPSHOT, is_recorded
+from gradstore.runs.attachments import is_recorded, is_standalone
 
 VERSIONS_AT_ONCE = 1000  # per write transaction
 
@@ -88,7 +88,7 @@ class _Vertex(NamedTuple):
     parents: list[Link]
     step: int
     needs_parent: bool
-    """True for a recorded step without a snapshot, which is restored by replaying it on the step before."""
+    """True for a recorded step whose state or taped gradients are rebuilt from the state of the step before."""
 
 
 class _Graph:
@@ -101,7 +101,7 @@ class _Graph:
     def vertex(self, link: Link) -> _Vertex | None:
         """None for a version that a partial history leaves out. That is not cached, since a pull can change it."""
         if link not in self.vertices and not (node := node_or_outline(self.view, link)).is_outline:
-            needs_parent = bool(node.parents) and SNAPSHOT not in node.attachments and is_recorded(node)
+            needs_parent = bool(node.parents) and not is_standalone(node) and is_recorded(node)
             self.vertices[link] = _Vertex(node.parents, node.step, needs_parent)
         return self.vertices.get(link)
 

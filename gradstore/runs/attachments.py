@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradstore.errors import parsing, typed
+from gradstore.history.node import TAPE as TAPE
+from gradstore.history.node import TAPE_SHARED as TAPE_SHARED
 from gradstore.history.node import Node
 from gradstore.ipld import dagcbor
 from gradstore.values import scalars
@@ -46,6 +48,12 @@ def is_recorded(node: Node) -> bool:
     if not set(content.schema.names) == set(content.schema.scalars) == set(STATE_PARTS):
         return False
     return all(type(each) is bytes and b"\xa0" <= each < b"\xbc" for each in content.scalars)  # each begins a CBOR map
+
+
+def is_standalone(node: Node) -> bool:
+    """Whether the step has a snapshot, and has no tape that needs the state of the step before."""
+    tapes = (node.attachments[name] for name in node.tape_attachments if name.partition(".")[0] == TAPE)
+    return SNAPSHOT in node.attachments and all(each.scalars == [True] for each in tapes)
 
 
 def stored_weight_digests(node: Node) -> dict[str, dict[str, tuple[bytes, bytes]]]:

@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from gradstore.codecs.tiles import grid
-from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError
+from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError, UntrustedTapeError
 from gradstore.history.ancestry import line, newest_before
 from gradstore.history.arguments import check_step_range
 from gradstore.history.node import Node, check_present
@@ -19,7 +19,7 @@ from gradstore.ipld.link import Link
 from gradstore.runtime.cache import ITEM_OVERHEAD_BYTES, Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import check_memory
-from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.context import Context, Resolver
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import MAX_BASES, Decoder
 from gradstore.values import frameworks
@@ -39,6 +39,9 @@ class Request:
     attachment: str | None
     framework: str
     like: Any
+    approximate: bool = False
+    skips_fingerprints: bool = False
+    """Leave out the tensors that have no payload, taped ones included."""
 
 
 def get(context: Context, node: Node, where: str, request: Request) -> Any:
@@ -133,6 +136,10 @@ def _build(
     if plan.tensors or request.attachment is None:  # an attachment's scalars, such as weight digests, never expire
         _refuse_expired(node, plan, where, request.attachment)
     with check_memory(_decoded_bytes(plan, request.framework), where):
+        if request.skips_fingerprints:
+            plan.remove_fingerprints()
+        elif request.attachment is None and node.tape_attachments and (taped := plan.remove_fingerprints()):
+            leaves |= trusted_resolver(context, where)(node, taped, request.framework, request.approximate, where)
         try:
             arrays = Decoder(context).run(plan, keep, where)
         except NoPayloadError as error:
@@ -152,6 +159,15 @@ def _build(
                 raise CorruptError(f"the arrays of {name!r} of {where} do not form a tensor: {error}") from error
     tree = plan.content.schema.build(leaves)
     return tree if request.like is None else shaped_like(tree, request.like)
+
+
+def trusted_resolver(context: Context, where: str) -> Resolver:
+    if not context.resolver:
+        raise UntrustedTapeError(
+            f"{where} is kept as a tape, and reading it runs the tensor operators that the tape lists. If you trust "
+            "its source, open the store with trust_tapes=True, or run gradstore --trust-tapes VERB"
+        )
+    return context.resolver
 
 
 def _decoded_bytes(plan: Plan, framework: str) -> int:

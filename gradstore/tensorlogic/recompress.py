@@ -1,4 +1,4 @@
-"""Copy a history under another codec, with the same steps, meta, digests and attachments."""
+"""Copy a history under another codec, with the same steps, meta, digests and attachments. Tapes are not copied."""
 
 import re
 from collections.abc import Callable
@@ -25,6 +25,7 @@ from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import check_memory
 from gradstore.runtime.text import counted
 from gradstore.tensorlogic.context import Context
+from gradstore.tensorlogic.get import trusted_resolver
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.put import Attachment, PreparedArray, PreparedTensor, put
 from gradstore.tensorlogic.reconstruct import Decoder
@@ -67,6 +68,7 @@ def recompress(
                     chained=bool(node.fields["attachments"][name].get("chained")),
                 )
                 for name, content in node.attachments.items()
+                if name not in node.tape_attachments
             }
             parents = [each.cid() for each in ([last.link] if last else []) + node.parents[1:]]
             value, meta = load(node.value, codec_for), Version(node).meta
@@ -110,26 +112,35 @@ def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedb
         if _identity(copy) != _identity(original):
             return False
         is_expired = original.is_expired()  # then the copy may have been made before or after the expiry
-        for attachment, content in original.contents.items():
+        for attachment, content in _without_tapes(original).items():
             for name, (form, arrays) in content.schema.tensors.items():
                 allowed = [wanted := codec_for(name) if attachment is None else attachment_codec]
                 allowed += [Lossless()] if is_lossy(wanted) and copy.height < options.warmup else []
                 allowed += [Fingerprint()] if is_expired else []
                 copied = copy.contents[attachment]
                 found = copied.entry(copied.schema.tensors[name].arrays[0])
-                if not any(_is_coded_as(found, content, arrays[0], form, each, options.feedback) for each in allowed):
+                is_taped = attachment is None and bool(original.tape_attachments)
+                coded_as = partial(_is_coded_as, found, content, arrays[0], is_taped, form, options.feedback)
+                if not any(map(coded_as, allowed)):
                     return False
     return True
 
 
+def _without_tapes(node: Node) -> dict[str | None, Content]:
+    return {name: content for name, content in node.contents.items() if name not in node.tape_attachments}
+
+
 def _identity(node: Node) -> object:
-    return node.history, node.fields.get("meta"), {name: content.digest for name, content in node.contents.items()}
+    digests = {name: content.digest for name, content in _without_tapes(node).items()}
+    return node.history, node.fields.get("meta"), digests
 
 
-def _is_coded_as(found: Entry, original: Content, array: int, form: Form, codec: Codec, feedback: Feedback) -> bool:
+def _is_coded_as(
+    found: Entry, original: Content, array: int, is_taped: bool, form: Form, feedback: Feedback, codec: Codec
+) -> bool:
     """Whether `found` is what `codec` makes of an array of the original. Lossless levels count as one codec."""
     entry = original.entry(array)
-    if entry.chunks is None or not codec.has_payload:
+    if (entry.chunks is None and not is_taped) or not codec.has_payload:
         return found.chunks is None
     if _has_lost_bits(original, array):
         return found.loss == entry.loss
@@ -147,13 +158,19 @@ def _leaves(context: Context, node: Node, where: str, content: Content, codec_fo
     """The value to put. Tensors whose exact bits are gone keep their fingerprint or their lossy payload as it is."""
     schema, is_expired = content.schema, node.is_expired()
     leaves: dict[str, Any] = dict(zip(schema.scalars, content.scalars, strict=True))
+    is_taped, taped = content is node.value and bool(node.tape_attachments), []
     for name, (form, arrays) in schema.tensors.items():
         stored = [PreparedArray(content.summaries[array], content.entry(array)) for array in arrays]
-        if is_expired or stored[0].entry.chunks is None or not codec_for(name).has_payload:
+        is_wanted, is_fingerprint = not is_expired and codec_for(name).has_payload, stored[0].entry.chunks is None
+        if is_wanted and is_fingerprint and is_taped:
+            taped.append(name)
+        elif not is_wanted or is_fingerprint:
             fingerprints = tuple(PreparedArray(each.summary, Entry(Fingerprint.id)) for each in stored)
             leaves[name] = PreparedTensor(form, list, arrays=fingerprints)
         elif _has_lost_bits(content, arrays[0]):
             leaves[name] = PreparedTensor(form, list, arrays=tuple(stored))
+    if taped:
+        leaves |= trusted_resolver(context, where)(node, taped, "numpy", False, where)
     plan = Plan(context.database, content, {name for name in schema.tensors if name not in leaves})
     with check_memory(sum(schema.array_bytes[array] for _, array in plan.arrays()), where):
         decoded = Decoder(context).run(plan, lambda name, entry: entry.base is not None, where)

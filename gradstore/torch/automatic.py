@@ -26,6 +26,7 @@ from gradstore.torch.intercepting import intercepting
 from gradstore.torch.optimizers import inner_optimizer, weights_of
 from gradstore.torch.ranks import find_membership, is_distributed
 from gradstore.torch.recorder import TorchOptions, TorchRecorder
+from gradstore.torch.tape.tracing import Tracer
 
 MAX_RUNS = 100
 """A program that trains more models than this, as in the inner loop of meta-learning, has only the first recorded."""
@@ -65,12 +66,17 @@ class AutomaticRecorder:
         self._store = store if isinstance(store, Store) else os.path.abspath(os.path.expanduser(store))
         self._ref, self._notify, self._options = ref, notify, options
         self._recorder: _GuestRecorder | None = None
+        self._tracer: Tracer | None = None
         self._seen = weakref.WeakValueDictionary[int, Any]()
         self._has_given_up, self._backward_passes, self._process_id = False, 0, os.getpid()
         self._hooks, self._backward_hook = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
         self._hooks.enter_context(stepping.listening(self._on_step))
+        if self._options.get("codec") == "tape":  # the first step's forward pass comes before its recorder
+            self._tracer = Tracer()
+            self._hooks.callback(self._tracer.close)
+            self._tracer.resume()
         self._hooks.enter_context(self._backward_hook)
         self._backward_hook.enter_context(intercepting(torch.autograd, "backward", self._backward))
         return self
@@ -134,7 +140,7 @@ class AutomaticRecorder:
         extra = objects.schedulers(optimizers) | ({"scaler": scaler} if scaler else {})
         is_replicated = is_distributed() and not find_membership(model, "auto", None)  # by the program's own all-reduce
         defaults: dict[str, Any] = {"extra": extra, "start_step": 0, "ranks": "replicated" if is_replicated else "auto"}
-        options = _GuestOptions(**defaults | self._options, notify=self._notify)
+        options = _GuestOptions(**defaults | self._options, notify=self._notify, tracer=self._tracer)
         for attempt in count():
             ref = self._free_ref(self._store)
             try:
@@ -144,6 +150,9 @@ class AutomaticRecorder:
                 if is_distributed() or attempt == MAX_RUNS:
                     raise
         self.refs.append(ref)
+        if self._tracer and not recorder.is_taping:
+            self._tracer.close()
+        self._tracer = None
         if not is_distributed() or not torch.distributed.get_rank():
             self._notify(f"recording {_summary(model, optimizers)} as {ref!r} in {self._store.path}")
         return recorder
@@ -177,6 +186,7 @@ class AutomaticRecorder:
 @dataclass(frozen=True, kw_only=True)
 class _GuestOptions(TorchOptions):
     notify: Callable[[str], object]
+    tracer: Tracer | None
 
     def warn(self, message: str) -> None:
         """The program's own warning filters must neither hide this nor turn it into an error."""
@@ -191,6 +201,13 @@ class _GuestRecorder(TorchRecorder):
     @property
     def optimizers(self) -> list[Any]:
         return self._loop.optimizers
+
+    @property
+    def is_taping(self) -> bool:
+        return self._loop.options.is_tape
+
+    def _early_tracer(self, options: Any) -> Tracer | None:
+        return options.tracer  # type: ignore[no-any-return]
 
     def claims(self, optimizer: Any) -> bool:
         """Whether this optimizer's step is part of the run."""

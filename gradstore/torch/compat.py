@@ -1,16 +1,18 @@
 """Every use of PyTorch's private names. tests/torch/test_compat.py fails by name when a release changes one."""
 
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from gradstore.torch.intercepting import intercepting
 
@@ -82,17 +84,12 @@ def blank_subclass(
 def refusing_collectives(error: Callable[[str], Exception]) -> Any:
     """Within a `with` block, an operator that communicates with other ranks raises `error(name)` instead."""
 
-    class Mode(TorchDispatchMode):
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:  # otherwise `torch.compile` would silently run eagerly
-            return True
+    def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "c10d" in operator.namespace:
+            raise error(str(operator))
+        return operator(*args, **kwargs)
 
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if "c10d" in func.namespace:
-                raise error(str(func))
-            return func(*args, **kwargs or {})
-
-    return Mode()  # type: ignore[no-untyped-call]
+    return DispatchHook(call)
 
 
 def never_compiled(function: Callable[..., Any]) -> Any:
@@ -167,3 +164,73 @@ def shard_stripes(placement: Any) -> int | None:
     A plain `Shard` has one stripe. FSDP on top of tensor parallelism has several.
     """
     return getattr(placement, "split_factor", 1) if type(placement).__name__ in ("Shard", "_StridedShard") else None
+
+
+class DispatchHook(TorchDispatchMode):
+    """Calls `handler(operator, args, kwargs)` in place of each operator that runs in this thread or its backward pass.
+
+    Unlike a mode in a `with` block, it can be inserted and removed while the user's own modes are on.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:  # otherwise `torch.compile` would silently run eagerly
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+    def insert(self) -> None:
+        """It goes below the other modes, so that it sees the operators that really run."""
+        _set_modes([self, *(each for each in _modes() if each is not self)])
+
+    def remove(self, briefly: bool = False) -> None:
+        """Compiled code and inference mode restore the dispatcher's flags at their end, and the flag for modes must
+        not outlast the last mode. So within those the hook stays, unless it is removed only briefly."""
+        stack = (frame for frame, _ in traceback.walk_stack(None))
+        if self in _modes() and (briefly or not (torch.is_inference_mode_enabled() or is_compiled_call(stack))):
+            _set_modes([each for each in _modes() if each is not self])
+
+
+def _modes() -> list[Any]:
+    return [each for each in _get_current_dispatch_mode_stack() if not hasattr(each, "_mode_key")]
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in _modes():
+        torch._C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def watching_compiled_calls(callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Within a `with` block, call `callback` whenever a function or module from `torch.compile` is entered."""
+
+    def on_entry(from_stance: Callable[[Any], Any], compiler: Any) -> Any:
+        if (compiler := from_stance(compiler)) is not None:
+            callback()
+        return compiler
+
+    return intercepting(import_module("torch._dynamo.eval_frame"), "_callback_from_stance", on_entry)
+
+
+def operator_schema(operator: Any) -> tuple[dict[str, bool], bool]:
+    """Whether the operator writes to each of its arguments, by name and in order; and whether it makes tensors."""
+    if not (schema := getattr(operator, "_schema", None)):  # a higher-order operator, such as `torch.cond`
+        return {}, True
+    arguments = {each.name: bool(each.alias_info and each.alias_info.is_write) for each in schema.arguments}
+    return arguments, any("Tensor" in str(each.type) and not each.alias_info for each in schema.returns)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether this is one of autograd's zero tensors, which have no memory."""
+    return tensor._is_zerotensor()
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)

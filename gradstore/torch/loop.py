@@ -27,8 +27,6 @@ from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules
 
 class TorchLoop(Loop):
     rules: TorchRules
-    is_known_inexact = False
-    """Set once the user has been warned that replays may differ. The self-check would only repeat that warning."""
 
     def __init__(
         self, model: nn.Module, optimizers: list[Any], options: Options, rank: Rank | None, gradients: GradientSource
@@ -194,6 +192,12 @@ class TorchCollector(Collector):
 
     def hook_model(self, hooks: ExitStack) -> None:
         """Called once, when recording begins."""
+
+    def enter_update(self) -> None:
+        """Called before any collector sees an update, whether or not that is recorded."""
+
+    def leave_update(self) -> None:
+        """Called after all collectors have seen an update."""
 
     def hook_weight(self, name: str, weight: torch.Tensor, hooks: ExitStack) -> None:
         """Called once for each trainable weight, including those that are added or unfrozen later."""

@@ -4,7 +4,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -29,12 +29,14 @@ from gradstore.torch.collectors.backward_norms import BackwardNorms
 from gradstore.torch.collectors.grad_scaling import GradScaling, flag_as_skipped
 from gradstore.torch.collectors.local_gradients import LocalGradients
 from gradstore.torch.collectors.rank import RankInfo
+from gradstore.torch.collectors.tape import Tape
 from gradstore.torch.device import graphs, limits
 from gradstore.torch.intercepting import intercepting
 from gradstore.torch.live import GradientSource
 from gradstore.torch.loop import TorchCollector, TorchLoop
 from gradstore.torch.optimizers import inner_optimizer, optimizer_list, weights_of
 from gradstore.torch.ranks import Ranks, check_ranks, find_membership, warn_if_distributed
+from gradstore.torch.tape.tracing import Tracer
 from gradstore.values.pytorch import dense_spec
 
 _Loss = torch.Tensor | np.ndarray | np.number | float | int
@@ -72,9 +74,10 @@ def record(
     """Record every `optimizer.step()` under `ref`, until the returned recorder is closed.
 
     With a list of optimizers, one step has an update of each. `scaler` is the loop's GradScaler, so that a step which
-    it skips gets a version too. The options are `codec`, `snapshot_every`, `extra`, `gradients`, `backward`,
-    `start_step`, `rewind`, `every`, `names`, `window`, `queue_bytes` and `check_bytes`; see docs/recording.md. Under
-    DDP and FSDP2 every rank makes this call; docs/distributed.md explains `ranks`, `group` and `rank_fingerprints`.
+    it skips gets a version too. The options are `codec`, `fallback`, `snapshot_every`, `extra`, `gradients`,
+    `backward`, `start_step`, `rewind`, `every`, `names`, `window`, `queue_bytes` and `check_bytes`; see
+    docs/recording.md, and docs/tape.md for `codec="tape"`. Under DDP and FSDP2 every rank makes this call;
+    docs/distributed.md explains `ranks`, `group` and `rank_fingerprints`.
     An existing `ref` is resumed; ConflictError is raised if its last step has another state.
 
         with record(store, "run", model, optimizer, extra={"scheduler": scheduler}):
@@ -113,6 +116,12 @@ class TorchRecorder(Recorder):
         membership = find_membership(model, options.ranks, options.group)
         if not membership and options.ranks == "auto":
             warn_if_distributed(ref)
+        if options.is_tape and membership:
+            options.warn(
+                "a run of several ranks cannot be taped, because a tape cannot see how DDP and FSDP exchange "
+                f"gradients. It is kept with fallback={options.fallback!r:.80}"
+            )
+            options = replace(options, codec=options.fallback, fallback="lossless")
         loop = TorchLoop(model, optimizers, options, membership and membership.rank(ref), options.gradients)
         self._torch_collectors: list[TorchCollector] = [scaling := GradScaling(loop, scaler), RankInfo(loop)]
         if options.backward:
@@ -124,8 +133,14 @@ class TorchRecorder(Recorder):
         self._update_count = 0
         self._hooked_weights: set[torch.Tensor] = set()
         self._optimizer_hooks = ExitStack()
-        super().__init__(store, ref, loop.state(), loop, [*standard_collectors(loop), *self._torch_collectors])
+        tape = [Tape(loop, self._early_tracer(options))] if options.is_tape else []
+        super().__init__(store, ref, loop.state(), loop, [*standard_collectors(loop, *tape), *self._torch_collectors])
+        self._torch_collectors += tape
         self._install_hooks(scaler)
+
+    def _early_tracer(self, options: TorchOptions) -> Tracer | None:
+        """A tracer that was started before the recorder."""
+        return None
 
     def log(self, step: int | None = None, **values: Any) -> None:
         """Add values to a step's meta, as in `recorder.log(loss=loss)`.
@@ -156,6 +171,8 @@ class TorchRecorder(Recorder):
         if self._counts_each_update or not self._logs.has_open_step:
             self._order.end_step()
         continues = self._order.continues_step(update.number)
+        for collector in self._torch_collectors:
+            collector.enter_update()
         update.step = step = self._before_update(lambda: self._read_inputs(update, called), continues)
         if update.arguments and called:
             with self._collecting(step):
@@ -187,6 +204,8 @@ class TorchRecorder(Recorder):
         self._update_count += 1
         self._hook_new_weights()
         self._after_update(step, self._loop.state)
+        for collector in self._torch_collectors:
+            collector.leave_update()
 
     def _install_hooks(self, scaler: Any) -> None:
         self._hooks.enter_context(self._optimizer_hooks)

@@ -1,7 +1,7 @@
 """Restore and audit a PyTorch run."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,13 +21,15 @@ from gradstore.recording.auditing import AuditReport
 from gradstore.recording.objects import kind_of
 from gradstore.recording.options import Checks, parse_options
 from gradstore.recording.ranks import audit_ranks, check_same_step, rebuild_rank, replica_revision, shard_revision
+from gradstore.recording.resolving import TapeResolver
 from gradstore.recording.restoring import Restored, load_resume_edits, random_state_at, read_resume_point
-from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, call_count, entry_name
+from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, entry_name
 from gradstore.runs.ranks import Rank, rank_of
-from gradstore.store import Store
+from gradstore.store import Store, optimizer_of
+from gradstore.tensorlogic.context import Resolver
 from gradstore.torch import loading
 from gradstore.torch.device import generators
-from gradstore.torch.live import OPTIMIZER_ONLY, LiveModel, raw_gradients
+from gradstore.torch.live import OPTIMIZER_ONLY, LiveModel
 from gradstore.torch.objects import TorchObjects, is_optimizer
 from gradstore.torch.optimizers import (
     SETTINGS_ENTRY,
@@ -37,8 +39,9 @@ from gradstore.torch.optimizers import (
     parameter_names,
     weights_of,
 )
-from gradstore.torch.ranks import Ranks, find_membership, is_distributed, membership_in
-from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules, check_is_torch
+from gradstore.torch.ranks import Membership, Ranks, find_membership, is_distributed, membership_in
+from gradstore.torch.recomputing import Recomputer, StepFunction, given_at
+from gradstore.torch.rules import TorchRules, check_is_torch
 from gradstore.torch.twins import OptimizerLike, as_recorded, recorded_optimizers
 from gradstore.values.names import patterns_of, select
 
@@ -58,6 +61,7 @@ def restore(
     progress: Progress | None = None,
     ranks: Ranks = "auto",
     group: Any = None,
+    recompute: StepFunction | None = None,
 ) -> Restored:
     """Put `model` and `optimizer` into their state just after a step. If that fails, neither is changed.
 
@@ -66,14 +70,42 @@ def restore(
     `rng` is false. `progress(done, total)` is called after each replayed step. In a distributed run each rank gets its
     own state, and for a sharded model all must call this.
 
+    `recompute(model, step)` runs that step's backward pass, and any clipping, on your data. It is called for each step
+    since the snapshot, and its gradients are checked against the recorded digests, so fingerprints suffice.
+
     Unless `approximate` is true, raises NoPayloadError if the recorded data does not allow an exact replay, and
     ReplayError if the replay gives other bits. Raises InvalidInputError if the model or optimizer does not fit the run.
 
         restore(store, "run@1000", model, optimizer, extra={"scheduler": scheduler})
     """
     membership = find_membership(model, ranks, group)
-    live = LiveModel(model, [] if optimizer is None else optimizer_list(optimizer))
-    read = partial(_read_checkpoint, store, live=live, extra=extra, approximate=approximate, progress=progress)
+    optimizers = [] if optimizer is None else optimizer_list(optimizer)
+    if recompute is not None and not callable(recompute):
+        raise InvalidInputError(f"recompute must be a function of the model and the step, not {recompute!r:.80}")
+
+    def read(own: Revision) -> _Checkpoint:
+        live = _in_recorded_order(LiveModel(model, optimizers), store, own)
+        rules = TorchRules([each.optimizer for each in live.optimizers] or optimizer_of(store), live.devices())
+        recomputer = recompute and Recomputer(store, model, optimizers, recompute, rules)
+        undo.enter_context(recomputer.undoing(keeps_generators=rng) if recomputer else nullcontext())
+        advance = recomputer.advance if recomputer else None
+        rebuild = partial(rebuild_rank, store, own, rules, approximate, progress, advance)
+        return _read_checkpoint(store, own, live, extra, rules, rebuild)
+
+    with ExitStack() as undo:
+        checkpoint = _read_for_this_rank(store, revision, read, membership, ranks, group)
+    _load_checkpoint(checkpoint, extra, rng)
+    return checkpoint.restored
+
+
+def _read_for_this_rank(
+    store: Store,
+    revision: Revision,
+    read: Callable[[Revision], "_Checkpoint"],
+    membership: Membership | None,
+    ranks: Ranks,
+    group: Any,
+) -> "_Checkpoint":
     if membership and membership.sharded:
         number, world = membership.number, membership.world
         checkpoint, steps_and_launches = membership.on_all_ranks(
@@ -81,12 +113,14 @@ def restore(
             lambda own: (own.restored.step, own.rank and own.rank.launch),
         )
         check_same_step(revision, steps_and_launches)
-    else:
-        if not membership and ranks != "single" and is_distributed():  # the model may be wrapped in DDP only later
-            membership = membership_in(group, sharded=False)
-        number, world = (membership.number, membership.world) if membership else (0, 1)
-        checkpoint = read(replica_revision(store, revision, number, world))
+        return checkpoint
+    if not membership and ranks != "single" and is_distributed():  # the model may be wrapped in DDP only later
+        membership = membership_in(group, sharded=False)
+    number, world = (membership.number, membership.world) if membership else (0, 1)
+    return read(replica_revision(store, revision, number, world))
 
+
+def _load_checkpoint(checkpoint: "_Checkpoint", extra: extras.Extra, rng: bool) -> None:
     state, environment, live = checkpoint.restored.state, checkpoint.environment, checkpoint.live
     loading.load_model(live, state)
     sharded_keys = checkpoint.rank.sharded_state if checkpoint.rank else ()
@@ -102,7 +136,6 @@ def restore(
         layouts = environment["layouts"]
         new_devices = {layouts[name][0]: device for name, device in live.devices().items() if name in layouts}
         generators.load(checkpoint.generators, new_devices)
-    return checkpoint.restored
 
 
 @dataclass(frozen=True)
@@ -121,22 +154,24 @@ class _Checkpoint:
 
 
 def _read_checkpoint(
-    store: Store, revision: Revision, live: LiveModel, extra: extras.Extra, approximate: bool, progress: Progress | None
+    store: Store,
+    revision: Revision,
+    live: LiveModel,
+    extra: extras.Extra,
+    rules: TorchRules,
+    rebuild: Callable[[], Restored],
 ) -> _Checkpoint:
     version, where = run.recorded(store, revision), label(revision)
     environment, objects = run.environment_at(store, version), extras.named_extras(extra)
-    check_is_torch(environment)
-    live = LiveModel(live.model, _in_recorded_order(live, environment, where), live.sharded)
-    rules = TorchRules([each.optimizer for each in live.optimizers], live.devices())
     is_first = SETTINGS not in version.attachments  # its parameter groups are only in its resume point
     resume = read_resume_point(store, revision, objects, rules) if extra is not None or is_first else {}
-    restored = rebuild_rank(store, revision, rules, approximate, progress)
+    restored = rebuild()
     entries = restored.state["optimizer"]
     if resume:
         load_resume_edits(restored.state, resume)
         groups = [resume["settings"][call_attachment("groups", each.number)] for each in live.optimizers]
     else:
-        given = _given(store, version, 0)["groups"]
+        given = given_at(store, version, 0)["groups"]
         groups = [None if entry_name(each.number, SETTINGS_ENTRY) in entries else given for each in live.optimizers]
     rank = rank_of(version)
     loading.check_fits(live, restored.state, where)
@@ -147,8 +182,10 @@ def _read_checkpoint(
     return _Checkpoint(restored, environment, live, groups, states, random_state_at(store, version), rank)
 
 
-def _in_recorded_order(live: LiveModel, environment: Mapping[str, Any], where: str) -> list[Any]:
+def _in_recorded_order(live: LiveModel, store: Store, revision: Revision) -> LiveModel:
     """Match each recorded optimizer with the live one of its class that shares the most parameters with it."""
+    environment, where = run.environment_at(store, run.recorded(store, revision)), label(revision)
+    check_is_torch(environment)
     given, matched = [each.optimizer for each in live.optimizers], []
     recorded = recorded_optimizers(environment) if given else []
     classes = " and ".join(each["optimizer"] for each in recorded)
@@ -163,19 +200,12 @@ def _in_recorded_order(live: LiveModel, environment: Mapping[str, Any], where: s
         best = max(fitting, key=lambda one: -len(own ^ {live.names[id(weight)] for weight in weights_of(one)}))
         given = [one for one in given if one is not best]
         matched.append(as_recorded(best, each["optimizer"]))
-    return matched
+    return LiveModel(live.model, matched, live.sharded)
 
 
-def _given(store: Store, version: Version, call: int) -> dict[str, Any]:
-    """The stored settings of one update of a step."""
-    attachment = call_attachment(SETTINGS, call)
-    return dict(store.get(version, attachment=attachment, names="given/*", framework="torch")["given"])
-
-
-def _trained_at(store: Store, version: Version) -> set[str]:
-    """The weights in the parameter groups of the step's updates."""
-    calls = range(call_count(version.attachments))
-    return {name for call in calls for name in parameter_names(*_given(store, version, call)["groups"])}
+def new_resolver(store: Store, optimizer: OptimizerLike) -> Resolver:
+    """What a store with `trust_tapes` rebuilds its taped steps with."""
+    return torch.inference_mode(False)(TapeResolver(store, partial(TorchRules, optimizer)).__call__)
 
 
 def weights_at(
@@ -214,7 +244,7 @@ def stored_weights_at(
     """Like `weights_at`, but a tensor subclass stays a dict that has its inner tensors, so its class is not needed."""
 
     def state_at(own: Revision) -> run.State:
-        return rebuild_rank(store, own, TorchRules(optimizer), approximate, progress).state
+        return rebuild_rank(store, own, TorchRules(optimizer or optimizer_of(store)), approximate, progress).state
 
     if members := shard_members(store, revision):
         states, versions = [(each.rank, state_at(each.where)) for each in members], [each.version for each in members]
@@ -254,7 +284,7 @@ def audit(
     *,
     optimizer: OptimizerLike = None,
     model: nn.Module | None = None,
-    recompute: Callable[[nn.Module, int], object] | None = None,
+    recompute: StepFunction | None = None,
     **checks: Any,
 ) -> AuditReport:
     """Replay the run up to `revision`, and report the first step that does not follow from the one before.
@@ -271,25 +301,11 @@ def audit(
     if (model is None) != (recompute is None):
         raise InvalidInputError("recompute= and model= go together: the model is loaded with each step's weights")
 
-    def gradients(state: run.State, step: int) -> dict[str, Any]:
-        assert model is not None and recompute is not None  # noqa: PT018
-        given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        instances = [each for each in given if not callable(each) and is_optimizer(each)]
-        live = LiveModel(model, optimizer_list(instances) if instances else [])
-        loading.check_fits(live, state, label(revision))
-        loading.load_model(live, state)
-        for weight in live.weights.values():
-            weight.grad = None
-        with torch.enable_grad():
-            found = recompute(model, step)
-        version = run.recorded(store, f"{label(revision)}@{step}")
-        trained = _trained_at(store, version)
-        rules.devices = {device for name, device in live.devices().items() if name in trained}
-        if not isinstance(found, Mapping):
-            attribute = run.environment_at(store, version).get(GRADIENT_ATTRIBUTE)
-            found = raw_gradients(live.weights, None) | raw_gradients(live.weights, attribute)
-        objects = TorchObjects()
-        return {name: objects.describe(each) for name, each in found.items() if each is not None and name in trained}
-
+    optimizer = optimizer or optimizer_of(store)
     rules = TorchRules(optimizer, None if model is None else LiveModel(model).devices())
-    return audit_ranks(store, revision, rules, recompute and gradients, parse_options(Checks, checks))
+    given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    instances = [each for each in given if not callable(each) and is_optimizer(each)]
+    gradients = None
+    if model is not None and recompute is not None:
+        gradients = Recomputer(store, model, instances and optimizer_list(instances), recompute, rules).gradients
+    return audit_ranks(store, revision, rules, gradients, parse_options(Checks, checks))

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradstore.errors import InvalidInputError, LimitError, NoPayloadError
+from gradstore.errors import InvalidInputError, LimitError, NoPayloadError, parsing
 from gradstore.recording.objects import kind_of
-from gradstore.recording.run import Call, Rules, State
+from gradstore.recording.run import Call, Rules, State, Tape
 from gradstore.runs.attachments import entry_name
 from gradstore.torch import compat, stepping, switches
 from gradstore.torch.device import generators, measuring, placement
@@ -23,6 +23,8 @@ from gradstore.torch.optimizers import (
     parameter_names,
 )
 from gradstore.torch.ranks import is_distributed
+from gradstore.torch.tape import interpreter
+from gradstore.torch.tape.parsing import parse
 from gradstore.torch.twins import OptimizerLike, build_twin, given_for, recorded_optimizers
 
 T = TypeVar("T")
@@ -59,6 +61,7 @@ class TorchRules(Rules):
         return {
             "torch": str(torch.__version__),
             "instruction set": torch.backends.cpu.get_cpu_capability(),
+            "processor": torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else None,
             "GPU": placement.device_names(self.devices),
             "the step": "compiled" if self.is_compiled else "eager",
         }
@@ -66,6 +69,13 @@ class TorchRules(Rules):
     def replay(self, environment: Mapping[str, Any], state: State, call: Call) -> State:
         check_is_torch(environment)
         return self.reproduce(environment, partial(self._step, environment, state, call))
+
+    def run_tape(self, environment: Mapping[str, Any], tape: Tape, weights: Any, earlier: Any) -> dict[str, Any]:
+        with parsing("the tape"):
+            program = parse(tape.program.numpy().tobytes(), tape.constants.numpy().tobytes())
+        self.devices = {slot.device for slot in program.slots if slot.kind == "weight"} or self.devices
+        sources = {"weight": weights, "input": tape.inputs, "gradient": earlier}
+        return self.reproduce(environment, partial(interpreter.run, program, sources))
 
     def reproduce(self, environment: Mapping[str, Any], work: Callable[[], T]) -> T:
         """The thread count affects how sums and 16-bit updates round."""

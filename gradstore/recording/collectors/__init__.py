@@ -16,10 +16,10 @@ from gradstore.recording.loop import Loop
 from gradstore.recording.step import Collector
 
 
-def standard_collectors(loop: Loop) -> list[Collector]:
+def standard_collectors(loop: Loop, *tape: Collector) -> list[Collector]:
     """In calling order. Looking for edits may wait for the GPU, so that comes before `Gradients` queues its copies."""
     digests = WeightDigests(loop)
     edits, unselected, optimizer = Edits(loop, digests), UnselectedWeights(loop), OptimizerState(loop)
-    inputs = [edits, unselected, optimizer, Gradients(loop), Settings(loop), Draws(loop)]
+    inputs = [edits, unselected, optimizer, *tape, Gradients(loop), Settings(loop), Draws(loop)]
     results = [digests, Buffers(loop, digests), Environment(loop), Snapshot(loop)]
     return [SelfCheck(loop), *inputs, *results, Resume(loop, edits, unselected, optimizer)]

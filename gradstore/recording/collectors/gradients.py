@@ -14,7 +14,11 @@ class Gradients(Collector):
         if repeated := {name: gradients.pop(name) for name in step.gradients if name in gradients}:
             codecs = dict.fromkeys(filter(self.loop.is_fingerprint, repeated), "fingerprint")
             step.attach_to_call(GRADIENTS, capture(repeated, "the gradients"), codec=codecs, chained=True)
-        new, nbytes = capture_named(gradients, "the gradients", self.loop.is_fingerprint, self.loop.rules.measure)
+
+        def is_fingerprint(name: str) -> bool:
+            return name in step.taped or self.loop.is_fingerprint(name)
+
+        new, nbytes = capture_named(gradients, "the gradients", is_fingerprint, self.loop.rules.measure)
         earlier = step.gradients
         step.gradients = PendingMapping([*earlier, *new], lambda: {**earlier, **new}) if earlier else new
         step.nbytes += nbytes

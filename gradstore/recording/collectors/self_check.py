@@ -65,6 +65,7 @@ class SelfCheck(Collector):
             if not part.is_whole and self._samples_suffice:
                 self._samples_suffice, step.is_snapshot = False, True  # so the next step is checked again
             else:
+                self.loop.is_known_inexact = True
                 self._warn(self._message(step, part, failure))
         if step.is_snapshot:
             self._last_snapshot = step.number

@@ -1,0 +1,63 @@
+"""A tape sees memory, not tensors: each tensor is a view of a storage, so operators that make views need no entry."""
+
+from typing import NamedTuple, TypeGuard
+
+import torch
+
+from gradstore.torch import compat
+from gradstore.torch.objects import has_own_dispatch
+
+ALIGNMENT = 64
+"""Some kernels, such as MKL's, round differently depending on a tensor's address modulo this."""
+
+
+class View(NamedTuple):
+    """How a tensor lies in its storage. The strides and the offset count elements."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    is_conjugate: bool = False
+    is_negated: bool = False
+
+    @property
+    def span(self) -> int:
+        """The number of elements from the first to the last, including any gaps."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def end(self) -> int:
+        """The size in bytes that the storage must have."""
+        return (self.offset + span) * self.dtype.itemsize if (span := self.span) else 0
+
+    def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """The caller must have checked `end`, or PyTorch would enlarge the storage."""
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.shape, self.strides)
+        tensor = tensor.conj() if self.is_conjugate else tensor
+        return compat.negated_view(tensor) if self.is_negated else tensor
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    offset = int(tensor.storage_offset())
+    return View(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+
+
+def flat_view(dtype: torch.dtype, length: int, offset: int = 0) -> View:
+    return View(dtype, (length,), (1,), offset)
+
+
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether `value` is a tensor that a `View` of its storage describes completely."""
+    if not isinstance(value, torch.Tensor) or has_own_dispatch(value) or torch.nn.parameter.is_lazy(value):
+        return False
+    is_special = value.is_meta or value.is_nested or value.is_quantized or compat.is_zero_tensor(value)
+    return value.layout == torch.strided and not is_special
+
+
+def aligned_zeros(nbytes: int, alignment: int, device: torch.device) -> torch.UntypedStorage:
+    storage = torch.zeros(nbytes + alignment, dtype=torch.uint8, device=device).untyped_storage()
+    return storage[alignment:] if alignment else storage  # PyTorch allocates at multiples of ALIGNMENT
