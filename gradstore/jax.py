@@ -192,6 +192,9 @@ class JaxRecorder(Recorder):
         the step gets a snapshot, so that a restore does not need it. Returns the new `(params, opt_state)`.
         """
         rules = cast(_OptaxRules, self._loop.rules)
+        if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(grads)):
+            self._loop.warn("recorder.update() records nothing inside jit; jit the gradients, and call it outside")
+            return rules.apply(grads, opt_state, params, settings)
         stored = {key: rules.stored_setting(each) for key, each in settings.items()}
         step = self._before_update(
             lambda: UpdateInputs(rules.state(params, opt_state), rules.named_gradients(grads), stored)

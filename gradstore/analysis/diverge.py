@@ -1,5 +1,6 @@
 """`diverge`: find the first step at which two runs differ and, for recorded runs, the cause."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,10 +21,10 @@ from gradstore.runs.attachments import (
     SETTINGS,
     SNAPSHOT,
     WEIGHT_DIGESTS,
-    call_attachment,
     call_count,
     entry_name,
     is_recorded,
+    numbered,
     stored_weight_digests,
 )
 from gradstore.runtime.forks import no_fork
@@ -156,7 +157,7 @@ class _StepComparison:
             return Divergence(self._step, state, "initial weights", {}, agreed) if state else None
 
         calls = range(min(call_count(node.attachments) for node in self._nodes))
-        updates = [self._stored(call_attachment(SETTINGS, call)) for call in calls]  # one for each optimizer
+        updates = [self._stored(numbered(SETTINGS, call)) for call in calls]  # one for each optimizer
         has_all_gradients = self._is_same_model and all(each.scalar("whole") for each in updates[0])
         if has_all_gradients:  # a gradient that one run lacks was then really None, and not just unrecorded
             tensors += _unshared(*self._values)
@@ -205,7 +206,7 @@ class _StepComparison:
         """The differing leaves of the attachments that the user chained to the history digest."""
         a, b = (node.fields.get("attachments", {}) for node in self._nodes)
         reserved = (SETTINGS, WEIGHT_DIGESTS, EDITS) if any(map(is_recorded, self._nodes)) else ()
-        shared = [name for name in a if name in b and name.rstrip("0123456789").removesuffix(".") not in reserved]
+        shared = [name for name in a if name in b and re.sub(r"\.\d+$", "", name) not in reserved]
         chained = [name for name in shared if a[name].get("chained") and b[name].get("chained")]
         return [f"{attachment}:{name}" for attachment in chained for name in self._differing(*self._stored(attachment))]
 
@@ -222,7 +223,7 @@ class _StepComparison:
         return [name for name in names if self._tolerance.samples_differ(a[name][1], b[name][1])]
 
     def _differing_edits(self, call: int, has_all_gradients: bool) -> list[str]:
-        if self._both_have(attachment := call_attachment(EDITS, call)):
+        if self._both_have(attachment := numbered(EDITS, call)):
             edits = self._stored(attachment)
             edited = self._differing(*edits) + _unshared(*edits)
         else:

@@ -1,18 +1,16 @@
+import atexit
 import os
-import runpy
 import sys
-from collections.abc import Callable, Sequence
+import threading
 from contextlib import ExitStack
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType, TracebackType
 from typing import Any
 
 import click
 
 from gradstore.cli.common import names_option
 from gradstore.cli.output import print_notice
+from gradstore.cli.scripts import after_import, run_module, run_script, script_frames
 from gradstore.history.refs import check_name
 from gradstore.recording.options import Options
 
@@ -53,68 +51,24 @@ def command(script: str, arguments: tuple[str, ...], ref: str | None, is_module:
 
         recordings.append(watching.enter_context(record_all(store, ref, notify=print_notice, **options)))
 
+    def report() -> None:
+        if os.getpid() == process_id and not any(each.has_seen_training for each in recordings):
+            print_notice(f"recorded nothing: no PyTorch optimizer took a step in the process of {script}")
+
     sys.argv[:] = [script, *arguments]
     try:
         with ExitStack() as watching:
-            _after_import("torch", start_watching)
-            _run_module(script) if is_module else _run_script(script)
+            watching.callback(report)
+            after_import("torch", start_watching)
+            run_module(script) if is_module else run_script(script)
+            if any(_may_train(each) for each in threading.enumerate()):
+                watching = watching.pop_all()
+                atexit.register(watching.close)  # Python first waits for those threads
     except (Exception, KeyboardInterrupt) as error:
-        sys.excepthook(type(error), error.with_traceback(shown := _script_frames(error.__traceback__)), shown)
+        sys.excepthook(type(error), error.with_traceback(shown := script_frames(error.__traceback__)), shown)
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    finally:
-        if os.getpid() == process_id and not any(each.has_seen_training for each in recordings):
-            print_notice(f"recorded nothing: no PyTorch optimizer took a step in the process of {script}")
     return 0
 
 
-def _run_module(name: str) -> None:
-    sys.path[:1] = [os.getcwd()]
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
-def _run_script(script: str) -> None:
-    """`runpy.run_path` would make `__file__` relative, and drop the module before the script's exit handlers run."""
-    path = os.path.abspath(script)
-    if os.path.isdir(path):
-        runpy.run_path(script, run_name="__main__")
-        return
-    sys.path[:1] = [os.path.dirname(os.path.realpath(path))]
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__, main.__loader__ = path, SourceFileLoader("__main__", path)
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
-
-
-def _script_frames(frames: TracebackType | None) -> TracebackType | None:
-    """A traceback without the frames that started the script."""
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, runpy.__name__):
-        frames = frames.tb_next
-    return frames
-
-
-def _after_import(name: str, callback: Callable[[], None]) -> None:
-    """Wait for the script to import a package itself, since it may first set variables such as OMP_NUM_THREADS."""
-
-    class Finder:
-        is_searching = False
-
-        def find_spec(self, wanted: str, _path: Sequence[str] | None, _target: object = None) -> ModuleSpec | None:
-            if wanted != name or self.is_searching:
-                return None
-            self.is_searching = True
-            try:
-                spec = find_spec(name)
-            finally:
-                self.is_searching = False
-            if spec and (loader := spec.loader):
-                execute = loader.exec_module
-
-                def exec_module(module: ModuleType) -> None:
-                    del loader.exec_module
-                    execute(module)
-                    sys.meta_path.remove(self)
-                    callback()
-
-                loader.exec_module = exec_module  # type: ignore[method-assign]
-            return spec
-
-    callback() if name in sys.modules else sys.meta_path.insert(0, Finder())
+def _may_train(thread: threading.Thread) -> bool:
+    return not (thread.daemon or thread is threading.current_thread() or thread.name.startswith("gradstore"))

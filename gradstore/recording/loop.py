@@ -62,7 +62,7 @@ class Loop:
         """Whether the options leave out so much that no step can be replayed."""
         self.hooks = ExitStack()
         """Whatever is hooked into the user's objects. Closing the recorder removes it."""
-        self._has_updated = False
+        self._first_step: int | None = None
         self._warned: set[Hashable] = set()
 
     def is_selected(self, name: str) -> bool:
@@ -85,12 +85,12 @@ class Loop:
             )
         if not self.is_partial and (left_out := [name for name in gradients if not self.is_selected(name)]):
             self.is_partial = True
-            if self._has_updated and not call:
+            if self._first_step not in (None, step):
                 self.warn(
                     f"{left_out[0]!r} is trained from step {step} on, but names= leaves it out, so the run now "
                     "restores only at its snapshots. Add it to names="
                 )
-        self._has_updated = True
+        self._first_step = self._first_step or step
 
     def warn(self, message: str, key: Hashable = None) -> None:
         """Warn once for each `key`, which is the message by default."""
@@ -138,7 +138,7 @@ class Loop:
     # The remaining methods serve the self-check.
 
     def arrangement(self, settings: Any) -> Hashable:
-        """What must stay the same for earlier checks to vouch for this update. None if it needs no check."""
+        """A key for the optimizer and its groups. A new key restarts the schedule of checks; None means no check."""
         return ()
 
     def part_to_check(self, inputs: UpdateInputs, sample_bytes: int | None) -> Part | None:

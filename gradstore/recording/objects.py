@@ -15,7 +15,7 @@ from enum import Enum
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
-from types import MethodType, SimpleNamespace
+from types import BuiltinMethodType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,14 +45,15 @@ def kind_of(description: Any) -> str | None:
 class Objects:
     """Describes, rebuilds and copies the state of one `owner`, such as an optimizer or a scheduler.
 
-    A *helper* is an object that is described by its attributes: a dataclass, a namespace, or an instance of a class
-    from the owner's own package. The objects in `shared` are stored elsewhere, and are described only by their name.
+    A *helper* is an object that is described by its attributes: a dataclass, a namespace, an object with a
+    `load_state_dict`, or an instance of a class from the owner's own package. The objects in `shared` are stored
+    elsewhere, and are described only by their name.
     """
 
     keeps_numpy = True
     """Whether NumPy arrays are the framework's own. If not, they are tagged so that they come back as NumPy."""
     longest_list = sys.maxsize
-    """A longer list of scalars is left out."""
+    """A longer list of numbers is described as an array, and any other collection of scalars is left out."""
 
     def __init__(self, owner: object = None, shared: Mapping[str, Any] | None = None) -> None:
         self.packages = own_packages(type(owner))
@@ -105,7 +106,7 @@ class Objects:
         if self.is_helper(value):
             attributes = self.attributes_of(value)
             # An object that refers back to its holder, as a trainer does to its optimizer, is not the holder's state.
-            if not any(id(each) in parents[:-1] for each in attributes.values()):
+            if self.is_part(value) or not any(id(each) in parents[:-1] for each in attributes.values()):
                 described = self.describe(attributes, parents)
                 return tagged("object", name=qualified_name(type(value)), attributes=described)
         raise InvalidInputError(f"a {type(value).__name__} cannot be stored")
@@ -116,7 +117,9 @@ class Objects:
 
     def _describe_collection(self, value: Any, parents: tuple[int, ...]) -> Any:
         if len(value) > self.longest_list and type(next(iter(value))) in _PLAIN:
-            raise InvalidInputError("the list is too long")
+            if type(value) is not list or set(map(type, value)) not in ({int}, {float}):
+                raise InvalidInputError("the collection is too long")
+            return tagged("numbers", items=_described_numpy(np.array(value)))
         items = [self.describe(each, parents) for each in value]
         if isinstance(value, set | frozenset):
             return tagged("set" if isinstance(value, set) else "frozenset", items=sorted(items, key=repr))
@@ -172,6 +175,8 @@ class Objects:
                 return self.find_class(fields["name"], Enum, template)[fields["member"]]
             case "numpy":
                 return _rebuilt_numpy(fields)
+            case "numbers":
+                return _rebuilt_numpy(fields["items"]).tolist()
             case "range":
                 return range(*fields["items"])
             case "path":
@@ -235,6 +240,8 @@ class Objects:
             return partial(*self.copy([value.func, *value.args], copies), **self.copy(value.keywords, copies))
         if isinstance(value, MethodType):
             return MethodType(value.__func__, self.copy(value.__self__, copies))
+        if isinstance(value, BuiltinMethodType) and type(value.__self__) in (list, dict, set, deque):
+            return getattr(self.copy(value.__self__, copies), value.__name__)
         if isinstance(value, np.ndarray) or self.generator_accessors(value):
             return copy.deepcopy(value)
         if isinstance(value, Iterator):  # advancing the live one would change the user's results
@@ -250,11 +257,15 @@ class Objects:
     def is_helper(self, value: object) -> bool:
         return self.is_helper_class(type(value))
 
+    def is_part(self, helper: object) -> bool:
+        """Whether a helper belongs to its holder's state even though it refers to the holder."""
+        return False
+
     def is_helper_class(self, kind: type) -> bool:
         if kind in _NAMESPACES:
             return True
         is_own = str(kind.__module__).partition(".")[0] in self.packages or dataclasses.is_dataclass(kind)
-        return is_own and not issubclass(kind, type | Enum | tuple)
+        return (is_own or hasattr(kind, "load_state_dict")) and not issubclass(kind, type | Enum | tuple)
 
     def blank(self, kind: type) -> Any:
         """An instance without attributes. No constructor runs."""

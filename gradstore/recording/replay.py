@@ -13,7 +13,7 @@ from gradstore.recording.run import NAMES_COVER_GRADIENTS, Call, Rules, State, c
 from gradstore.recording.tapes import Tapes
 from gradstore.recording.weight_digests import WeightDigest, changed_names, digest_weights, read_weight_digests
 from gradstore.runs import attachments as names
-from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, call_count
+from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_count, numbered
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store, context_of
 from gradstore.tensorlogic.get import Request, replay
@@ -180,7 +180,7 @@ class Replay:
 
     def _read(self, version: Version, attachment: str, call: int = 0) -> Any:
         """The attachment as the framework's arrays, or an empty dict if the version lacks it."""
-        if (name := call_attachment(attachment, call)) not in version.attachments:
+        if (name := numbered(attachment, call)) not in version.attachments:
             return {}
         framework = "numpy" if attachment == names.DRAWS else self._rules.framework
         return self._store.get(version, attachment=name, framework=framework)

@@ -8,7 +8,7 @@ from gradstore.history.version import Version
 from gradstore.recording.capture import Captured
 from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.run import State
-from gradstore.runs.attachments import call_attachment
+from gradstore.runs.attachments import numbered
 from gradstore.tensorlogic.put import Attachment
 
 
@@ -43,7 +43,7 @@ class Step:
 
     def attach_to_call(self, name: str, captured: Captured, **options: Any) -> None:
         """Attach something that describes the current update, and not the whole step."""
-        self.attach(call_attachment(name, self.call), captured, **options)
+        self.attach(numbered(name, self.call), captured, **options)
 
 
 class Collector:

@@ -1,5 +1,6 @@
-"""Keep a trial run of the user's update away from the variables around it: globals, closure cells, class attributes."""
+"""Run the self-check on copies of the globals, closure cells and class attributes that the user's update uses."""
 
+import dis
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -88,4 +89,6 @@ def _function_variables(function: FunctionType) -> Iterator[tuple[object, _Varia
 
 
 def _names_in(code: CodeType) -> set[str]:
-    return {*code.co_names, *(name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))}
+    """The global variables that the code reads or writes."""
+    own = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+    return own.union(*(_names_in(each) for each in code.co_consts if type(each) is CodeType))

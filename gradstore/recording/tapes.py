@@ -7,7 +7,7 @@ from gradstore.errors import ReplayError, parsing
 from gradstore.history.version import Version, node_of
 from gradstore.recording.run import OtherMachineError, Rules, Tape, machine_changes
 from gradstore.recording.weight_digests import digest_weights
-from gradstore.runs.attachments import TAPE, TAPE_SHARED, call_attachment
+from gradstore.runs.attachments import TAPE, TAPE_SHARED, numbered
 from gradstore.store import Store, context_of
 from gradstore.tensorlogic.get import trusted_resolver
 
@@ -21,12 +21,12 @@ class Tapes:
     def run(self, version: Version, call: int, environment: Mapping[str, Any], weights: Any) -> dict[str, Any]:
         """The gradients that a tape gives to this update of the step. Empty if the update has no tape."""
         earlier, self._later_gradients = self._later_gradients if call else {}, {}
-        if not version.taped or (attachment := call_attachment(TAPE, call)) not in version.attachments:
+        if not version.taped or (attachment := numbered(TAPE, call)) not in version.attachments:
             return {}
         trusted_resolver(context_of(self._store), f"step {version.step}")
         with parsing("the tape of step", version.step):
             own = self._store.get(version, attachment=attachment, framework=self._rules.framework)
-            shared = self._read_shared(version, call_attachment(TAPE_SHARED, call))
+            shared = self._read_shared(version, numbered(TAPE_SHARED, call))
             tape = Tape(shared["program"], own["constants"], inputs := self._shared | own["inputs"])
             for_update = set(shared["gradients"].split("\0"))
         try:

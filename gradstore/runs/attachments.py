@@ -17,7 +17,7 @@ SETTINGS, WEIGHT_DIGESTS, EDITS, BUFFERS = "settings", "marks", "edits", "buffer
 SNAPSHOT, RESUME, ENVIRONMENT, BACKWARD = "snapshot", "resume", "environment", "backward"
 RANK, LOCAL = "rank", "local"
 OPTIMIZER, OPTIMIZER_EDITS, UNSELECTED_EDITS = "optimizer", "optimizer_edits", "unselected_edits"
-DRAWS, ARGUMENTS, GRADIENTS = "draws", "arguments", "gradients"
+DRAWS, ARGUMENTS, GRADIENTS, WRAPPERS = "draws", "arguments", "gradients", "wrappers"
 
 STATE_PARTS = ("weights", "buffers")
 """The parts of a state whose tensors have weight digests."""
@@ -26,9 +26,9 @@ SKIPPED, LOSS_SCALE = "skipped", "loss_scale"
 """Keys of a step's meta."""
 
 
-def call_attachment(name: str, call: int) -> str:
-    """A step that calls several optimizers has attachments for each call: "settings", "settings.1" and so on."""
-    return f"{name}.{call}" if call else name
+def numbered(name: str, number: int) -> str:
+    """The name of one of several, such as the settings of each update of a step: "settings", "settings.1" and so on."""
+    return f"{name}.{number}" if number else name
 
 
 def entry_name(optimizer: int, name: str) -> str:
@@ -37,7 +37,7 @@ def entry_name(optimizer: int, name: str) -> str:
 
 
 def call_count(attachments: Container[str]) -> int:
-    return next(call for call in count() if call_attachment(SETTINGS, call) not in attachments)
+    return next(call for call in count() if numbered(SETTINGS, call) not in attachments)
 
 
 def is_recorded(node: Node) -> bool:

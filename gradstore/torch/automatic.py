@@ -1,11 +1,13 @@
 """Record whatever a program trains, without being given its model. `gradstore run` is built on this."""
 
+import gc
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any, Self
 
@@ -119,11 +121,11 @@ class AutomaticRecorder:
             self._recorder = self._record(objects, objects.model_of(optimizers), optimizers)
 
     def _choose_optimizers(self, objects: LiveObjects, stepping_optimizer: Any) -> list[Any]:
-        """The optimizers that have not been recorded yet, if one of them is at work."""
+        """The optimizers that have not been recorded yet, if one of them is stepping or has gradients."""
         found = [each for each in objects.optimizers() if id(each) not in self._seen]
         if stepping_optimizer is not None:
             first = inner_optimizer(stepping_optimizer)
-            # An optimizer of an earlier run takes turns with the present ones, so they belong to one run.
+            # If an optimizer of an earlier run is stepping again, it is recorded together with the present ones.
             found += self._recorder.optimizers if self._recorder and id(first) in self._seen else []
         elif (first := next((each for each in found if _has_gradients(each)), None)) is None:
             return []
@@ -153,6 +155,8 @@ class AutomaticRecorder:
         if self._tracer and not recorder.is_taping:
             self._tracer.close()
         self._tracer = None
+        if gc.get_freeze_count() and next(model.parameters(), None) is None:
+            self._notify("warning: gc.freeze() has hidden the model, so only the optimizers' tensors are recorded")
         if not is_distributed() or not torch.distributed.get_rank():
             self._notify(f"recording {_summary(model, optimizers)} as {ref!r} in {self._store.path}")
         return recorder
@@ -194,9 +198,13 @@ class _GuestOptions(TorchOptions):
 
 
 class _GuestRecorder(TorchRecorder):
-    """It takes on the optimizers that the program creates later, and stops instead of raising an error."""
+    """A recorder that adds the optimizers that the program creates later. On an error it warns and stops."""
 
     has_failed = False
+
+    @cached_property
+    def _replaced(self) -> MutableMapping[int, Any]:
+        return weakref.WeakValueDictionary()
 
     @property
     def optimizers(self) -> list[Any]:
@@ -214,14 +222,17 @@ class _GuestRecorder(TorchRecorder):
         if self._number_of(optimizer) is not None or self._is_inside_update():
             return True
         self._loop.refresh()  # the optimizer may be for a layer that was just added
-        return any(id(each) in self._loop.live.names for each in weights_of(optimizer))
+        return all(id(each) in self._loop.live.names for each in weights_of(optimizer))
 
     def close_after(self, error: BaseException | None) -> None:
         self._close(cleanly=error is None)
 
     def _on_unnamed_optimizer(self, optimizer: Any, weight: str) -> None:
-        replaced = [number for number, each in enumerate(self.optimizers) if _is_same_job(each, optimizer)]
-        if replaced:
+        """A new optimizer replaces one that has some of its weights, until the replaced one steps again."""
+        own = set(map(id, weights_of(optimizer)))
+        replaced = [at for at, each in enumerate(self.optimizers) if not own.isdisjoint(map(id, weights_of(each)))]
+        if replaced and id(optimizer) not in self._replaced:
+            self._replaced[id(self.optimizers[replaced[0]])] = self.optimizers[replaced[0]]
             self.optimizers[replaced[0]] = optimizer
             self._order.end_step()
         else:

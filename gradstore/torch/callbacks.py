@@ -9,7 +9,6 @@ from torch import nn
 
 from gradstore.recording.options import parse_options
 from gradstore.store import Store
-from gradstore.torch.optimizers import optimizer_list
 from gradstore.torch.ranks import find_membership
 from gradstore.torch.recorder import TorchOptions, TorchRecorder
 
@@ -41,7 +40,7 @@ class RecordingCallback:
             store = self._store if isinstance(self._store, Store) else opened.enter_context(Store(self._store))
             if abandoned and step == self._first_step and abandoned.ref in store.refs:
                 self._set_aside(store, abandoned.ref, step)
-            recorder = _TrainerRecorder(store, self._ref, model, optimizer_list(optimizers), scaler, options)
+            recorder = _TrainerRecorder(store, self._ref, model, optimizers, scaler, options)
             self.recorder, self._first_step = opened.enter_context(recorder), step
             self._open = opened.pop_all()
 

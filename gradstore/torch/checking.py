@@ -34,7 +34,7 @@ def part_to_check(inputs: UpdateInputs, sample_bytes: int | None, limit: int, tu
         chosen = set(sizes)
     else:
         groups = [[name for name in group if name in gradients] for group in groups]
-        chosen = set(_sample(groups, sizes, min(sample_bytes, limit), turn) if sample_bytes else ())
+        chosen = set(_sample(groups, sizes, min(sample_bytes, limit), limit, turn) if sample_bytes else ())
         if not (chosen := chosen or set(_first([name for group in groups for name in group], sizes, limit))):
             return None
 
@@ -53,10 +53,14 @@ def part_to_check(inputs: UpdateInputs, sample_bytes: int | None, limit: int, tu
     return Part(inputs, is_whole, own | ({entry_name(number, ATTRIBUTES_ENTRY)} if is_whole else set()))
 
 
-def _sample(groups: list[list[str]], sizes: Mapping[str, int], budget: int, turn: int) -> Iterator[str]:
+def _sample(groups: list[list[str]], sizes: Mapping[str, int], budget: int, limit: int, turn: int) -> Iterator[str]:
+    """Each group gives up to its share of `budget`, and also one weight that is too large for that."""
     for names in filter(None, groups):
         room, start = budget // len(groups), int(turn * 0.618 % 1 * len(names))  # spreads evenly
-        for name in names[start:] + names[:start]:
+        names = names[start:] + names[:start]
+        large = [name for name in names if room < sizes[name] <= (limit - budget) // len(groups)]
+        yield from large[:1]
+        for name in names:
             if sizes[name] <= room:
                 room -= sizes[name]
                 yield name
@@ -69,29 +73,34 @@ def _first(names: list[str], sizes: Mapping[str, int], budget: int) -> list[str]
     ]
 
 
-def watching_other_weights(part: Part, inputs: UpdateInputs) -> Part:
-    """Make `part` also notice that the update changes a weight that is in none of its groups."""
-    own = set(parameter_names(*inputs.settings["groups"]))
+def watching_the_rest(part: Part, inputs: UpdateInputs) -> Part:
+    """Make `part` also notice that the update changes a weight outside its groups, or another optimizer's state."""
+    own, number = set(parameter_names(*inputs.settings["groups"])), inputs.settings.get("optimizer", 0)
+    own_entries = {entry_name(number, name) for name in (*inputs.state["weights"], ATTRIBUTES_ENTRY)}
 
     def others(state: State) -> dict[str, Any]:
-        return {name: each for name, each in state["weights"].items() if name not in own}
+        weights = {repr(name): each for name, each in state["weights"].items() if name not in own}
+        entries = (name for name in state["optimizer"] if name not in own_entries and SETTINGS_ENTRY not in name)
+        return weights | {f"another optimizer's state for {name!r}": state["optimizer"][name] for name in entries}
 
     before = digest_entries(others(inputs.state), measure)
 
     def side_effect(state: State) -> str | None:
         changed = digest_entries(others(state), measure, before.uses_blake3).changed(before)
-        return f"the update changes {changed[0]!r}, which is not among its parameters" if changed else None
+        return f"the update changes {changed[0]}, which is not its own" if changed else None
 
     return replace(part, side_effect=side_effect)
 
 
 @contextmanager
 def shielded(optimizers: Sequence[Any]) -> Iterator[None]:
-    """Hide the global step hooks and the live gradients, in case a twin still reaches its live optimizer."""
+    """Hide the global step hooks and the live gradients, in case the replay's optimizer refers to the live one."""
     with ExitStack() as undo:
         undo.enter_context(compat.without_global_step_hooks())
         for optimizer in optimizers:
             undo.callback(vars(optimizer).update, dict(vars(optimizer)))
+            for group in optimizer.param_groups:
+                undo.callback(group.update, dict(group))
             for weight in weights_of(optimizer):
                 if weight.grad is not None:
                     undo.callback(setattr, weight, "grad", weight.grad)

@@ -16,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from gradstore.torch.intercepting import intercepting
 
+SERIAL_ELEMENTS = 32768
+"""ATen's grain size: an elementwise operator on more elements than this uses several threads."""
+
 
 @contextmanager
 def innermost_step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[..., None]) -> Iterator[None]:
@@ -101,6 +104,11 @@ def compiler_stance() -> str:
     """The value that `torch.compiler.set_stance` has set."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return frames._stance.stance if frames else "default"
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether this key of a `state_dict` has the result of a module's `get_extra_state`."""
+    return name.rpartition(".")[2] == "_extra_state"
 
 
 def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradstore.runs.attachments import call_attachment
+from gradstore.runs.attachments import numbered
 from gradstore.torch.live import inner_model
 from gradstore.torch.objects import TorchObjects, is_optimizer
 from gradstore.torch.optimizers import inner_optimizer, weights_of
@@ -55,6 +55,8 @@ class LiveObjects:
         ):
             chosen.append(roots[best])
             missing -= owned[best]
+        if not chosen:  # the optimizers have master copies of the weights
+            chosen = [root for root in roots.values() if any(each.grad is not None for each in root.parameters())]
         if len(chosen) == 1:
             return chosen[0]
         variables, joined = dict(_variables_holding_modules()), nn.ModuleDict()
@@ -72,7 +74,7 @@ class LiveObjects:
         """Named "scheduler", "scheduler.1" and so on, in the order of their optimizers."""
         found = _outermost([each for each in self._of_type(LRScheduler) if hasattr(each, "optimizer")])
         own = [each for optimizer in optimizers for each in found if _schedules(each, optimizer)]
-        return {call_attachment("scheduler", number): each for number, each in enumerate(own)}
+        return {numbered("scheduler", number): each for number, each in enumerate(own)}
 
 
 def _schedules(scheduler: Any, optimizer: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from gradstore.runs.attachments import call_attachment
+from gradstore.runs.attachments import numbered
 from gradstore.torch.callbacks import RecordingCallback
 from gradstore.torch.intercepting import intercepting
 
@@ -26,9 +26,7 @@ class GradStoreCallback(RecordingCallback, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        extra = {
-            call_attachment("scheduler", at): each.scheduler for at, each in enumerate(trainer.lr_scheduler_configs)
-        }
+        extra = {numbered("scheduler", at): each.scheduler for at, each in enumerate(trainer.lr_scheduler_configs)}
         extra |= {"scaler": scaler} if scaler else {}
         self._start(pl_module, trainer.optimizers, trainer.global_step, scaler, extra, trainer.is_global_zero)
         self._open.enter_context(intercepting(trainer.strategy, "training_step", self._training_step))

@@ -30,7 +30,7 @@ def check_fits(live: LiveModel, state: State, where: str) -> None:
             if (name in ours and is_lazy(ours[name])) or name in empty_slots or kind_of(theirs.get(name)) == "unknown":
                 continue
             here, there = (_describe(each, name, with_shape=part == "weights") for each in (ours, theirs))
-            is_extra_state = name in ours and name in theirs and name.endswith("extra_state")
+            is_extra_state = name in ours and name in theirs and compat.is_extra_state(name)
             if here != there and not is_extra_state and (live.optimizers or not name.startswith(OPTIMIZER_ONLY)):
                 here, there = (_describe(each, name, with_shape=True) for each in (ours, theirs))
                 raise InvalidInputError(f"{name!r} is {here} in the model, but {there} in {where}")
@@ -88,7 +88,7 @@ def load_model(live: LiveModel, state: State) -> None:
         is_tensor = isinstance(buffer, torch.Tensor)
         if (name := without_wrapper_prefixes(key)) in state["buffers"]:
             stored = state["buffers"][name]
-            if is_tensor and not key.endswith("extra_state") and _fits(buffer, stored):
+            if is_tensor and not compat.is_extra_state(key) and _fits(buffer, stored):
                 _load_tensor(buffer, stored, objects)
             else:
                 state_dict[key] = objects.rebuild(stored, buffer)
@@ -130,7 +130,7 @@ def _check_loaded(live: LiveModel, buffers: Mapping[str, Any]) -> None:
     """A module may compute a value of its `state_dict` and have no way to load it."""
     state_dict = {without_wrapper_prefixes(key): each for key, each in live.model.state_dict(keep_vars=True).items()}
     names = [name for name, each in buffers.items() if is_plain(each) and is_plain(state_dict.get(name))]
-    names = [name for name in names if not name.endswith("extra_state")]
+    names = [name for name in names if not compat.is_extra_state(name)]
     if wrong := differences(*({name: each[name] for name in names} for each in (state_dict, buffers))):
         raise InvalidInputError(
             f"the model does not load {next(iter(wrong))!r}, so it is now only partly restored; "

@@ -15,9 +15,9 @@ from gradstore.recording.options import Options
 from gradstore.recording.run import Rules, State
 from gradstore.recording.step import Collector
 from gradstore.recording.surroundings import Surroundings
-from gradstore.runs.attachments import call_attachment
+from gradstore.runs.attachments import numbered
 from gradstore.runs.ranks import Rank
-from gradstore.torch import checking, shards, switches
+from gradstore.torch import checking, compat, shards, switches
 from gradstore.torch.device import generators, placement
 from gradstore.torch.live import GradientSource, LiveModel, raw_gradients
 from gradstore.torch.objects import TorchObjects, is_plain
@@ -42,6 +42,8 @@ class TorchLoop(Loop):
         self._defaults: dict[int, tuple[list[Any], dict[str, Any]]] = {}
         self._trained: dict[str, None] = {}
         self._checks = 0
+        self.autocast: dict[int, dict[str, str]] = {}
+        """For each optimizer, the `autocast` within which it made its last update."""
 
     def refresh(self) -> None:
         """Pick up parameters that have been added, replaced or moved since the last update."""
@@ -74,7 +76,7 @@ class TorchLoop(Loop):
 
     def read_settings(self) -> Any:
         self.refresh()
-        return {call_attachment("groups", each.number): each.stored_groups() for each in self.live.optimizers}
+        return {numbered("groups", each.number): each.stored_groups() for each in self.live.optimizers}
 
     def read_random_state(self) -> dict[str, Any]:
         return extras.random_state() | generators.read(set(self.live.devices().values()))
@@ -91,8 +93,7 @@ class TorchLoop(Loop):
         optional = {
             "more optimizers": more,
             "shards": bool(self.live.sharded),
-            "autocast": switches.read_autocast({each.type for each in self.rules.devices}),
-            "flushes denormals": on_cpu and switches.read_flushing(max(on_cpu) > switches.SERIAL_ELEMENTS),
+            "flushes denormals": on_cpu and switches.read_flushing(max(on_cpu) > compat.SERIAL_ELEMENTS),
             GRADIENT_ATTRIBUTE: self._gradient_attribute,
         }
         return first | {
@@ -113,6 +114,8 @@ class TorchLoop(Loop):
         description: dict[str, Any] = {"optimizer": class_name(live.optimizer), "defaults": self._defaults[number][1]}
         if len(self.optimizers) > 1:
             description["params"] = "\0".join(self.live.names[id(each)] for each in weights_of(live.optimizer))
+        if autocast := self.autocast.get(number):
+            description["autocast"] = autocast
         if is_on_device:
             description["placements"] = placement.GroupPlacement.of_groups(live.groups, live.state)
         return description
@@ -141,7 +144,8 @@ class TorchLoop(Loop):
     def part_to_check(self, inputs: UpdateInputs, sample_bytes: int | None) -> Part | None:
         self._checks += 1
         part = checking.part_to_check(inputs, sample_bytes, self.options.check_bytes, self._checks)
-        return checking.watching_other_weights(part, inputs) if part and self.runs_user_code(inputs.settings) else part
+        has_user_code = not all(map(is_built_in, self.optimizers)) or self.runs_user_code(inputs.settings)
+        return checking.watching_the_rest(part, inputs) if part and has_user_code else part
 
     def surroundings(self) -> Surroundings:
         objects, code = TorchObjects(), []
@@ -164,10 +168,12 @@ class TorchLoop(Loop):
         if self.live.sharded:
             return f"{type(optimizer).__name__} probably updates a shard from the other ranks' shards too"
         if is_built_in(optimizer):
-            return "A kernel of the update is not deterministic, or the weights' class changes its arithmetic"
+            return (
+                "The optimizer has a nondeterministic kernel, or the weights are a subclass that computes differently"
+            )
         return (
-            f"{type(optimizer).__name__} depends on something that gradstore cannot record, such as a global variable "
-            "or an iterator; keep that in its state, its parameter groups or plain attributes"
+            f"{type(optimizer).__name__} probably depends on something that gradstore cannot record, such as a global "
+            "variable, an iterator or tensors that share memory; or it moves the weights before it calls its closure"
         )
 
 

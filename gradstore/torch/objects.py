@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradstore.errors import InvalidInputError
 from gradstore.recording.objects import Objects, kind_of, own_packages, qualified_name, tagged
@@ -132,6 +133,9 @@ class TorchObjects(Objects):
 
     def is_helper(self, value: object) -> bool:
         return is_optimizer(value) or super().is_helper(value)
+
+    def is_part(self, helper: object) -> bool:
+        return isinstance(helper, LRScheduler)
 
     def is_helper_class(self, kind: type) -> bool:
         is_other = super().is_helper_class(kind) and not issubclass(kind, nn.Module | torch.Tensor)

@@ -6,7 +6,6 @@ In a list of optimizers, the entries of the second have the prefix "1:", and so 
 """
 
 import math
-import warnings
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -15,11 +14,12 @@ import torch
 from torch.optim import Optimizer
 
 from gradstore.errors import GradStoreError, InvalidInputError
+from gradstore.recording.loop import bytes_in
 from gradstore.recording.objects import MISSING, kind_of
 from gradstore.runs.attachments import entry_name
 from gradstore.torch import shards
 from gradstore.torch.device.placement import GroupPlacement
-from gradstore.torch.objects import TorchObjects, is_optimizer, tensor_bytes
+from gradstore.torch.objects import TorchObjects, has_own_dispatch, is_optimizer
 from gradstore.values.tree import flatten
 
 SETTINGS_ENTRY, ATTRIBUTES_ENTRY = "#settings", "#attributes"
@@ -59,6 +59,21 @@ def optimizer_list(given: Any) -> list[Any]:
     return optimizers
 
 
+def wrappers_of(given: Any) -> list[Any]:
+    """The user's own wrappers that `optimizer_list` removes."""
+    found = []
+    for wrapper in given if isinstance(given, list | tuple) else [given]:
+        inner = inner_optimizer(wrapper)
+        while wrapper is not inner:
+            found += [] if _is_from_trainer(wrapper) else [wrapper]
+            wrapper = wrapper.optimizer
+    return found
+
+
+def _is_from_trainer(wrapper: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] in _TRAINERS for kind in type(wrapper).__mro__)
+
+
 def inner_optimizer(optimizer: Any) -> Any:
     """The optimizer that does the work, without wrappers that only pass calls on, as those of trainers do."""
     while is_optimizer(inner := getattr(optimizer, "optimizer", None)) and not _adds_state(optimizer, inner):
@@ -78,9 +93,7 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 def _adds_state(wrapper: Any, inner: Any) -> bool:
     """Whether the wrapper is an optimizer in its own right, as Lookahead is."""
-    if not is_optimizer(wrapper) or any(
-        kind.__module__.partition(".")[0] in _TRAINERS for kind in type(wrapper).__mro__
-    ):
+    if not is_optimizer(wrapper) or _is_from_trainer(wrapper):
         return False
     objects = TorchObjects()
     passed_on = set(map(id, objects.attributes_of(inner).values()))
@@ -155,6 +168,7 @@ class LiveOptimizer:
             large = {name: each for name, each in attributes.items() if _is_large(name, each)}
             entries[SETTINGS_ENTRY]["attributes"] = {name: attributes[name] for name in attributes if name not in large}
             entries |= {ATTRIBUTES_ENTRY: large} if large else {}
+            self.left_out += [each for each in objects.left_out if each in ("list", "deque", "set")]
         return {entry_name(self.number, name): each for name, each in entries.items()}
 
     def _described_attributes(self, objects: TorchObjects, ignored: str | None) -> dict[str, Any]:
@@ -238,23 +252,24 @@ class LiveOptimizer:
 
 
 def _is_large(name: str, described: Any) -> bool:
-    return name == _WEIGHT_ATTRIBUTES or tensor_bytes(described) > _SMALL_BYTES
+    return name == _WEIGHT_ATTRIBUTES or bytes_in(described) > _SMALL_BYTES
 
 
 def _public_attributes(weight: torch.Tensor, ignored: str | None) -> dict[str, Any]:
     """What a script has set on a weight for its optimizer, such as `weight.lr_scale`."""
-    if type(weight).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # its attributes are its data
+    if has_own_dispatch(weight):  # its attributes are its data
         return {}
-    return {name: each for name, each in vars(weight).items() if not name.startswith("_") and name != ignored}
+    attributes = {name: each for name, each in vars(weight).items() if name != ignored}
+    return {name: each for name, each in attributes.items() if not name.startswith("_") or type(each) in (int, float)}
 
 
 def _template(described: Any, group: Mapping[str, Any], key: str) -> Any:
-    """The recorded placement, and not the live group, decides where a plain tensor goes."""
+    """Use the live value as a template only for a described object. A plain tensor goes to its recorded device."""
     return group.get(key, MISSING) if _has_tags(described) else MISSING
 
 
 def _merged_groups(described: list[Any] | None, stored: Sequence[Mapping[str, Any]] | None) -> list[Mapping[str, Any]]:
-    """The stored groups hold what the update was given. Only a description keeps values such as dtypes."""
+    """Prefer the step's recorded settings, except for values such as dtypes, which only "#settings" can hold."""
     if stored is None or described is None or len(described) != len(stored):
         return list(stored or described or ())
     return [
@@ -288,16 +303,16 @@ def _storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def has_narrow_numpy_setting(optimizer: Any) -> bool:
+    values = (each for group in optimizer.param_groups for key, each in group.items() if key != "params")
+    scalars = (each for value in values for each in (value if type(value) in (tuple, list) else [value]))
+    return any(isinstance(each, np.float32 | np.float16) for each in scalars)
+
+
 def _to_python(value: Any, kind: Any) -> Any:
     """Replace each instance of `kind` in `value` by a Python number or list."""
     if type(value) in (tuple, list):
         return type(value)(_to_python(each, kind) for each in value)
     if not isinstance(value, kind):
         return value
-    if isinstance(value, np.float32 | np.float16):
-        warnings.warn(
-            f"a setting of the optimizer is a NumPy {value.dtype}, which a replay treats as a Python float and may "
-            "round differently; convert it with float(), or the run may restore only at its snapshots",
-            stacklevel=1,
-        )
     return value.item() if math.prod(value.shape) == 1 else value.tolist()

@@ -11,7 +11,7 @@ from gradstore.history.version import Version
 from gradstore.recording import run
 from gradstore.recording.capture import duplicate
 from gradstore.recording.run import State
-from gradstore.runs.attachments import SETTINGS, call_attachment, call_count
+from gradstore.runs.attachments import SETTINGS, call_count, numbered
 from gradstore.store import Store
 from gradstore.torch import loading
 from gradstore.torch.live import LiveModel, raw_gradients
@@ -78,5 +78,5 @@ class Recomputer:
 
 def given_at(store: Store, version: Version, call: int) -> dict[str, Any]:
     """The stored settings of one update of a step."""
-    attachment = call_attachment(SETTINGS, call)
+    attachment = numbered(SETTINGS, call)
     return dict(store.get(version, attachment=attachment, names="given/*", framework="torch")["given"])

@@ -1,6 +1,7 @@
 """Drive the recorder from an optimizer's step hooks. No hook is stored on the model, so it stays picklable."""
 
 import inspect
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -24,17 +25,24 @@ from gradstore.recording.run import State
 from gradstore.recording.step import Step
 from gradstore.runs.attachments import ARGUMENTS
 from gradstore.store import Store
-from gradstore.torch import compat, shards, stepping
+from gradstore.torch import compat, shards, stepping, switches
 from gradstore.torch.collectors.backward_norms import BackwardNorms
 from gradstore.torch.collectors.grad_scaling import GradScaling, flag_as_skipped
 from gradstore.torch.collectors.local_gradients import LocalGradients
 from gradstore.torch.collectors.rank import RankInfo
 from gradstore.torch.collectors.tape import Tape
+from gradstore.torch.collectors.wrappers import WrapperCounters, counters_of
 from gradstore.torch.device import graphs, limits
 from gradstore.torch.intercepting import intercepting
 from gradstore.torch.live import GradientSource
 from gradstore.torch.loop import TorchCollector, TorchLoop
-from gradstore.torch.optimizers import inner_optimizer, optimizer_list, weights_of
+from gradstore.torch.optimizers import (
+    has_narrow_numpy_setting,
+    inner_optimizer,
+    optimizer_list,
+    weights_of,
+    wrappers_of,
+)
 from gradstore.torch.ranks import Ranks, check_ranks, find_membership, warn_if_distributed
 from gradstore.torch.tape.tracing import Tracer
 from gradstore.values.pytorch import dense_spec
@@ -83,7 +91,7 @@ def record(
         with record(store, "run", model, optimizer, extra={"scheduler": scheduler}):
             train(model, optimizer, scheduler)
     """
-    return TorchRecorder(store, ref, model, optimizer_list(optimizer), scaler, parse_options(TorchOptions, options))
+    return TorchRecorder(store, ref, model, optimizer, scaler, parse_options(TorchOptions, options))
 
 
 @dataclass
@@ -109,8 +117,10 @@ class TorchRecorder(Recorder):
     """Whether each update of several optimizers is a step of its own, as in Lightning."""
 
     def __init__(
-        self, store: Store, ref: str, model: nn.Module, optimizers: list[Any], scaler: Any, options: TorchOptions
+        self, store: Store, ref: str, model: nn.Module, given: Any, scaler: Any, options: TorchOptions
     ) -> None:
+        """`given` is the user's optimizer, or a list of them."""
+        optimizers = optimizer_list(given)
         if scaler is not None and not all(hasattr(scaler, each) for each in ("step", "get_scale", "is_enabled")):
             raise InvalidInputError(f"scaler must be a GradScaler, not {scaler!r:.80}")
         membership = find_membership(model, options.ranks, options.group)
@@ -124,6 +134,7 @@ class TorchRecorder(Recorder):
             options = replace(options, codec=options.fallback, fallback="lossless")
         loop = TorchLoop(model, optimizers, options, membership and membership.rank(ref), options.gradients)
         self._torch_collectors: list[TorchCollector] = [scaling := GradScaling(loop, scaler), RankInfo(loop)]
+        self._torch_collectors.append(WrapperCounters([each for each in wrappers_of(given) if counters_of(each)]))
         if options.backward:
             self._torch_collectors.append(BackwardNorms(loop, self._is_gradient_wanted, scaling))
         if options.rank_fingerprints:
@@ -193,6 +204,12 @@ class TorchRecorder(Recorder):
             weights = [weight for each in loop.optimizers for weight in weights_of(each)]
             if len(set(map(id, weights))) < len(weights):  # the step's gradients may then be another optimizer's
                 settings["gradients"] = {"params": "\0".join(gradients)}
+        loop.autocast[update.number] = switches.read_autocast({each.type for each in loop.rules.devices})
+        if not loop.is_partial and has_narrow_numpy_setting(optimizer):
+            loop.warn(
+                "a setting of the optimizer is a NumPy float32 or float16, which a replay treats as a Python float and "
+                "may round differently; convert it with float(), or the run may restore only at its snapshots"
+            )
         if not loop.is_partial:
             for warning in limits.replay_warnings(optimizer, loop.rules.devices, gradients):
                 loop.is_known_inexact = True
@@ -262,11 +279,14 @@ class TorchRecorder(Recorder):
     def _on_unnamed_optimizer(self, optimizer: Any, weight: str) -> None:
         self._loop.warn(
             f"{type(optimizer).__name__} steps {weight!r}, but record() was not given that optimizer. Its gradients "
-            "and state are not recorded, and its updates count as edits; pass all optimizers in a list",
+            "and state are not recorded, and its updates count as edits. Pass all optimizers in a list or, if one "
+            "only calls another, as SAM does, pass just the inner one",
             key="unnamed optimizer",
         )
 
     def _step_pre_hook(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if self._process_id != os.getpid():  # a forked child has inherited the hooks
+            return None
         if graphs.is_capturing():
             return self._on_graph_step()
         if self._running and self._is_inside_update():  # a subclass's `super().step()` fires the hooks again
@@ -332,7 +352,8 @@ class TorchRecorder(Recorder):
         """After an overflow, a GradScaler does not call an unfused optimizer, so no hook fires."""
         before, result = self._update_count, step(optimizer, *arguments, **options)
         number = self._number_of(optimizer)
-        if self._update_count == before and number is not None and not graphs.is_capturing():
+        is_skipped = self._update_count == before
+        if is_skipped and number is not None and self._process_id == os.getpid() and not graphs.is_capturing():
             self._skip([number])
         return result
 

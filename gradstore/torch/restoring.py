@@ -23,11 +23,12 @@ from gradstore.recording.options import Checks, parse_options
 from gradstore.recording.ranks import audit_ranks, check_same_step, rebuild_rank, replica_revision, shard_revision
 from gradstore.recording.resolving import TapeResolver
 from gradstore.recording.restoring import Restored, load_resume_edits, random_state_at, read_resume_point
-from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_attachment, entry_name
+from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, WRAPPERS, entry_name, numbered
 from gradstore.runs.ranks import Rank, rank_of
 from gradstore.store import Store, optimizer_of
 from gradstore.tensorlogic.context import Resolver
 from gradstore.torch import loading
+from gradstore.torch.collectors.wrappers import counters_of, load_counters
 from gradstore.torch.device import generators
 from gradstore.torch.live import OPTIMIZER_ONLY, LiveModel
 from gradstore.torch.objects import TorchObjects, is_optimizer
@@ -38,6 +39,7 @@ from gradstore.torch.optimizers import (
     optimizer_list,
     parameter_names,
     weights_of,
+    wrappers_of,
 )
 from gradstore.torch.ranks import Membership, Ranks, find_membership, is_distributed, membership_in
 from gradstore.torch.recomputing import Recomputer, StepFunction, given_at
@@ -63,7 +65,7 @@ def restore(
     group: Any = None,
     recompute: StepFunction | None = None,
 ) -> Restored:
-    """Put `model` and `optimizer` into their state just after a step. If that fails, neither is changed.
+    """Put `model` and `optimizer` into their state just after a step. If the replay fails, neither is changed.
 
     For a run of several optimizers, pass all of them or none. With `extra`, those objects are loaded too, and the state
     is the one that the next iteration starts from. If the step keeps the global random generators, they are set unless
@@ -95,6 +97,7 @@ def restore(
     with ExitStack() as undo:
         checkpoint = _read_for_this_rank(store, revision, read, membership, ranks, group)
     _load_checkpoint(checkpoint, extra, rng)
+    load_counters([each for each in wrappers_of(optimizer or []) if counters_of(each)], checkpoint.counters)
     return checkpoint.restored
 
 
@@ -151,6 +154,8 @@ class _Checkpoint:
     extras: dict[str, Any]
     generators: dict[str, Any] | None
     rank: Rank | None
+    counters: list[Any]
+    """Those of the wrappers around the optimizers."""
 
 
 def _read_checkpoint(
@@ -169,7 +174,7 @@ def _read_checkpoint(
     entries = restored.state["optimizer"]
     if resume:
         load_resume_edits(restored.state, resume)
-        groups = [resume["settings"][call_attachment("groups", each.number)] for each in live.optimizers]
+        groups = [resume["settings"][numbered("groups", each.number)] for each in live.optimizers]
     else:
         given = given_at(store, version, 0)["groups"]
         groups = [None if entry_name(each.number, SETTINGS_ENTRY) in entries else given for each in live.optimizers]
@@ -179,7 +184,8 @@ def _read_checkpoint(
     for each in live.optimizers:
         each.rebuilt_states(entries)  # raises now if a class is not imported
     states = {name: resume["extra"][name] for name in objects}
-    return _Checkpoint(restored, environment, live, groups, states, random_state_at(store, version), rank)
+    counters = store.get(version, attachment=WRAPPERS) if WRAPPERS in version.attachments else []
+    return _Checkpoint(restored, environment, live, groups, states, random_state_at(store, version), rank, counters)
 
 
 def _in_recorded_order(live: LiveModel, store: Store, revision: Revision) -> LiveModel:
@@ -223,7 +229,8 @@ def weights_at(
     The steps since the snapshot are replayed on the kind of device that recorded them. A sharded run gives whole
     tensors. `optimizer` is the class or an instance of an optimizer from outside `torch.optim`, or a list of them.
     `names` keeps only the tensors that match a pattern, and `trained` only the weights that an optimizer has trained,
-    such as a LoRA adapter. The other arguments and the errors are those of `restore`.
+    such as a LoRA adapter. With either, a trained tensor that is not the model's is there too, named as in
+    "optimizer:0.3" by its group and position. The other arguments and the errors are those of `restore`.
 
         model.load_state_dict(weights_at(store, "run@77"))
     """
@@ -256,6 +263,8 @@ def stored_weights_at(
         state, versions = state_at(revision), [run.recorded(store, revision)]
         weights, buffers = state["weights"], state["buffers"]
     state_dict = {name: each for name, each in weights.items() if not name.startswith(OPTIMIZER_ONLY)}
+    if trained or names is not None or not state_dict:
+        state_dict = dict(weights)
     aliases: dict[str, str] = {}
     for version in versions:
         aliases |= run.environment_at(store, version).get("aliases", {})

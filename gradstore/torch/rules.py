@@ -1,5 +1,6 @@
 """Replay an update by running the real optimizer on bare tensors, without the model."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
@@ -140,10 +141,20 @@ class TorchRules(Rules):
             entered.enter_context(stepping.replaying())
             entered.enter_context(self.drawing_from(call.random))
             kinds = {each.type for each in self.devices}
-            entered.enter_context(switches.autocast_as(environment.get("autocast", {}), kinds))
+            entered.enter_context(switches.autocast_as(recorded.get("autocast", {}), kinds))
+            if recorded["optimizer"] not in BUILT_IN:  # the user has seen its warnings while it trained
+                entered.enter_context(warnings.catch_warnings(action="ignore"))
             if is_distributed() and recorded["optimizer"] not in BUILT_IN:
                 entered.enter_context(compat.refusing_collectives(_collective_error))
-            _call_step(twin.optimizer, settings, set_gradients)
+            try:
+                _call_step(twin.optimizer, settings, set_gradients)
+            except AttributeError as error:
+                if not isinstance(given_for(self._given, environment, number), type):
+                    raise
+                raise InvalidInputError(
+                    f"{recorded['optimizer']} holds something that a store cannot, such as a function or the model "
+                    f"({error}); pass an instance as optimizer=, and not the class"
+                ) from error
         set_gradients({})
 
         entries = twin.entries(with_groups=False, ignored=attribute)

@@ -11,13 +11,12 @@ import torch
 from gradstore.errors import parsing
 from gradstore.runtime.floats import flushes_denormals
 from gradstore.torch import compat
+from gradstore.torch.compat import SERIAL_ELEMENTS
 from gradstore.torch.objects import dtype_named
 
 T = TypeVar("T")
 
 DETERMINISTIC = "deterministic algorithms"
-SERIAL_ELEMENTS = 32768
-"""An elementwise operator on more elements than this uses several threads."""
 
 _Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 

@@ -39,7 +39,8 @@ def given_for(given: OptimizerLike, environment: Mapping[str, Any], number: int)
     for each in in_place + choices:
         if has_class_name(found := each if callable(each) else as_recorded(each, names[number]), names[number]):
             return found
-    return in_place[0] if in_place else None
+    is_wrapper = in_place and isinstance(in_place[0], type) and not issubclass(in_place[0], Optimizer)
+    return in_place[0] if in_place and not (is_wrapper and names[number] in BUILT_IN) else None
 
 
 def as_recorded(optimizer: Any, recorded: str) -> Any:
@@ -70,7 +71,12 @@ def build_twin(
         if not is_built_in(given):
             return _copy_with_groups(given, number, weights, groups)
         given = type(given)
-    if not (make := given or BUILT_IN.get(name)):
+    if not (make := given or BUILT_IN.get(name)) and name.startswith("__main__."):
+        raise InvalidInputError(
+            f"the run was recorded with {name}, a class of the training script; pass that class as optimizer=, or to "
+            f"the command as --optimizer MODULE.{name[9:]}, from a module that can be imported without training"
+        )
+    if not make:
         raise InvalidInputError(
             f"the run was recorded with {name}; pass that class as optimizer=, or to the command as --optimizer {name}"
         )

@@ -9,7 +9,7 @@ from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.run import State
 from gradstore.recording.step import Collector, Step
 from gradstore.recording.weight_digests import WeightDigest, changed_names, changed_on_host
-from gradstore.runs.attachments import EDITS, call_attachment
+from gradstore.runs.attachments import EDITS, numbered
 
 
 class Edits(Collector):
@@ -37,7 +37,7 @@ class Edits(Collector):
         names, on_device = list(weights), self.loop.rules.measure(weights, True)
         edited = changed_on_host(known, {name: weights[name] for name in weights if name not in on_device})
         on_host = capture(edited, "the weights", is_fingerprint=lambda name: True).value
-        attachment = call_attachment(EDITS, step.call)
+        attachment = numbered(EDITS, step.call)
 
         def finish(step: Step) -> None:
             edits = on_host | device_fingerprints({name: on_device[name] for name in changed_names(known, on_device)})

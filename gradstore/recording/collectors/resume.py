@@ -5,6 +5,7 @@ snapshot step reads them right after its update. Schedulers, scalers and weight 
 they are read as late as possible: before the next update, or before a forward pass changes a module's buffers.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -26,24 +27,32 @@ class Resume(Collector):
         self.loop, self._extras = loop, named_extras(loop.options.extra)
         self._edits, self._unselected, self._optimizer = edits, unselected, optimizer
         self._early: dict[str, Captured] = {}
+        self._read_early: list[str] = []
         self._watches = loop.hooks.enter_context(ExitStack())
 
     def record_state(self, step: Step, state: State) -> None:
         self._watches.close()
-        self._early = {}
+        self._early, self._read_early = {}, []
         if step.is_snapshot:
             self._capture_random(self._early)
             for name, extra in self._extras.items():
-                if _advances_after_update(extra, state):
-                    read = partial(self._capture_before_use, name)
-                    self._watches.enter_context(self.loop.calling_before_use(extra, read))
-                else:
-                    self._capture_extra(name, self._early)
+                with suppress(Exception):  # `at_resume_point` meets the same error, and warns of it
+                    self._read_or_watch(name, extra, state)
+
+    def _read_or_watch(self, name: str, extra: Any, state: State) -> None:
+        if _advances_after_update(extra, state):
+            self._watches.enter_context(self.loop.calling_before_use(extra, partial(self._capture_before_use, name)))
+        else:
+            self._capture_extra(name, self._early)
+            self._read_early.append(name)
 
     def at_resume_point(self, step: Step, state: State | None, is_explicit: bool) -> None:
         self._watches.close()
         parts, self._early = {} if is_explicit else self._early, {}
         self._capture_random(parts)
+        for name in self._read_early:
+            if state and _advances_after_update(self._extras[name], state):  # such as an average that has just begun
+                parts.pop(f"extra:{name}", None)
         for name in self._extras:
             self._capture_extra(name, parts)
         parts["settings"] = capture(self.loop.read_settings(), "the settings")
@@ -72,7 +81,8 @@ def _advances_after_update(extra: Any, state: State) -> bool:
     """True for a scheduler or scaler, for a module, and for an object that mostly holds copies of weights."""
     if any(callable(getattr(extra, method, None)) for method in ("step", "update", "update_parameters", "parameters")):
         return True
-    shapes, of_weights = list(_shapes(extra.state_dict())), set(_shapes(state["weights"]))
+    shapes, of_weights = list(_shapes(extra.state_dict())), list(_shapes(state["weights"]))
+    of_weights.append((sum(map(math.prod, of_weights)),))  # all of them in one flat vector
     return 2 * sum(shape in of_weights for shape in shapes) > len(shapes)
 
 

@@ -18,7 +18,7 @@ from gradstore.recording.run import State
 from gradstore.recording.step import Collector, Step
 from gradstore.recording.surroundings import Surroundings
 from gradstore.recording.weight_digests import differences
-from gradstore.runs.attachments import DRAWS, call_attachment
+from gradstore.runs.attachments import DRAWS, numbered
 
 SAMPLE_BYTES = 64 << 20
 
@@ -76,7 +76,7 @@ class SelfCheck(Collector):
         assert self._surroundings
 
         def read(attachment: str) -> Any:
-            found = step.attachments.get(call_attachment(attachment, step.call))
+            found = step.attachments.get(numbered(attachment, step.call))
             return duplicate(found.value, "numpy" if attachment == DRAWS else loop.rules.framework) if found else {}
 
         state, gradients, settings = part.inputs
@@ -101,8 +101,9 @@ class SelfCheck(Collector):
 
     def _message(self, step: Step, part: Part, failure: str) -> str:
         if part.is_whole:
-            cause = self.loop.likely_cause(part.inputs.settings)
-            return f"step {step.number} cannot be restored: {failure}. {cause}. {_WAY_OUT}"
+            is_replayed = failure.startswith("its replay")
+            cause = self.loop.likely_cause(part.inputs.settings) if is_replayed else "A replay would not"
+            return f"step {step.number} cannot be restored, and later steps may not: {failure}. {cause}. {_WAY_OUT}"
         return (
             f"step {step.number} may not be restorable: {failure}. Only the weights that fit into check_bytes="
             f"{self.loop.options.check_bytes} were replayed, which is too few if the optimizer couples its weights. "

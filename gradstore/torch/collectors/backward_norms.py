@@ -30,9 +30,8 @@ class BackwardNorms(TorchCollector):
 
     def after_update(self, step: Step) -> None:
         # A later update of the same step keeps the norms from the backward passes before the earlier ones.
-        statistics = self._of_step = (
-            (self._of_step | self._statistics | self._of_step) if step.call else self._statistics
-        )
+        earlier = self._of_step if step.call else {}
+        statistics = self._of_step = earlier | {n: each for n, each in self._statistics.items() if n not in earlier}
         self._statistics = {}
         if not statistics:
             return

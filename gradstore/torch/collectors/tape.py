@@ -12,7 +12,7 @@ from gradstore.recording.entry_digests import digest_entries
 from gradstore.recording.loop import UpdateInputs
 from gradstore.recording.run import State
 from gradstore.recording.step import Step
-from gradstore.runs.attachments import EDITS, TAPE, TAPE_SHARED, UNSELECTED_EDITS, call_attachment
+from gradstore.runs.attachments import EDITS, TAPE, TAPE_SHARED, UNSELECTED_EDITS, numbered
 from gradstore.runtime.text import size
 from gradstore.torch.device.measuring import measure
 from gradstore.torch.loop import TorchCollector, TorchLoop
@@ -151,7 +151,7 @@ class Tape(TorchCollector):
 
     def _needs_check(self, step: Step, signatures: set[Hashable]) -> bool:
         seen = self._tracer.seen
-        is_edited = any(call_attachment(name, step.call) in step.attachments for name in (EDITS, UNSELECTED_EDITS))
+        is_edited = any(numbered(name, step.call) in step.attachments for name in (EDITS, UNSELECTED_EDITS))
         is_suspect = seen.is_exposed or (is_edited and not seen.has_written_weights) or self._checks_every_step
         return is_suspect or self._follows_snapshot or not signatures <= self._checked
 
