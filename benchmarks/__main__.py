@@ -11,7 +11,19 @@ from pathlib import Path
 
 from benchmarks.harness import print_bars
 
-DEFAULT = ["size", "speed", "lossy", "accuracy", "scale", "startup", "recording", "analysis", "healthy", "transfer"]
+DEFAULT = [
+    "size",
+    "speed",
+    "lossy",
+    "accuracy",
+    "scale",
+    "startup",
+    "recording",
+    "tape",
+    "analysis",
+    "healthy",
+    "transfer",
+]
 SECTIONS = [*DEFAULT, "gpu"]
 """Modules of this package. Each is imported only to be run, so that it needs none of the others' peers."""
 

@@ -41,15 +41,15 @@ _REDUCTIONS = """
 _MOVEMENT = """
     block_diag cat channel_shuffle clone col2im constant_pad_nd copy diag_embed diagonal_backward diagonal_scatter
     embedding embedding_dense_backward fill flip gather im2col index index_add index_copy index_fill index_put
-    index_reduce index_select masked_fill masked_scatter masked_select nonzero pixel_shuffle pixel_unshuffle put
+    index_reduce index_select masked_fill masked_scatter masked_select nonzero pixel_shuffle pixel_unshuffle
     reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d
     resize resize_as roll rot90 scatter scatter_add scatter_reduce select_backward select_scatter slice_backward
     slice_scatter stack take tril triu unfold_backward zero _embedding_bag _embedding_bag_forward_only
     _embedding_bag_per_sample_weights_backward _index_put_impl _pack_padded_sequence _to_copy
 """
 _LINEAR_ALGEBRA = """
-    addbmm addmm addmv addr baddbmm bmm cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross linalg_eig
-    linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
+    addbmm addmm addmv addr baddbmm bmm cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross
+    linalg_eig linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_qr
     linalg_solve_triangular mm mv vdot _addmm_activation _cdist_backward _cdist_forward _euclidean_dist _fft_c2c
     _fft_c2r _fft_r2c _grouped_mm _int_mm _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd
     _pdist_backward _pdist_forward _scaled_mm _trilinear
@@ -59,7 +59,8 @@ _LAYERS = """
     grid_sampler_2d grid_sampler_3d max_pool2d_with_indices max_pool3d_with_indices max_unpool2d max_unpool3d
     mkldnn_rnn_layer native_batch_norm native_group_norm native_layer_norm upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
-    _adaptive_avg_pool2d _adaptive_avg_pool3d _cudnn_rnn _fused_rms_norm _native_multi_head_attention
+    _adaptive_avg_pool2d _adaptive_avg_pool3d _cudnn_rnn _fused_rms_norm _native_batch_norm_legit
+    _native_multi_head_attention
     _scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
     _scaled_dot_product_flash_attention_for_cpu _thnn_fused_gru_cell _thnn_fused_lstm_cell
     _thnn_fused_lstm_cell_backward_impl _transformer_encoder_layer_fwd _upsample_bicubic2d_aa _upsample_bilinear2d_aa

@@ -12,6 +12,18 @@ from gradstore.torch import compat
 from gradstore.torch.tape.allowed import base_name, is_allowed
 
 _RESIZES = ("resize_", "resize_as_")
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_INTERNAL = (
+    "native_",
+    "_native_",
+    "mkldnn_",
+    "_fft",
+    "_scaled_dot",
+    "_weight_norm",
+    "_embedding_bag",
+    "_cdist",
+    "_pdist",
+)
 
 
 class Operator:
@@ -23,13 +35,15 @@ class Operator:
         name = rest.partition(".")[0]
         base, tags = base_name(name), getattr(function, "tags", ())
         self.is_allowed = namespace == "aten" and is_allowed(name)
-        self.is_view = getattr(function, "is_view", False) or (torch.Tag.inplace_view in tags and name not in _RESIZES)
+        is_view_in_place = torch.Tag.inplace_view in tags and name not in _RESIZES
+        self.is_view = getattr(function, "is_view", False) or is_view_in_place or name in _UNDECLARED_VIEWS
         self.is_random = torch.Tag.nondeterministic_seeded in tags
-        self.has_data_dependent_size = torch.Tag.dynamic_output_shape in tags
+        self.trusts_shapes = "backward" in name or name.startswith(_INTERNAL)
+        """Whether it is one of PyTorch's internal kernels, which often leave checking their shapes to the caller."""
         self.reads_only_shape = base.startswith("new_") or base.endswith("_like")
         self.is_uninitialized = "empty" in base
         self.is_zeroing = base == "zero"
-        self.is_unordered = base in ("index_copy", "index_put", "put", "_index_put_impl")
+        self.is_unordered = base in ("index_copy", "index_put", "_index_put_impl")
         """Whether the CPU's threads write to a repeated index in no fixed order, unless determinism is on."""
         self.has_other_backward = base == "prod" or self.name in ("aten.masked_fill.Tensor", "aten.masked_fill_.Tensor")
         """Whether autograd uses another formula while a dispatch mode is on, and so rounds differently."""
@@ -38,7 +52,7 @@ class Operator:
         # A collective's schema does not say that it writes.
         self._written = [each for each, is_written in arguments.items() if is_written or "c10d" in namespace]
         self.takes_device = "device" in arguments
-        self._has_running_statistics = "running_mean" in arguments
+        self._has_running_statistics = arguments.get("running_mean") is False
 
     def argument(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         position = self._positions.get(name, len(args))

@@ -200,13 +200,13 @@ def _on_meta(key: Any) -> Any:
 
 @lru_cache(1 << 14)
 def _result_bytes(operator: Operator, args: Any, kwargs: Any) -> int:
-    """Run the call without data. That checks its shapes, which many kernels take on trust, and sizes its result."""
+    """Run the call without data. That gives the size of its result, and checks the shapes for kernels that do not."""
     try:
         with warnings.catch_warnings(action="ignore"):
             options = dict(_on_meta(kwargs)) | ({"device": _META} if operator.takes_device else {})
             options.pop("pin_memory", None)
             return sum(each.nbytes for each in tensors_among((operator.function(*_on_meta(args), **options),)))
     except Exception as error:
-        if operator.has_data_dependent_size or isinstance(error, NotImplementedError) or "meta tensor" in str(error):
+        if not operator.trusts_shapes or isinstance(error, NotImplementedError) or "meta tensor" in str(error):
             return 0
         raise CorruptError(f"the tape calls {operator.name} with arguments that do not fit ({error!s:.200})") from error
