@@ -7,11 +7,11 @@ CORE := tests/released/test_format_1.py tests/released/test_format_2.py tests/ip
 	tests/test_concurrency.py tests/runtime/test_workers.py tests/values/test_trees.py tests/history/test_refs.py \
 	tests/transfer/test_car_files.py tests/cli/test_retention.py tests/cli/test_transfer.py
 OLDEST := tests/released/test_old_ml_dtypes.py tests/codecs/lossy tests/torch/test_record.py tests/torch/test_trainers.py \
-	tests/torch/test_compat.py tests/torch/device/test_runs.py tests/runtime/test_jit.py
+	tests/torch/test_compat.py tests/released/test_tape.py tests/torch/device/test_tape.py tests/torch/device/test_runs.py tests/runtime/test_jit.py
 
 .PHONY: demo test test-core test-oldest test-gpu lint bench stress
 
-demo: $(VENV)/has-base
+demo: $(VENV)/has-torch
 	$(BIN)/gradstore demo
 
 test: $(VENV)/has-test
@@ -43,10 +43,6 @@ stress: $(VENV)/has-test
 
 %/bin/python:
 	$(PYTHON) -m venv $*
-
-$(VENV)/has-base: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
-	touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'

@@ -67,3 +67,7 @@ def test_cut_and_flipped_payloads_of_every_codec_raise_only_our_errors(stress):
 def test_fuzzed_nodes_and_payloads_raise_only_our_errors(stress):
     seen = stress("fuzz")
     assert min(seen["nodes"]["edges"], seen["payloads"]["edges"]) > 500
+
+
+def test_fuzzed_tapes_run_or_raise_only_our_errors(stress):
+    assert {"ran", "CorruptError", "ReplayError"} <= set(stress("tapes")["outcomes"])

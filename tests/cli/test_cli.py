@@ -162,6 +162,7 @@ def test_the_demo_finds_its_flipped_bit_and_never_touches_an_earlier_run_or_page
     (tmp_path / "demo-2.html").write_text("mine")
     first, second = strict_json(run("demo --json").out), run("demo --steps 2")
     assert (first["exact"], first["verified"], first["ref"]) == (True, True, "demo")
+    assert (first["tape"]["exact"], first["tape"]["raw_bytes"] > 1000 * first["tape"]["stored_bytes"]) == (True, True)
     assert first["last_loss"] < first["first_loss"] / 2
     assert first["stored_bytes"] < 0.85 * first["raw_bytes"]
     assert first["found"] == first["flipped"]

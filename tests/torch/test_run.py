@@ -50,6 +50,15 @@ def test_a_pretraining_recipe_is_recorded_without_a_change_to_its_results(store,
     assert (resume["extra:scheduler"]["last_epoch"], resume["extra:scheduler.1"]["base_lrs"]) == (8, [0.001])
 
 
+def test_a_pretraining_recipe_is_taped_from_its_first_step(store, tmp_path):
+    done = python("-m", "gradstore", "-s", store.path, "run", "-c", "tape", SCRIPTS / "pretrain.py", "-r", tmp_path)
+    assert (done.returncode, len(notices(done))) == (0, 1), done.stderr
+    with gradstore.open(store.path, trust_tapes=True) as trusting:
+        assert [each.taped for each in trusting.log("pretrain")] == [True] * 8 + [False]
+        assert not any(each.stored_bytes for each in trusting.info("pretrain@1").tensors.values())
+        assert_equal_bits(weights_at(trusting, "pretrain@5"), torch.load(tmp_path / "5.pt"))
+
+
 def test_it_works_under_torchrun(store, tmp_path):
     store.put("taken", ref="ddp")
     run = ["-m", "gradstore", "-s", store.path, "run", "-r", "ddp", SCRIPTS / "pretrain.py", "-r", tmp_path]

@@ -7,6 +7,7 @@ import torch
 import transformers
 from lightning.pytorch.plugins import MixedPrecision
 
+import gradstore
 from gradstore import tensorlogic as tl
 from gradstore.torch import audit, restore, weights_at
 from gradstore.torch.lightning import GradStoreCallback as LightningCallback
@@ -17,7 +18,7 @@ from tests.torch.regression import Regression
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def fine_tune(store, folder, *callbacks, **resume):
+def fine_tune(store, folder, *callbacks, codec="lossless", **resume):
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
@@ -31,7 +32,7 @@ def fine_tune(store, folder, *callbacks, **resume):
         logging_steps=2, save_steps=5, use_cpu=True, report_to="none", disable_tqdm=True,
     )  # fmt: skip
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=data, callbacks=[TrainerCallback(store.path, "run"), *callbacks]
+        model, arguments, train_dataset=data, callbacks=[TrainerCallback(store.path, "run", codec=codec), *callbacks]
     )
     trainer.train(**resume)
     return trainer
@@ -50,11 +51,11 @@ def test_hugging_faces_trainer_is_recorded_and_resumes_from_its_own_checkpoint(s
     assert audit(store, "run").ok
 
 
-def fit(store, folder, model, steps, checkpoint=None):
+def fit(store, folder, model, steps, checkpoint=None, codec="lossless"):
     trainer = lightning.Trainer(
         max_steps=steps, accumulate_grad_batches=2, gradient_clip_val=0.01, accelerator="cpu", default_root_dir=folder,
         logger=False, enable_progress_bar=False, enable_model_summary=False,
-        callbacks=[LightningCallback(store, "run")],
+        callbacks=[LightningCallback(store, "run", codec=codec)],
     )  # fmt: skip
     trainer.fit(model, torch.utils.data.DataLoader(torch.randn(64, 8), 8), ckpt_path=checkpoint)
     return trainer
@@ -68,6 +69,21 @@ def test_lightning_is_recorded_after_clipping_and_resumes(store, tmp_path):
     for version in list(store.log("run"))[:-1]:
         assert sum(tensor.norm**2 for tensor in version.tensors.values()) == pytest.approx(1e-4, rel=1e-3)
         assert version.meta["loss"] > 0
+
+
+@pytest.mark.parametrize("trainer", ["transformers", "lightning"])
+def test_a_trainer_is_taped_without_a_change_to_its_results(tmp_path, trainer):
+    histories = []
+    for codec in ("lossless", "tape"):
+        torch.manual_seed(0)
+        with gradstore.open(tmp_path / codec, trust_tapes=True) as store:
+            if trainer == "lightning":
+                fit(store, tmp_path, Regression(), 14, codec=codec)
+            else:
+                fine_tune(store, tmp_path, codec=codec)
+            histories.append(store.info("run").history_digest)
+            assert (audit(store, "run").replayed, sum(each.taped for each in store.log("run"))) == (14, 14 * (codec == "tape"))
+    assert histories[0] == histories[1]
 
 
 def test_lightning_flushes_when_training_fails(store, tmp_path):

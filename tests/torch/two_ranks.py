@@ -378,7 +378,33 @@ def hugging_faces_trainer_records_shards(store):
     keep("trainer-fsdp", whole(model.state_dict()))
 
 
+def a_tape_falls_back_and_fingerprints_are_recomputed(store):
+    def backward(model, number):
+        loss_of(model).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+
+    for make in (ddp, fsdp):
+        (model, optimizer), ref, states = seeded(make), f"recomputed-{make.__name__}", {}
+        with pytest.warns(UserWarning, match="several ranks cannot be taped"):
+            recorder = record(store, ref, model, optimizer, codec="tape", fallback="fingerprint", snapshot_every=3)
+        with recorder:
+            for number in range(1, 6):
+                optimizer.zero_grad()
+                backward(model, number)
+                optimizer.step()
+                states[number] = own_state(model, optimizer)
+        dist.barrier()
+        for number in (2, 5):
+            model, optimizer = seeded(make, 1)
+            assert restore(store, f"{ref}@{number}", model, optimizer, recompute=backward).exact
+            assert_equal_bits(own_state(model, optimizer), states[number])
+        with pytest.raises(gradstore.ReplayError, match="than step 4 had"):
+            restore(store, f"{ref}@5", model, optimizer, recompute=lambda model, _: loss_of(model).exp().backward())
+        assert_equal_bits(own_state(model, optimizer), states[5])
+
+
 SCENARIOS = (
+    a_tape_falls_back_and_fingerprints_are_recomputed,
     ddp_restores,
     fsdp_restores_from_a_store_of_its_own,
     every_layout_restores_and_is_kept_for_gather,
