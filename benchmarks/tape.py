@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Setup(NamedTuple):
     most_slowdown: float
 
 
-SETUPS = {"small GPT": Setup(20, 7, 400, 1.25), "distilgpt2": Setup(5, 5, 5000, 1.05)}
+SETUPS = {"small GPT": Setup(20, 5, 400, 1.25), "distilgpt2": Setup(3, 3, 5000, 1.05)}
 
 
 def build(name: str):
@@ -30,9 +31,7 @@ def build(name: str):
     from benchmarks import traces
 
     torch.manual_seed(0)
-    if name == "small GPT":
-        return traces.small_gpt()
-    return traces.pretrained("distilbert/distilgpt2", "AutoModelForCausalLM", 5e-5)
+    return traces.small_gpt() if name == "small GPT" else traces.distilgpt2()
 
 
 def times(name: str, folder: Path) -> dict[str, float]:
@@ -98,12 +97,13 @@ def peaks(name: str, codec: str, folder: Path) -> tuple[int, int]:
 def long_run(folder: Path) -> list[Bar]:
     from gradstore.torch import record
 
-    sizes = {}
-    for codec in ("lossless", "tape"):
-        model, optimizer, loss = build("small GPT")
-        with gradstore.open(folder / codec) as store, record(store, "run", model, optimizer, codec=codec):
-            train(optimizer, loss, LONG_RUN)
-        sizes[codec] = folder_bytes(folder / codec)
+    model, optimizer, loss = build("small GPT")
+    with ExitStack() as entered:
+        for codec in ("lossless", "tape"):
+            store = entered.enter_context(gradstore.open(folder / codec))
+            entered.enter_context(record(store, "run", model, optimizer, codec=codec))
+        train(optimizer, loss, LONG_RUN)
+    sizes = {codec: folder_bytes(folder / codec) for codec in ("lossless", "tape")}
     with gradstore.open(folder / "tape", "r", trust_tapes=True) as store:
         wait = timed(store.get, f"run@{LONG_RUN - 1}")[0]
     row = [f"{sizes['lossless'] / 1e6:,.0f}", f"{sizes['tape'] / 1e6:.1f}", f"{wait:.0f}"]

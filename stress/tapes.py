@@ -41,7 +41,9 @@ def specimens(folder: Path) -> list[tuple[Any, Any, dict[str, Any]]]:
                 loss().backward()
                 sgd.step()
             own, shared = (store.get(ref, attachment=name, framework="torch") for name in ("tape", "tape_shared"))
-            parts = [json.loads(zstandard.decompress(x.numpy().tobytes())) for x in (shared["program"], own["constants"])]
+            parts = [
+                json.loads(zstandard.decompress(x.numpy().tobytes())) for x in (shared["program"], own["constants"])
+            ]
             sources = {"weight": model.state_dict(), "input": own["inputs"] | shared["inputs"], "gradient": {}}
             found.append((*parts, sources))
     return found

@@ -43,8 +43,8 @@ def _tape_part(steps: int) -> tuple[Any, list[str]]:
 
     tape = run_tape_demo(steps)
     sizes = f"{size(tape.raw_bytes)} of gradients a step in {size(tape.stored_bytes)}"
+    ratio, rebuilt = tape.raw_bytes // tape.stored_bytes, "every gradient, bit for bit" if tape.exact else "WRONG BITS"
     return tape, [
-        f"Taped     a transformer of {tape.parameters:,} parameters: {sizes}, 1/{tape.raw_bytes // tape.stored_bytes:,}",
-        f"Rebuilt   {'every gradient, bit for bit' if tape.exact else 'WRONG GRADIENTS'}; a tape holds the batches, and "
-        "is exact on this kind of machine",
+        f"Taped     a transformer of {tape.parameters:,} parameters: {sizes} (1/{ratio:,})",
+        f"Rebuilt   {rebuilt}; a tape holds the batches, and is exact on this kind of machine",
     ]

@@ -18,6 +18,10 @@ from gradstore.torch.intercepting import intercepting
 
 SERIAL_ELEMENTS = 32768
 """ATen's grain size: an elementwise operator on more elements than this uses several threads."""
+UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+"""Operators that make views, although their schemas do not say so."""
+INTERNAL_KERNELS = ("native_", "_native_", "mkldnn_", "_fft", "_scaled_dot", "_weight_norm", "_embedding", "_cdist")
+"""The beginnings of the names of operators that only PyTorch's own functions call."""
 
 
 @contextmanager
@@ -184,14 +188,24 @@ class DispatchHook(TorchDispatchMode):
 
     def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handler = handler
+        self._handler, frames = handler, import_module("torch._dynamo.eval_frame")
+        self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+        frames.skip_code(DispatchHook.__torch_dispatch__.__code__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:  # PyTorch's own wrapper for that costs more than tracing a view
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:  # otherwise `torch.compile` would silently run eagerly
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(func, args, kwargs or {})
+        compiler = self._set_compiler(None)
+        try:
+            return self._handler(func, args, kwargs or {})
+        finally:
+            self._set_compiler(compiler)
 
     def insert(self) -> None:
         """It goes below the other modes, so that it sees the operators that really run."""

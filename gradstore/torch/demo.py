@@ -32,7 +32,7 @@ def run_tape_demo(steps: int) -> TapeDemo:
             for _ in range(steps + 1):
                 tokens = torch.from_numpy(rng.integers(256, size=(2, 16)))
                 optimizer.zero_grad()
-                nn.functional.cross_entropy(model(tokens).mT, tokens.flip(1)).backward()  # type: ignore[no-untyped-call]
+                nn.functional.cross_entropy(model(tokens).mT, tokens.flip(1)).backward()
                 originals.append(checksums({name: each.grad for name, each in model.named_parameters()}))
                 optimizer.step()
         # The last step also has what resuming needs, and is left out of the size.

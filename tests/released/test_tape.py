@@ -1,6 +1,6 @@
 """A frozen taped run opens in every release. Never rewrite tape.car.
 
-Its operators only add and multiply small integers, so every machine gives the same bits. It has a random call, two
+No operator in it has to round, so every machine gives the same bits. It has a random call, two
 optimizers, a shared input, and a snapshot at step 3.
 """
 

@@ -187,3 +187,29 @@ def test_pytorch_still_gives_only_a_finished_ddp_a_reducer(process_group):
 def test_pytorch_still_has_a_strided_shard_with_a_split_factor():
     placements = Shard(0), placement_types._StridedShard(0, split_factor=3), Replicate(), Partial()
     assert list(map(compat.shard_stripes, placements)) == [1, 3, None, None]
+
+
+def test_a_dispatch_hook_goes_below_other_modes_and_leaves_code_compiled():
+    seen, entries, graphs = [], [], []
+    hook = compat.DispatchHook(lambda operator, args, kwargs: seen.append(str(operator)) or operator(*args, **kwargs))
+    compiled, x = (
+        torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph),
+        torch.ones(2),
+    )
+    with compat.refusing_collectives(ValueError) as other, compat.watching_compiled_calls(lambda: entries.append(None)):
+        hook.insert()
+        assert compat._modes() == [hook, other]
+        compiled(x.cos())
+        with torch.inference_mode():
+            hook.remove()
+        assert compat._modes() == [hook, other]
+        hook.remove()
+    assert (seen, len(entries), len(graphs)) == (["aten.cos.default", "aten.sin.default"], 1, 1)
+
+
+def test_a_schema_tells_what_an_operator_writes():
+    assert compat.operator_schema(torch.ops.aten.add_.Tensor) == ({"self": True, "other": False, "alpha": False}, False)
+    assert compat.operator_schema(torch.ops.aten.sort.default)[1]
+    assert all(hasattr(torch.ops.aten, name) for name in compat.UNDECLARED_VIEWS)
+    assert compat.is_zero_tensor(torch._efficientzerotensor(2))
+    assert compat.negated_view(torch.ones(1)).tolist() == [-1]

@@ -82,7 +82,10 @@ def test_a_trainer_is_taped_without_a_change_to_its_results(tmp_path, trainer):
             else:
                 fine_tune(store, tmp_path, codec=codec)
             histories.append(store.info("run").history_digest)
-            assert (audit(store, "run").replayed, sum(each.taped for each in store.log("run"))) == (14, 14 * (codec == "tape"))
+            assert (audit(store, "run").replayed, sum(each.taped for each in store.log("run"))) == (
+                14,
+                14 * (codec == "tape"),
+            )
     assert histories[0] == histories[1]
 
 

@@ -92,20 +92,20 @@ class Tape(TorchCollector):
 
     def _attach_tape(self, step: Step, state: State, gradients: dict[str, Any], earlier: dict[str, Any]) -> None:
         """Raises a GradStoreError, whose message is the cause, if the step cannot be taped."""
-        loop, seen = self.loop, self._tracer.seen
-        if obstacle := seen.obstacle or _obstacle_in(loop):
+        loop, tracer = self.loop, self._tracer
+        if obstacle := tracer.obstacle or _obstacle_in(loop):
             raise InvalidInputError(obstacle)
         others = range(len(loop.optimizers) if len(loop.optimizers) > 1 else 0)
         later = {name: each for name, each in loop.gradients(others).items() if name not in step.gradients}
         trace = self._tracer.trace_to(later | gradients)
         if missing := [name for name in gradients if name not in trace.outputs]:
-            cause = seen.left_out or "the gradient is sparse, or was begun before the last update or outside PyTorch"
+            cause = tracer.left_out or "the gradient is sparse, or was begun before the last update or outside PyTorch"
             if len(missing) == len(gradients):
                 raise InvalidInputError(cause)
             self._warn_of_fallback(f"the gradient of {missing[0]!r}", cause)
-        if seen.other_backward:
+        if tracer.other_backward:
             loop.warn(
-                f"while it is taped, PyTorch computes the gradient of {seen.other_backward} by another formula, so "
+                f"while it is taped, PyTorch computes the gradient of {tracer.other_backward} by another formula, so "
                 "the last bits of this run may differ from those of a run without a tape"
             )
 
@@ -147,12 +147,12 @@ class Tape(TorchCollector):
             self._oversized = self._oversized + 1 if self._new_bytes > max(gradient_bytes, SMALL_INPUT_BYTES) else 0
         if self._oversized > 1:
             cause = f"its inputs take {size(self._new_bytes)}, and its gradients only {size(gradient_bytes)}"
-            raise InvalidInputError("; ".join(filter(None, [cause, self._tracer.seen.left_out])))
+            raise InvalidInputError("; ".join(filter(None, [cause, self._tracer.left_out])))
 
     def _needs_check(self, step: Step, signatures: set[Hashable]) -> bool:
-        seen = self._tracer.seen
+        tracks = self._tracer.tracks
         is_edited = any(numbered(name, step.call) in step.attachments for name in (EDITS, UNSELECTED_EDITS))
-        is_suspect = seen.is_exposed or (is_edited and not seen.has_written_weights) or self._checks_every_step
+        is_suspect = tracks.is_exposed or (is_edited and not tracks.has_written_weights) or self._checks_every_step
         return is_suspect or self._follows_snapshot or not signatures <= self._checked
 
     def _check(self, step: Step, tape: TapeWriter, weights: dict[str, Any], live: dict[str, Any], is_new: bool) -> None:
@@ -163,7 +163,7 @@ class Tape(TorchCollector):
         expected = digest_entries(live, measure)
         if not (wrong := digest_entries(replayed, measure, expected.uses_blake3).changed(expected)):
             return
-        if self._tracer.seen.is_exposed:
+        if self._tracer.tracks.is_exposed:
             raise InvalidInputError(f"a tensor is written through NumPy, so a replay gives a different {wrong[0]!r}")
         cause = (
             f"a replay gives a different {wrong[0]!r}, so a kernel is not deterministic, or a tensor is written "

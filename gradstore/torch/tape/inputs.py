@@ -10,7 +10,7 @@ from gradstore.recording.entry_digests import digest_entries
 from gradstore.torch.device import graphs
 from gradstore.torch.device.measuring import measure
 from gradstore.torch.tape.trace import Input, Slot, Use
-from gradstore.torch.tape.views import ALIGNMENT, flat_view, view_of
+from gradstore.torch.tape.views import ALIGNMENT, View, flat_view, view_of
 
 
 def digest_of(tensor: torch.Tensor) -> bytes:
@@ -27,7 +27,7 @@ class Inputs:
             raise InvalidInputError("the step runs in a CUDA graph")
         if not (found := self._by_digest.get(digest := digest_of(flat))):
             found = self._by_digest[digest] = Input(
-                digest, view_of(flat)._replace(offset=0), *capture(flat, "an input")
+                digest, flat_view(flat.dtype, len(flat)), *capture(flat, "an input")
             )
             self.copied_bytes += found.nbytes
         return found
@@ -42,4 +42,4 @@ def outside_use(tensor: torch.Tensor) -> tuple[Use, torch.Tensor]:
         view = view_of(tensor := tensor.clone())
     flat = flat_view(view.dtype, view.span, view.offset).on(tensor.untyped_storage())
     slot = Slot("input", tensor.device, flat.nbytes, flat.data_ptr() % ALIGNMENT)
-    return Use(slot, view._replace(offset=0)), flat
+    return Use(slot, View(*view[:3], 0, *view[4:])), flat

@@ -12,18 +12,6 @@ from gradstore.torch import compat
 from gradstore.torch.tape.allowed import base_name, is_allowed
 
 _RESIZES = ("resize_", "resize_as_")
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
-_INTERNAL = (
-    "native_",
-    "_native_",
-    "mkldnn_",
-    "_fft",
-    "_scaled_dot",
-    "_weight_norm",
-    "_embedding_bag",
-    "_cdist",
-    "_pdist",
-)
 
 
 class Operator:
@@ -36,14 +24,14 @@ class Operator:
         base, tags = base_name(name), getattr(function, "tags", ())
         self.is_allowed = namespace == "aten" and is_allowed(name)
         is_view_in_place = torch.Tag.inplace_view in tags and name not in _RESIZES
-        self.is_view = getattr(function, "is_view", False) or is_view_in_place or name in _UNDECLARED_VIEWS
+        self.is_view = getattr(function, "is_view", False) or is_view_in_place or name in compat.UNDECLARED_VIEWS
         self.is_random = torch.Tag.nondeterministic_seeded in tags
-        self.trusts_shapes = "backward" in name or name.startswith(_INTERNAL)
+        self.trusts_shapes = "backward" in name or name.startswith(compat.INTERNAL_KERNELS)
         """Whether it is one of PyTorch's internal kernels, which often leave checking their shapes to the caller."""
-        self.reads_only_shape = base.startswith("new_") or base.endswith("_like")
+        self.reads_only_shape = base.startswith("new_") or base.endswith("like")
         self.is_uninitialized = "empty" in base
         self.is_zeroing = base == "zero"
-        self.is_unordered = base in ("index_copy", "index_put", "_index_put_impl")
+        self.is_unordered = base in ("index_copy", "index_put") or "index_put_impl" in base
         """Whether the CPU's threads write to a repeated index in no fixed order, unless determinism is on."""
         self.has_other_backward = base == "prod" or self.name in ("aten.masked_fill.Tensor", "aten.masked_fill_.Tensor")
         """Whether autograd uses another formula while a dispatch mode is on, and so rounds differently."""
@@ -52,7 +40,8 @@ class Operator:
         # A collective's schema does not say that it writes.
         self._written = [each for each, is_written in arguments.items() if is_written or "c10d" in namespace]
         self.takes_device = "device" in arguments
-        self._has_running_statistics = arguments.get("running_mean") is False
+        self.writes = bool(self._written)
+        self.has_running_statistics = arguments.get("running_mean") is False
 
     def argument(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         position = self._positions.get(name, len(args))
@@ -67,7 +56,7 @@ class Operator:
 
         In training they do not affect any result, and the schema does not say that they are written.
         """
-        if not self._has_running_statistics or not any(self.argument(n, args, kwargs) for n in ("training", "train")):
+        if not any(self.argument(n, args, kwargs) for n in ("training", "train")):
             return args, []
         at = self._positions["running_mean"]
         return (*args[:at], None, None, *args[at + 2 :]), [] if "backward" in self.name else list(args[at : at + 2])
@@ -95,7 +84,7 @@ def tensors_among(values: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors among an operator's arguments or results, including those in lists."""
     found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if issubclass(type(value), torch.Tensor):
             found.append(value)
         elif type(value) in (list, tuple) and value and type(value[0]) is not int:
             found += tensors_among(value)

@@ -31,8 +31,8 @@ class Slot:
     alignment: int = 0
     input: Input | None = None
     """For an "input". It is None if only the tensor's shape was read."""
-    held: torch.Tensor | None = None
-    """For a "weight" or "gradient": all of the live storage, or a copy once the loop has overwritten that."""
+    held: tuple[Any, View] | None = None
+    """For a "weight" or "gradient": its storage, or a copy once the loop has overwritten that; and a flat view."""
     origin: int = 0
     """For those two kinds, the id of the live storage."""
     is_read: bool = False

@@ -3,6 +3,7 @@
 from typing import NamedTuple, TypeGuard
 
 import torch
+from torch import nn
 
 from gradstore.torch import compat
 from gradstore.torch.objects import has_own_dispatch
@@ -42,8 +43,8 @@ class View(NamedTuple):
 
 
 def view_of(tensor: torch.Tensor) -> View:
-    offset = int(tensor.storage_offset())
-    return View(tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg())
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tuple.__new__(View, (tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg()))
 
 
 def flat_view(dtype: torch.dtype, length: int, offset: int = 0) -> View:
@@ -52,7 +53,9 @@ def flat_view(dtype: torch.dtype, length: int, offset: int = 0) -> View:
 
 def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     """Whether `value` is a tensor that a `View` of its storage describes completely."""
-    if not isinstance(value, torch.Tensor) or has_own_dispatch(value) or torch.nn.parameter.is_lazy(value):
+    if not isinstance(value, torch.Tensor):
+        return False
+    if type(value) not in (torch.Tensor, nn.Parameter) and (has_own_dispatch(value) or nn.parameter.is_lazy(value)):
         return False
     is_special = value.is_meta or value.is_nested or value.is_quantized or compat.is_zero_tensor(value)
     return value.layout == torch.strided and not is_special

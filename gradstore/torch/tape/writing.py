@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from gradstore.torch.tape.views import View, view_of
 from gradstore.values.dtypes import Array
 
 _NAMED = {torch.dtype: "dtype", torch.device: "device", torch.layout: "layout", torch.memory_format: "memory_format"}
+
+
+class _Size(NamedTuple):
+    device: torch.device
+    nbytes: int
+    alignment: int
 
 
 class TapeWriter:
@@ -66,7 +72,7 @@ class TapeWriter:
     def _argument(self, value: Any) -> Any:
         if type(value) is Use:
             return ["tensor", *self._use(value)]
-        if type(value) is list and any(type(each) is Use for each in value):
+        if type(value) is list and value and type(value[0]) is not int and any(type(each) is Use for each in value):
             return ["list", *map(self._argument, value)]
         return self._constant(None if isinstance(value, torch.Generator) else value)
 
@@ -78,18 +84,19 @@ class TapeWriter:
 
     def _slot(self, slot: Slot) -> list[Any]:
         kind, copy, named = slot.kind, slot.input, {}
-        if slot.held is not None:
+        if slot.held:
+            storage, whole = slot.held
             named = (self._weights if kind == "weight" else self._earlier).get(slot.origin, {})
-            if kind == "weight" and id(slot.held.untyped_storage()) != slot.origin:  # overwritten since it was read
+            if kind == "weight" and id(storage) != slot.origin:  # overwritten since it was read
                 named = {}
             if not named:
-                kind, copy = "input", self._copies.copy_of(slot.held)
+                kind, copy = "input", self._copies.copy_of(whole.on(storage))
             elif kind == "gradient":
-                self.gradients |= {name: view.on(slot.held.untyped_storage()) for name, view in named.items()}
+                self.gradients |= {name: view.on(storage) for name, view in named.items()}
         if copy:
             named = {self._key(copy, is_weight=slot.kind == "weight"): copy.view}
         contents = [[self._constant(name), self._constant(view)] for name, view in named.items()]
-        return [kind, self._constant([slot.device, slot.nbytes, slot.alignment]), contents]
+        return [kind, self._constant(_Size(slot.device, slot.nbytes, slot.alignment)), contents]
 
     def _key(self, copy: Input, is_weight: bool = False) -> str:
         """A step's own inputs are numbered, so that all steps have the same schema."""
@@ -100,10 +107,10 @@ class TapeWriter:
         return self._keys[copy]
 
     def _constant(self, value: Any) -> int:
-        key = value if type(value) is View else repr(value)  # as keys, 1, 1.0 and True would be equal
-        if key not in self._constants:
-            self._constants[key] = len(self._constants), _to_json(value)
-        return self._constants[key][0]
+        key = value if type(value) in (View, _Size) else repr(value)  # as keys, 1, 1.0 and True would be equal
+        if not (found := self._constants.get(key)):
+            found = self._constants[key] = len(self._constants), _to_json(value)
+        return found[0]
 
 
 def _by_storage(tensors: Mapping[str, torch.Tensor]) -> dict[int, dict[str, View]]:

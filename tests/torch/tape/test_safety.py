@@ -18,7 +18,12 @@ def run(operator="aten.mul.Tensor", args=(["tensor", 0, 1], 3), view=([4], [1], 
     constants = [changes.get(f"c{at}", each) for at, each in enumerate(constants)]
     slots = [["weight", 0, [[2, 1]]]] * any(isinstance(each, list) for each in args) + [["computed", 5, []]]
     calls = [[operator, False, args, {}, [[len(slots) - 1, 4]], None]]
-    program = {"version": changes.get("version", 1), "slots": slots, "calls": calls, "outputs": {"w": [len(slots) - 1, 4]}}
+    program = {
+        "version": changes.get("version", 1),
+        "slots": slots,
+        "calls": calls,
+        "outputs": {"w": [len(slots) - 1, 4]},
+    }
     packed = (zstandard.compress(json.dumps(each).encode()) for each in (program, constants))
     weights = {"w": torch.arange(4.0)}
     return interpreter.run(parsing.parse(*packed), {"weight": weights, "input": {}, "gradient": {}})["w"], weights["w"]
@@ -40,7 +45,9 @@ def test_an_operator_outside_the_allow_list_is_refused(operator):
 
 def test_every_allowed_name_is_an_operator_that_takes_no_file_storage_or_object():
     for name in allowed.NAMES:
-        packets = [each for form in (name, f"{name}_", f"{name}_backward") if (each := getattr(torch.ops.aten, form, None))]
+        packets = [
+            each for form in (name, f"{name}_", f"{name}_backward") if (each := getattr(torch.ops.aten, form, None))
+        ]
         assert packets, name
         for schema in (str(getattr(each, overload)._schema) for each in packets for overload in each.overloads()):
             assert not any(word in schema for word in ("file", "path", "Storage", "__torch__", "PyObject")), schema
