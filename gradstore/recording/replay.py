@@ -10,15 +10,13 @@ from gradstore.recording.capture import duplicate
 from gradstore.recording.entry_digests import DIGEST_BYTES, digest_entries, entries_of, with_entries
 from gradstore.recording.objects import MISSING
 from gradstore.recording.run import NAMES_COVER_GRADIENTS, Call, Rules, State, complete_state, machine_changes
-from gradstore.recording.tapes import Tapes
+from gradstore.recording.tapes import TapeReader
 from gradstore.recording.weight_digests import WeightDigest, changed_names, digest_weights, read_weight_digests
 from gradstore.runs import attachments as names
 from gradstore.runs.attachments import ENVIRONMENT, SETTINGS, call_count, numbered
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store, context_of
 from gradstore.tensorlogic.get import Request, replay
-from gradstore.values.schema import Schema
-from gradstore.values.tree import flatten
 
 
 class Recomputation(NamedTuple):
@@ -46,7 +44,7 @@ class Replay:
     ) -> None:
         """`approximate` accepts gradients that do not match their digests."""
         self._store, self._rules, self._approximate, self._recomputation = store, rules, approximate, recomputation
-        self._tapes = Tapes(store, rules, approximate)
+        self._tapes = TapeReader(store, rules, approximate)
         self.edited: dict[str, str] = {}
         """A phrase for each tensor that was changed outside the optimizer between the last step's updates."""
         self.version = snapshot
@@ -79,8 +77,6 @@ class Replay:
             is_whole = self._store.get(version, attachment=SETTINGS, names="whole")["whole"]
             if not is_whole and not self.environment.get(NAMES_COVER_GRADIENTS):
                 raise NoPayloadError(f"step {version.step} holds only some of its gradients")
-            if not self._approximate and any(each.decoded_digest != each.digest for each in version.tensors.values()):
-                raise NoPayloadError(f"step {version.step} holds only an approximation of its gradients")
             yield version, gradients
 
     def _versions(self, last: Version, request: Request) -> Iterator[tuple[Version, Any]]:
@@ -104,9 +100,15 @@ class Replay:
             edited |= {name: f"the {optimizer_state_of(name)}" for name in entries if name not in edited}
         return edited
 
-    def prepare_update(self, version: Version, stored: dict[str, Any]) -> dict[str, Any]:
-        """Run the step's tapes, and all of its updates but the last. Returns all of its gradients."""
+    def prepare_update(self, version: Version, stored: dict[str, Any], needs_all: bool = True) -> dict[str, Any]:
+        """Run the step's tapes, and all of its updates but the last. Returns its gradients.
+
+        Unless `needs_all`, gradients that the store lacks or approximates raise an error only in `finish_update`.
+        """
         self.edited, gradients = {}, dict(stored)
+        self._lacking = None if self._recomputation else _lacking_gradient(version, self._approximate)
+        if self._lacking and needs_all:
+            raise NoPayloadError(self._lacking)
         if not self._recomputation:
             self.state["buffers"] |= self._read(version, names.BUFFERS)
         for call in range(calls := call_count(version.attachments)):
@@ -115,8 +117,6 @@ class Replay:
                 gradients |= self._tapes.run(version, call, self.environment, self.state["weights"])
             if call < calls - 1:  # an update may overwrite its gradients
                 self._update(version, call, duplicate(gradients, self._rules.framework))
-        if not self._recomputation and (missing := _missing_gradients(version, gradients)):
-            raise NoPayloadError(f"step {version.step} holds only a fingerprint of {missing[0]!r}")
         self._last_update = version, calls - 1, gradients
         return gradients
 
@@ -131,6 +131,8 @@ class Replay:
 
     def finish_update(self) -> None:
         """Apply the last update of the step that `prepare_update` has begun."""
+        if self._lacking:
+            raise NoPayloadError(self._lacking)
         self._update(*self._last_update)
         version = self._last_update[0]
         del self._last_update
@@ -186,12 +188,16 @@ class Replay:
         return self._store.get(version, attachment=name, framework=framework)
 
 
-def _missing_gradients(version: Version, gradients: dict[str, Any]) -> list[str]:
-    stored = node_of(version).value.schema.tensors
-    if len(stored) == len(gradients) and all(name in gradients for name in stored):
-        return []
-    found = Schema(flatten(gradients).tokens).tensors  # a gradient may be a tree, as that of a tensor subclass is
-    return [name for name in stored if name not in found]
+def _lacking_gradient(version: Version, approximate: bool) -> str | None:
+    """Why the step's update cannot be replayed from its stored and taped gradients, if that is so."""
+    content, taped = node_of(version).value, names.taped_names(node_of(version))
+    for name, tensor in content.schema.tensors.items():
+        entry = content.entry(array := tensor.arrays[0])
+        if entry.chunks is None and name not in taped:
+            return f"step {version.step} holds only a fingerprint of {name!r}"
+        if entry.loss and entry.loss.digest != content.summaries[array].digest and not approximate:
+            return f"step {version.step} holds only an approximation of its gradients"
+    return None
 
 
 def read_call(read: Callable[[str], Any], gradients: Any, step: int, given: Any = MISSING) -> Call:

@@ -11,7 +11,7 @@ from gradstore.recording import run
 from gradstore.recording.capture import duplicate
 from gradstore.recording.replay import Replay
 from gradstore.recording.run import Rules
-from gradstore.recording.tapes import Tapes
+from gradstore.recording.tapes import TapeReader
 from gradstore.runs.attachments import SNAPSHOT, call_count, is_standalone
 from gradstore.runtime.mutex import Mutex
 from gradstore.store import Store
@@ -25,7 +25,7 @@ class _Position(NamedTuple):
     approximate: bool
     gradients: dict[str, Any]
     replay: Replay | None
-    """It has reached these gradients, and has not yet applied them."""
+    """The replay, paused just before this step's last update."""
 
 
 class TapeResolver:
@@ -46,8 +46,6 @@ class TapeResolver:
             except NoPayloadError as error:
                 raise NoPayloadError(f"{where} cannot be rebuilt: {run.cause_of(error, version)}") from None
             self._positions.append(position)
-            if missing := [name for name in names if name not in position.gradients]:
-                raise NoPayloadError(f"{where} holds only a fingerprint of {missing[0]!r}")
             return dict(duplicate({name: position.gradients[name] for name in names}, framework))
 
     def _position_at(self, version: Version, approximate: bool, where: str) -> _Position:
@@ -59,13 +57,13 @@ class TapeResolver:
         replay = self._replay_before(version, approximate, where)
         for each, stored in replay.steps_to(version):
             replay.load_edits(each)
-            gradients = replay.prepare_update(each, stored)
+            gradients = replay.prepare_update(each, stored, needs_all=False)
             if each != version:
                 replay.finish_update()
         return _Position(version, approximate, gradients, replay)
 
     def _take(self, version: Version, approximate: bool) -> _Position | None:
-        """The position is not kept until its user puts it back, since a failure leaves a replay half done."""
+        """Remove a position from the cache, so that a replay which then fails is never reused."""
         for at, each in enumerate(self._positions):
             if (each.version, each.approximate) == (version, approximate):
                 return self._positions.pop(at)
@@ -86,7 +84,7 @@ class TapeResolver:
     def _run_standalone(self, version: Version, approximate: bool) -> dict[str, Any]:
         """The tapes have the trained weights, and the step's own snapshot has the frozen ones."""
         rules = self._new_rules()
-        tapes, environment = Tapes(self._store, rules, approximate), run.environment_at(self._store, version)
+        tapes, environment = TapeReader(self._store, rules, approximate), run.environment_at(self._store, version)
         frozen = self._store.get(version, attachment=SNAPSHOT, names="weights/*", framework=rules.framework)["weights"]
         gradients: dict[str, Any] = {}
         for call in range(call_count(version.attachments)):

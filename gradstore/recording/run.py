@@ -36,7 +36,7 @@ class Call(NamedTuple):
     """The state of the global generators that the update draws from."""
 
 
-class Tape(NamedTuple):
+class StoredTape(NamedTuple):
     """A stored tape, as the framework's arrays."""
 
     program: Any
@@ -71,7 +71,7 @@ class Rules:
         with self.drawing_from(call.random):
             return complete_state(self.reproduce(environment, lambda: update(state, call.gradients, call.settings)))
 
-    def run_tape(self, environment: Mapping[str, Any], tape: Tape, weights: Any, earlier: Any) -> dict[str, Any]:
+    def run_tape(self, environment: Mapping[str, Any], tape: StoredTape, weights: Any, earlier: Any) -> dict[str, Any]:
         """The gradients that a tape computes from the weights, and from those of the step's earlier tape."""
         raise InvalidInputError("this run has tapes, which only `gradstore.torch` can replay")
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from gradstore.errors import ReplayError, parsing
 from gradstore.history.version import Version, node_of
-from gradstore.recording.run import OtherMachineError, Rules, Tape, machine_changes
+from gradstore.recording.run import OtherMachineError, Rules, StoredTape, machine_changes
 from gradstore.recording.weight_digests import digest_weights
 from gradstore.runs.attachments import TAPE, TAPE_SHARED, numbered
 from gradstore.store import Store, context_of
 from gradstore.tensorlogic.get import trusted_resolver
 
 
-class Tapes:
+class TapeReader:
     def __init__(self, store: Store, rules: Rules, approximate: bool) -> None:
         self._store, self._rules, self._approximate = store, rules, approximate
         self._shared: dict[str, Any] = {}  # the inputs of the last tape that other steps have too, by their digests
@@ -27,7 +27,7 @@ class Tapes:
         with parsing("the tape of step", version.step):
             own = self._store.get(version, attachment=attachment, framework=self._rules.framework)
             shared = self._read_shared(version, numbered(TAPE_SHARED, call))
-            tape = Tape(shared["program"], own["constants"], inputs := self._shared | own["inputs"])
+            tape = StoredTape(shared["program"], own["constants"], inputs := self._shared | own["inputs"])
             for_update = set(shared["gradients"].split("\0"))
         try:
             computed = self._rules.run_tape(environment, tape, weights, earlier)
@@ -58,7 +58,7 @@ class Tapes:
 
     def _error(self, fact: str, environment: Mapping[str, Any]) -> ReplayError:
         if changes := machine_changes(environment, self._rules):
-            advice = "" if self._approximate else ". Pass approximate=True (--approximate) to get it to rounding"
+            advice = "" if self._approximate else ". With approximate=True (--approximate), get and restore accept that"
             return OtherMachineError(f"{fact}; {', '.join(changes)}{advice}")
         return ReplayError(f"{fact}. The stored data is intact, but the step did something that its tape lacks")
 

@@ -88,11 +88,10 @@ class Plan:
             self.tensors = {name: tensor for name, tensor in self.tensors.items() if name in names}
         self.scalars = {name: content.scalars[at] for name, at in scalars.items() if names is None or name in names}
 
-    def remove_fingerprints(self) -> list[str]:
-        """Leave out the tensors that have no payload, and return their names."""
-        tensors = self.tensors
-        self.tensors = {n: each for n, each in tensors.items() if self.content.entry(each.arrays[0]).chunks is not None}
-        return [name for name in tensors if name not in self.tensors]
+    def remove(self, names: Container[str]) -> list[str]:
+        """Leave out these tensors. Returns those of them that the plan had."""
+        tensors, self.tensors = self.tensors, {name: each for name, each in self.tensors.items() if name not in names}
+        return [name for name in tensors if name in names]
 
     def arrays(self) -> list[tuple[str, int]]:
         """For each stored array to decode, its tensor's name and its index in the schema."""

@@ -21,6 +21,7 @@ from gradstore.history.payload import Entry
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
+from gradstore.runs.attachments import taped_names
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import check_memory
 from gradstore.runtime.text import counted
@@ -111,6 +112,7 @@ def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedb
     for copy, original in zip(line(tip), originals, strict=False):
         if _identity(copy) != _identity(original):
             return False
+        taped = taped_names(original)
         is_expired = original.is_expired()  # then the copy may have been made before or after the expiry
         for attachment, content in _without_tapes(original).items():
             for name, (form, arrays) in content.schema.tensors.items():
@@ -119,7 +121,7 @@ def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedb
                 allowed += [Fingerprint()] if is_expired else []
                 copied = copy.contents[attachment]
                 found = copied.entry(copied.schema.tensors[name].arrays[0])
-                is_taped = attachment is None and bool(original.tape_attachments)
+                is_taped = attachment is None and name in taped
                 coded_as = partial(_is_coded_as, found, content, arrays[0], is_taped, form, options.feedback)
                 if not any(map(coded_as, allowed)):
                     return False
@@ -158,11 +160,11 @@ def _leaves(context: Context, node: Node, where: str, content: Content, codec_fo
     """The value to put. Tensors whose exact bits are gone keep their fingerprint or their lossy payload as it is."""
     schema, is_expired = content.schema, node.is_expired()
     leaves: dict[str, Any] = dict(zip(schema.scalars, content.scalars, strict=True))
-    is_taped, taped = content is node.value and bool(node.tape_attachments), []
+    on_tape, taped = taped_names(node) if content is node.value else (), []
     for name, (form, arrays) in schema.tensors.items():
         stored = [PreparedArray(content.summaries[array], content.entry(array)) for array in arrays]
         is_wanted, is_fingerprint = not is_expired and codec_for(name).has_payload, stored[0].entry.chunks is None
-        if is_wanted and is_fingerprint and is_taped:
+        if is_wanted and is_fingerprint and name in on_tape:
             taped.append(name)
         elif not is_wanted or is_fingerprint:
             fingerprints = tuple(PreparedArray(each.summary, Entry(Fingerprint.id)) for each in stored)

@@ -18,6 +18,7 @@ from gradstore.torch.intercepting import intercepting
 
 SERIAL_ELEMENTS = 32768
 """ATen's grain size: an elementwise operator on more elements than this uses several threads."""
+COLLECTIVES, INDEX_PUTS = "c10d", ("index_put", "_index_put_impl")
 UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 """Operators that make views, although their schemas do not say so."""
 INTERNAL_KERNELS = ("native_", "_native_", "mkldnn_", "_fft", "_scaled_dot", "_weight_norm", "_embedding", "_cdist")
@@ -92,7 +93,7 @@ def refusing_collectives(error: Callable[[str], Exception]) -> Any:
     """Within a `with` block, an operator that communicates with other ranks raises `error(name)` instead."""
 
     def call(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if "c10d" in operator.namespace:
+        if COLLECTIVES in operator.namespace:
             raise error(str(operator))
         return operator(*args, **kwargs)
 
@@ -141,7 +142,7 @@ def is_compiled_call(stack: Iterable[FrameType]) -> bool:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else `model` itself."""
-    return model._modules.get("_orig_mod", model)  # type: ignore[return-value]
+    return dict(model.named_children()).get("_orig_mod", model)
 
 
 def without_wrapper_prefixes(name: str) -> str:
@@ -247,6 +248,13 @@ def operator_schema(operator: Any) -> tuple[dict[str, bool], bool]:
         return {}, True
     arguments = {each.name: bool(each.alias_info and each.alias_info.is_write) for each in schema.arguments}
     return arguments, any("Tensor" in str(each.type) and not each.alias_info for each in schema.returns)
+
+
+def enum_arguments(operator: Any) -> dict[str, type]:
+    """The arguments for which the operator also accepts an integer, without checking its range."""
+    kinds = {"ScalarType": torch.dtype, "Layout": torch.layout, "MemoryFormat": torch.memory_format}
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    return {each.name: kind for each in arguments for name, kind in kinds.items() if name in str(each.real_type)}
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

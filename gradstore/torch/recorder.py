@@ -30,7 +30,7 @@ from gradstore.torch.collectors.backward_norms import BackwardNorms
 from gradstore.torch.collectors.grad_scaling import GradScaling, flag_as_skipped
 from gradstore.torch.collectors.local_gradients import LocalGradients
 from gradstore.torch.collectors.rank import RankInfo
-from gradstore.torch.collectors.tape import Tape
+from gradstore.torch.collectors.tape import TapeCollector
 from gradstore.torch.collectors.wrappers import WrapperCounters, counters_of
 from gradstore.torch.device import graphs, limits
 from gradstore.torch.intercepting import intercepting
@@ -144,7 +144,7 @@ class TorchRecorder(Recorder):
         self._update_count = 0
         self._hooked_weights: set[torch.Tensor] = set()
         self._optimizer_hooks = ExitStack()
-        tape = [Tape(loop, self._early_tracer(options))] if options.is_tape else []
+        tape = [TapeCollector(loop, self._early_tracer(options))] if options.is_tape else []
         super().__init__(store, ref, loop.state(), loop, [*standard_collectors(loop, *tape), *self._torch_collectors])
         self._torch_collectors += tape
         self._install_hooks(scaler)

@@ -10,7 +10,7 @@ import torch
 
 from gradstore.errors import InvalidInputError, LimitError, NoPayloadError, parsing
 from gradstore.recording.objects import kind_of
-from gradstore.recording.run import Call, Rules, State, Tape
+from gradstore.recording.run import Call, Rules, State, StoredTape
 from gradstore.runs.attachments import entry_name
 from gradstore.torch import compat, stepping, switches
 from gradstore.torch.device import generators, measuring, placement
@@ -71,7 +71,7 @@ class TorchRules(Rules):
         check_is_torch(environment)
         return self.reproduce(environment, partial(self._step, environment, state, call))
 
-    def run_tape(self, environment: Mapping[str, Any], tape: Tape, weights: Any, earlier: Any) -> dict[str, Any]:
+    def run_tape(self, environment: Mapping[str, Any], tape: StoredTape, weights: Any, earlier: Any) -> dict[str, Any]:
         with parsing("the tape"):
             program = parse(tape.program.numpy().tobytes(), tape.constants.numpy().tobytes())
         self.devices = {slot.device for slot in program.slots if slot.kind == "weight"} or self.devices

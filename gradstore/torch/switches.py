@@ -64,6 +64,12 @@ def read() -> dict[str, Any]:
     return values
 
 
+def read_for_kernels() -> tuple[Any, ...]:
+    """The thread count and the few switches that programs set around a forward pass. This is quicker than `read`."""
+    precisions = [get() for get, _ in _PRECISIONS.values()]
+    return torch.get_num_threads(), flushes_denormals(), _mkldnn.enabled, _cudnn.enabled, *precisions
+
+
 @contextmanager
 def set_to(recorded: Mapping[str, Any]) -> Iterator[None]:
     """Set the recorded switches within a `with` block, ignoring those that this version of PyTorch lacks."""

@@ -211,5 +211,6 @@ def test_a_schema_tells_what_an_operator_writes():
     assert compat.operator_schema(torch.ops.aten.add_.Tensor) == ({"self": True, "other": False, "alpha": False}, False)
     assert compat.operator_schema(torch.ops.aten.sort.default)[1]
     assert all(hasattr(torch.ops.aten, name) for name in compat.UNDECLARED_VIEWS)
+    assert compat.enum_arguments(torch.ops.aten.sum.default) == {"dtype": torch.dtype}
     assert compat.is_zero_tensor(torch._efficientzerotensor(2))
     assert compat.negated_view(torch.ones(1)).tolist() == [-1]

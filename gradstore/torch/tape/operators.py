@@ -30,15 +30,21 @@ class Operator:
         """Whether it is one of PyTorch's internal kernels, which often leave checking their shapes to the caller."""
         self.reads_only_shape = base.startswith("new_") or base.endswith("like")
         self.is_uninitialized = "empty" in base
+        self.reads_backend_flags = any(each in base for each in ("mm", "conv", "rnn", "attention", "sum"))
         self.is_zeroing = base == "zero"
-        self.is_unordered = base in ("index_copy", "index_put") or "index_put_impl" in base
+        self.is_unordered = base in ("index_copy", *compat.INDEX_PUTS)
         """Whether the CPU's threads write to a repeated index in no fixed order, unless determinism is on."""
         self.has_other_backward = base == "prod" or self.name in ("aten.masked_fill.Tensor", "aten.masked_fill_.Tensor")
         """Whether autograd uses another formula while a dispatch mode is on, and so rounds differently."""
+        self.has_other_forward = base.endswith(("linalg_svd", "linalg_eig", "linalg_eigh"))
+        """Whether it is what PyTorch then calls for singular values or eigenvalues alone, with other rounding."""
         arguments, self.returns_new_tensors = compat.operator_schema(function)
         self._positions = {argument: position for position, argument in enumerate(arguments)}
         # A collective's schema does not say that it writes.
-        self._written = [each for each, is_written in arguments.items() if is_written or "c10d" in namespace]
+        self._written = [
+            each for each, is_written in arguments.items() if is_written or compat.COLLECTIVES in namespace
+        ]
+        self.enum_arguments = compat.enum_arguments(function)
         self.takes_device = "device" in arguments
         self.writes = bool(self._written)
         self.has_running_statistics = arguments.get("running_mean") is False

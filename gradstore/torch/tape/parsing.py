@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from gradstore.values.forms import MAX_DIMENSIONS
 MAX_CALLS = 1 << 20
 MAX_JSON_BYTES = 1 << 27
 
+_STATE_BYTES = 8192  # a bound for the state of a generator, which a run keeps after each random call
 _META = torch.device("meta")
 _NAMED = {"layout": torch.layout, "memory_format": torch.memory_format}
 
@@ -65,7 +67,7 @@ def parse(program: bytes, constants: bytes) -> Program:
     try:
         with parsing("the tape"):
             fields = _unpacked(program)
-            if fields["version"] != 1:
+            if natural(fields["version"] - 1):
                 raise FormatVersionError("a newer release wrote this tape; upgrade gradstore")
             return _Parser(typed(_unpacked(constants), list)).program(fields)
     except (zstandard.ZstdError, RecursionError) as error:
@@ -110,7 +112,7 @@ class _Parser:
             peak = max(peak, live := live + size)
             live -= sum(self._slots[each].nbytes for each in call.releases)
         at_end = sum(self._slots[slot].nbytes for slot, last in self._last_use.items() if last == len(self._calls))
-        self._check_size(max(peak, at_end))
+        self._check_size(max(peak, at_end) + _STATE_BYTES * sum(bool(call.random) for call in self._calls))
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > self._limit:
@@ -122,7 +124,8 @@ class _Parser:
     def _slot(self, kind: str, size: int, contents: list[Any]) -> Slot:
         device, nbytes, alignment = self._constant(size)
         named = {typed(self._constant(name), str): self._view(view, natural(nbytes))[0] for name, view in contents}
-        if kind not in ("computed", "input", "weight", "gradient") or natural(alignment) >= ALIGNMENT:
+        kinds = ("input", "weight", "gradient") if named else ("input", "computed")
+        if kind not in kinds or natural(alignment) >= ALIGNMENT:
             raise ValueError(f"a slot of the kind {kind!r:.40} with the alignment {alignment}")
         return Slot(kind, typed(device, torch.device), natural(nbytes), alignment, named)
 
@@ -132,6 +135,7 @@ class _Parser:
             numbers = [natural(each) for each in (*view.shape, *view.strides, view.offset)]
             if not len(view.shape) == len(view.strides) <= MAX_DIMENSIONS or max(numbers) >= 1 << 48:
                 raise ValueError(f"a view of the shape {view.shape!r:.80}")
+            typed(view.is_conjugate, bool), typed(view.is_negated, bool)
             self._check_size(math.prod(filter(None, view.shape)) * typed(view.dtype, torch.dtype).itemsize)
             self._views[index] = view, view.end
         if self._views[index][1] > nbytes:
@@ -150,12 +154,17 @@ class _Parser:
     def _argument(self, field: Any) -> Any:
         if type(field) is not list:
             return self._constant(field)
+        if field[0] not in ("tensor", "list"):
+            raise ValueError(f"an argument of the kind {field[0]!r:.40}")
         return self._use(field[1:]) if field[0] == "tensor" else [self._argument(each) for each in field[1:]]
 
     def _call(self, name: str, is_grad_enabled: bool, args: Any, kwargs: Any, results: Any, random: Any) -> Call:
         operator = allowed_operator(name)
         args = tuple(map(self._argument, args))
         kwargs = {typed(key, str): self._argument(each) for key, each in kwargs.items()}
+        for argument, kind in operator.enum_arguments.items():
+            if (value := operator.argument(argument, args, kwargs)) is not None:
+                typed(value, kind)
         for each in operator.written(args, kwargs):
             self._written.update(use.slot for use in (each if type(each) is list else [each]) if type(use) is Use)
         self._check_size(_result_bytes(operator, _without_slots(args), _without_slots(tuple(kwargs.items()))))
@@ -163,7 +172,7 @@ class _Parser:
         if random is not None:
             device, source, index = random
             state = typed(self._constant(index), str) if source == "input" else natural(index)
-            if source != "input" and not self._calls[index].random:
+            if source != "input" and (source != "after" or not self._calls[index].random):
                 raise ValueError("a generator's state follows a call that has none")
             random = typed(self._constant(device), torch.device), state
         return Call(operator, typed(is_grad_enabled, bool), args, kwargs, results, random, [])
@@ -205,8 +214,12 @@ def _result_bytes(operator: Operator, args: Any, kwargs: Any) -> int:
         with warnings.catch_warnings(action="ignore"):
             options = dict(_on_meta(kwargs)) | ({"device": _META} if operator.takes_device else {})
             options.pop("pin_memory", None)
-            return sum(each.nbytes for each in tensors_among((operator.function(*_on_meta(args), **options),)))
+            results = tensors_among((operator.function(*_on_meta(args), **options),))
+            return sum(each.untyped_storage().nbytes() for each in results)
     except Exception as error:
         if not operator.trusts_shapes or isinstance(error, NotImplementedError) or "meta tensor" in str(error):
+            with suppress(Exception):  # if the size depends on the data, as in `nonzero`, assume the largest
+                shape = torch.broadcast_shapes(*(each.shape for each in tensors_among(_on_meta(args))))
+                return math.prod(shape) * 8
             return 0
         raise CorruptError(f"the tape calls {operator.name} with arguments that do not fit ({error!s:.200})") from error

@@ -35,6 +35,8 @@ class Slot:
     """For a "weight" or "gradient": its storage, or a copy once the loop has overwritten that; and a flat view."""
     origin: int = 0
     """For those two kinds, the id of the live storage."""
+    digest: bytes | None = None
+    """For a held storage that NumPy can write to, the digest of its values when it was first seen."""
     is_read: bool = False
 
 

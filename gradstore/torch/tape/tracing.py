@@ -1,6 +1,6 @@
-"""Watch the operators of a training step through a dispatch mode, and note those that may lead to its gradients.
+"""Watch the operators of a training step through a dispatch mode, and record those that may lead to its gradients.
 
-The results of a call that is not noted, such as one of the data pipeline, are inputs to the calls that read them.
+The results of a call that is not recorded, such as one of the data pipeline, are inputs to the calls that read them.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradstore.torch import compat
+from gradstore.torch import compat, switches
 from gradstore.torch.tape.inputs import Inputs, digest_of, outside_use
 from gradstore.torch.tape.operators import Operator, default_generator, operator_of, tensors_among
 from gradstore.torch.tape.parsing import MAX_CALLS
@@ -33,12 +33,15 @@ class Tracer:
     obstacle: str | None = None
     """Why the step cannot be taped."""
     left_out: str | None = None
-    """The last operator that depended on the weights and could not be noted, with the reason."""
-    other_backward: str | None = None
-    """An operator whose gradient PyTorch rounds differently while it is traced."""
+    """The last operator that depended on the weights and could not be recorded, with the reason."""
+    has_run_compiled_code = False
+    rounds_differently: str | None = None
+    """An operator whose result or gradient PyTorch may round differently while it is traced."""
 
     def __init__(self) -> None:
         self.inputs, self.tracks = Inputs(), Tracks()
+        self.flags: set[object] = set()
+        """The backend flags under which the step's kernels ran."""
         self._numbers, self._next_review = count(), (0, 0)
         self._mode, self._is_on = compat.DispatchHook(self._dispatch), False
         self._watching = ExitStack()
@@ -62,7 +65,8 @@ class Tracer:
     def begin(self, weights: Iterable[torch.Tensor], gradients: Iterable[torch.Tensor] = ()) -> None:
         """Start a new trace. `gradients` are those of the last trace that a later update of the step may use."""
         self.tracks.clear()
-        self.obstacle = self.left_out = None
+        self.obstacle, self.left_out, self.flags = None, None, set()
+        self.has_run_compiled_code = False
         for each in filter(is_dense, weights):
             self.tracks.hold(each, "weight")
         for each in gradients:
@@ -78,6 +82,7 @@ class Tracer:
     def _on_compiled_call(self) -> None:
         if self._is_on and torch.is_grad_enabled():
             self.obstacle = "it runs code under torch.compile, whose fused kernels a tape cannot see"
+        self.has_run_compiled_code = True
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._is_on or self.obstacle:
@@ -103,7 +108,9 @@ class Tracer:
         return result
 
     def _before_call(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> "_PendingCall | None":
-        """None if the call is not to be noted."""
+        """None if the call is not to be recorded."""
+        if operator.has_other_forward and not (args[0].requires_grad and torch.is_grad_enabled()):
+            self.rounds_differently = operator.name
         if operator.has_running_statistics:
             args, statistics = operator.without_running_statistics(args, kwargs)
             self.tracks.forget(tensors_among(statistics))
@@ -119,8 +126,10 @@ class Tracer:
             if written or operator.returns_new_tensors:
                 self._leave_out(operator, "is not one that a tape can hold", tracks.values(), written)
             return None
+        if operator.reads_backend_flags:
+            self.flags.add(switches.read_for_kernels())
         if operator.has_other_backward and tensors[-1].requires_grad and torch.is_grad_enabled():
-            self.other_backward = operator.name
+            self.rounds_differently = operator.name
         return _PendingCall(operator, args, kwargs, tensors, tracks, written)
 
     def _leave_out(self, operator: Operator, reason: str, tracks: Iterable[Any], written: list[torch.Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Which storages a tape can reproduce, and from which calls.
 
-A storage is *tracked* if it is a weight, or if a noted call has written it. Any other tensor is copied as an input
-when a noted call reads it. So it is always correct to stop tracking a storage.
+A storage is *tracked* if it is a weight, or if a recorded call has written it. Any other tensor is copied as an input
+when a recorded call reads it. So it is always correct to stop tracking a storage.
 """
 
 import weakref
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradstore.torch.tape.inputs import digest_of
 from gradstore.torch.tape.trace import Call, Slot, calls_leading_to
 from gradstore.torch.tape.views import ALIGNMENT, flat_view, is_dense, view_of
 
@@ -24,7 +25,7 @@ class Track:
     writer: Call | None
     depends_on_weights: bool
     was_resizable: bool
-    """`Tensor.numpy()` makes a storage unresizable, which is the only sign that NumPy may write to it."""
+    """See `views.is_exposed`."""
 
 
 class Tracks:
@@ -34,11 +35,12 @@ class Tracks:
         self._by_id: dict[int, Track] = {}
         self.is_exposed = False
         """Whether NumPy had access to a tensor before the step's last use of it."""
-        self.has_written_weights = False
+        self.written_weights: set[int] = set()
+        """The ids of the weights' storages that an operator has written to."""
 
     def clear(self) -> None:
         self._by_id.clear()
-        self.is_exposed = self.has_written_weights = False
+        self.is_exposed, self.written_weights = False, set()
 
     def of(self, tensor: torch.Tensor) -> Track | None:
         kind = type(tensor)
@@ -49,7 +51,10 @@ class Tracks:
         if track and track.slot.kind == "weight":
             return track
         if kind is not torch.Tensor and issubclass(kind, nn.Parameter):
-            return self.hold(tensor, "weight")  # of any model, so that a teacher's forward pass is on the tape too
+            track = self.hold(tensor, "weight")  # of any model, so that a teacher's forward pass is on the tape too
+            if not storage.resizable() and track.slot.held:
+                track.slot.digest = digest_of(track.slot.held[1].on(storage))
+            return track
         if track and track.was_resizable and not storage.resizable():
             if not track.depends_on_weights:  # such as a batch that was allocated here and filled through NumPy
                 del self._by_id[id(storage)]
@@ -71,24 +76,25 @@ class Tracks:
         return self.add(storage, slot, depends_on_weights=True)
 
     def before_write(self, tensor: torch.Tensor, is_zeroing: bool = False) -> Track | None:
-        """The track to note the write on. A write to a weight is not noted, since the recorder stores it as an edit."""
+        """The track to record the write on. None for a weight, whose new values are stored as an edit."""
         if not (track := self.of(tensor)):
             if not (is_zeroing and is_dense(tensor) and _fills_storage(tensor)):
                 return None
             # With `zero_grad(set_to_none=False)`, this is where a gradient's storage enters the step.
             storage = tensor.untyped_storage()
+            self.is_exposed |= not storage.resizable()
             return self.add(storage, Slot("input", tensor.device, storage.nbytes(), storage.data_ptr() % ALIGNMENT))
         slot = track.slot
         if slot.held and id(slot.held[0]) == slot.origin and (slot.is_read or slot.kind == "gradient"):
             slot.held = slot.held[0].clone(), slot.held[1]
         if slot.kind != "weight":
             return track
-        self.has_written_weights = True
+        self.written_weights.add(slot.origin)
         self.hold(tensor, "weight")
         return None
 
     def forget(self, written: Iterable[torch.Tensor]) -> None:
-        """For tensors that a call writes to without being noted."""
+        """For tensors that a call writes to without being recorded."""
         for tensor in written:
             if self.before_write(tensor):
                 del self._by_id[id(tensor.untyped_storage())]

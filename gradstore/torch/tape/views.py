@@ -61,6 +61,11 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     return value.layout == torch.strided and not is_special
 
 
+def is_exposed(tensor: torch.Tensor) -> bool:
+    """Whether NumPy may write to the tensor. `Tensor.numpy()` makes its storage unresizable, which is the only sign."""
+    return not tensor.untyped_storage().resizable()
+
+
 def aligned_zeros(nbytes: int, alignment: int, device: torch.device) -> torch.UntypedStorage:
     storage = torch.zeros(nbytes + alignment, dtype=torch.uint8, device=device).untyped_storage()
     return storage[alignment:] if alignment else storage  # PyTorch allocates at multiples of ALIGNMENT

@@ -1,7 +1,8 @@
 """Turn a trace into a program and its constants, each as compressed JSON. docs/format.md specifies both."""
 
 import json
-from collections.abc import Callable, Hashable, Mapping
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +49,8 @@ class TapeWriter:
         """Those that other steps are likely to have too."""
         self.gradients: dict[str, torch.Tensor] = {}
         """The earlier gradients that the tape starts from, as they were when the trace began."""
+        self.is_suspect = False
+        """Whether NumPy may have changed an input between its use and its copy."""
         calls = [self._call(position, call) for position, call in enumerate(trace.calls)]
         outputs = {name: self._use(each) for name, each in trace.outputs.items()}
         self.program = _packed({"version": 1, "slots": self._slot_rows, "calls": calls, "outputs": outputs})
@@ -89,8 +92,9 @@ class TapeWriter:
             named = (self._weights if kind == "weight" else self._earlier).get(slot.origin, {})
             if kind == "weight" and id(storage) != slot.origin:  # overwritten since it was read
                 named = {}
-            if not named:
+            if not _cover(named.values(), slot.nbytes):
                 kind, copy = "input", self._copies.copy_of(whole.on(storage))
+                self.is_suspect |= not storage.resizable() and copy.digest != slot.digest
             elif kind == "gradient":
                 self.gradients |= {name: view.on(storage) for name, view in named.items()}
         if copy:
@@ -118,6 +122,14 @@ def _by_storage(tensors: Mapping[str, torch.Tensor]) -> dict[int, dict[str, View
     for name, tensor in tensors.items():
         found.setdefault(id(tensor.untyped_storage()), {})[name] = view_of(tensor)
     return found
+
+
+def _cover(views: Iterable[View], nbytes: int) -> bool:
+    """Whether the views have every byte of a storage. If not, the tape may read bytes that a replay lacks."""
+    end = 0
+    for start, stop in sorted((v.offset * v.dtype.itemsize, v.end) for v in views if v.span == math.prod(v.shape)):
+        end = max(end, stop) if start <= end else end
+    return end == nbytes
 
 
 def _to_json(value: Any) -> Any:

@@ -163,6 +163,18 @@ def test_a_gan(store):
     assert_same_run(store)
 
 
+def test_weights_that_share_a_storage_with_frozen_or_foreign_values(store):
+    def make():
+        model, flat = nn.Module(), torch.randn(12)
+        model.trained, model.frozen = nn.Parameter(flat[:4]), nn.Parameter(flat[4:8], requires_grad=False)
+        model.rest = flat[8:]
+        return model, optim.SGD([model.trained], 0.1)
+
+    step = step_with(lambda model: (model.trained * model.frozen * model.rest).square().sum())
+    assert record_both(store, make, step) == "TTTTTTT"
+    assert_same_run(store)
+
+
 def test_a_closure(store):
     def step(model, optimizer):
         optimizer.step(lambda: [optimizer.zero_grad(), loss := loss_of(model), loss.backward()][1])
@@ -226,7 +238,7 @@ def test_a_tape_is_checked_when_it_has_a_new_operator_and_after_each_snapshot(st
             step_with(lambda model: loss_of(model).exp() if step == 4 else loss_of(model))(model, optimizer)  # noqa: B023
             checked += [step] * len(checks)
             checks.clear()
-    assert checked == [1, 4, 7]
+    assert checked == [1, 4, 6, 7]
 
 
 def test_a_long_evaluation_does_not_fill_the_memory(store, monkeypatch):
@@ -256,7 +268,7 @@ def ctc(model):
         (writing_through_numpy({3}), "TT.TTTT", "step 3 cannot be taped: a tensor is written through NumPy"),
         (writing_through_numpy({1, 2, 3}), ".....TT", "step 1 cannot be taped: a tensor is written through NumPy"),
         (step_with(ctc), ".......", "a tensor is written outside PyTorch's operators"),
-        (lambda model, optimizer: [loss_of(model).backward(), optimizer.step()], "T......", "before the last update"),
+        (lambda model, optimizer: [loss_of(model).backward(), optimizer.step()], "T......", "kept accumulating"),
     ],
 )
 def test_a_step_that_cannot_be_taped_is_kept_losslessly_with_one_warning(store, step, expected, cause):
@@ -264,6 +276,24 @@ def test_a_step_that_cannot_be_taped_is_kept_losslessly_with_one_warning(store, 
         assert record_both(store, step=step) == expected
     assert len(caught) == 1
     assert_same_run(store)
+
+
+def test_later_writes_through_numpy_and_passing_backend_flags_are_noticed(store):
+    teacher, model = nn.Linear(3, 3).requires_grad_(False), nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 3, 3))
+    optimizer, gradients = optim.SGD(model.parameters(), 0.01), []
+    with pytest.warns(UserWarning, match="step"), record(store, "run", model, optimizer, codec="tape"):
+        for step in range(1, 10):
+            optimizer.zero_grad(set_to_none=step > 4)
+            with torch.backends.mkldnn.flags(enabled=step != 8):
+                teacher(model(torch.randn(8, 3, 7, 7))).square().mean().backward()
+            if step <= 4:
+                model[0].bias.grad.numpy()[...] *= 2 if step == 3 else 1
+            if step in (5, 6):
+                teacher.weight.numpy()[...] *= 0.9
+            gradients.append({name: each.grad.clone() for name, each in model.named_parameters()})
+            optimizer.step()
+    assert letters(store)[:7] == "TT.T..T"
+    assert_equal_bits([each for _, each in store.replay("run", 1, framework="torch")], gradients)
 
 
 def test_a_fallback_that_loses_bits_gets_a_snapshot_so_that_later_tapes_work(store):
@@ -283,6 +313,16 @@ def test_a_sparse_gradient_falls_back_alone(store):
         assert record_both(store, make, step_with(lambda model: model(torch.randint(9, (3,))).sum())) == "TTTTTTT"
     assert_same_run(store)
     assert [each.codec for each in store.info("run").tensors.values()] == ["lossless", "fingerprint", "fingerprint"]
+
+
+def test_the_taped_gradients_of_a_step_can_be_read_although_another_is_only_a_fingerprint(store):
+    def replace(model):
+        model[0].bias.grad = torch.from_numpy(np.ones(24, "f4"))
+
+    with pytest.warns(UserWarning, match="the gradient of '0.bias'"):
+        assert record_both(store, step=step_with(before_update=replace), fallback="fingerprint") == "TT...T."
+    store.recompress("run", "copy")
+    assert_equal_bits(*(store.get(f"{ref}@2", names="4.*") for ref in ("copy", "kept")))
 
 
 def test_threads_that_add_in_no_fixed_order_never_give_a_wrong_tape(store):
@@ -332,9 +372,28 @@ def test_an_update_that_cannot_be_replayed_ends_the_taping(store):
     assert_equal_bits(store.get("run@3", framework="torch")["0.bias"], model[0].bias.grad)
 
 
-def test_the_one_operator_that_a_tape_changes_is_warned_of(store):
-    with pytest.warns(UserWarning, match="aten.prod"):
-        record_both(store, step=step_with(lambda model: model(torch.randn(2, 8)).prod()))
+@pytest.mark.parametrize(
+    ("loss", "operator"),
+    [
+        (lambda model: model(torch.randn(2, 8)).prod(), "prod"),
+        (lambda model: loss_of(model) / torch.linalg.matrix_norm(model[0].weight.detach(), 2), "svd"),
+    ],
+)
+def test_an_operator_that_a_tape_may_change_is_warned_of(store, loss, operator):
+    with pytest.warns(UserWarning, match=f"may round aten.*{operator}"):
+        record_both(store, step=step_with(loss))
+
+
+def test_a_scripted_model(store):
+    assert (
+        record_both(
+            store,
+            lambda: (model := torch.jit.script(mlp()), optim.SGD(model.parameters(), 0.1)),
+            step_with(lambda model: model(torch.randn(64)).sum()),
+        )
+        == "TTTTTTT"
+    )
+    assert_same_run(store)
 
 
 @pytest.mark.parametrize("trusts", [False, True])
