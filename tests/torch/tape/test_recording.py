@@ -385,14 +385,11 @@ def test_an_operator_that_a_tape_may_change_is_warned_of(store, loss, operator):
 
 
 def test_a_scripted_model(store):
-    assert (
-        record_both(
-            store,
-            lambda: (model := torch.jit.script(mlp()), optim.SGD(model.parameters(), 0.1)),
-            step_with(lambda model: model(torch.randn(64)).sum()),
-        )
-        == "TTTTTTT"
-    )
+    def make():
+        return (model := torch.jit.script(mlp())), optim.SGD(model.parameters(), 0.1)
+
+    with torch.jit.optimized_execution(False):  # otherwise the second run gets the graph that the first has optimized
+        assert record_both(store, make, step_with(lambda model: model(torch.randn(64)).sum())) == "TTTTTTT"
     assert_same_run(store)
 
 
