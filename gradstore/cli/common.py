@@ -63,7 +63,7 @@ optimizer_option = click.option(
 def _open(path: str, mode: Literal["r", "a"]) -> gradstore.Store:
     context = click.get_current_context()
     given = context.find_root().params
-    store = gradstore.open(path, mode, trust_tapes=given["trust_tapes"], optimizer=given["optimizer"])
+    store = gradstore.open(path, mode, trust_tapes=given.get("trust_tapes", False), optimizer=given.get("optimizer"))
     return context.with_resource(store)
 
 
@@ -87,7 +87,7 @@ def command_line(*words: str) -> str:
     """A command to suggest to the user, with `-s` if the current store needs it."""
     store = click.get_current_context().obj
     is_default = store == (os.environ.get("GRADSTORE") or ".gradstore")
-    trust = ["--trust-tapes"] * click.get_current_context().find_root().params["trust_tapes"]
+    trust = ["--trust-tapes"] * click.get_current_context().find_root().params.get("trust_tapes", False)
     return shlex.join(["gradstore", *(() if is_default else ("-s", store)), *trust, *words])
 
 

@@ -21,7 +21,7 @@ from gradstore.torch import checking, compat, shards, switches
 from gradstore.torch.device import generators, placement
 from gradstore.torch.live import GradientSource, LiveModel, raw_gradients
 from gradstore.torch.objects import TorchObjects, is_plain
-from gradstore.torch.optimizers import class_name, is_built_in, plain_defaults, weights_of
+from gradstore.torch.optimizers import class_name, has_narrow_numpy_setting, is_built_in, plain_defaults, weights_of
 from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules
 
 
@@ -107,6 +107,11 @@ class TorchLoop(Loop):
 
     def _describe_optimizer(self, number: int, is_on_device: bool) -> dict[str, Any]:
         live = self.live.optimizers[number]
+        if not self.is_partial and has_narrow_numpy_setting(live.optimizer):
+            self.warn(
+                "a setting of the optimizer is a NumPy float32 or float16, which a replay treats as a Python float and "
+                "may round differently; convert it with float(), or the run may restore only at its snapshots"
+            )
         # The defaults are cached until one is replaced, because reading a rate from a GPU tensor waits for the GPU.
         raw = list(getattr(live.optimizer, "defaults", {}).values())
         if number not in self._defaults or list(map(id, raw)) != list(map(id, self._defaults[number][0])):

@@ -298,6 +298,6 @@ def test_an_optimizer_that_was_not_named_is_warned_of_once(store):
     model, (named, unnamed) = muon_and_adamw()
     with record(store, "run", model, named):
         train_mlp(other := mlp(), optim.SGD(other.parameters()), [1])
-        with pytest.warns(UserWarning, match=r"AdamW steps '0\.bias'.*pass all optimizers in a list"):
+        with pytest.warns(UserWarning, match=r"AdamW steps '0\.bias'.*Pass all optimizers in a list"):
             train_mlp(model, [named, unnamed], [1])
         train_mlp(model, [named, unnamed], [2])

@@ -87,7 +87,9 @@ def start(kind):
 def test_hidden_state_is_warned_of_once_and_early_and_the_check_leaves_it_alone(store, kind):
     expected = train_mlp(*start(kind), range(1, 13))
     with record(store, "run", *(pair := start(kind)), snapshot_every=5):
-        with pytest.warns(UserWarning, match=f"cannot be restored.*{kind.__name__} depends.*snapshot_every=1") as seen:
+        with pytest.warns(
+            UserWarning, match=f"cannot be restored.*{kind.__name__} probably depends.*snapshot_every=1"
+        ) as seen:
             states = train_mlp(*pair, [1, 2])
         states |= train_mlp(*pair, range(3, 13))
     assert len(seen) == 1
