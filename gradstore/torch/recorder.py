@@ -37,7 +37,6 @@ from gradstore.torch.intercepting import intercepting
 from gradstore.torch.live import GradientSource
 from gradstore.torch.loop import TorchCollector, TorchLoop
 from gradstore.torch.optimizers import (
-    has_narrow_numpy_setting,
     inner_optimizer,
     optimizer_list,
     weights_of,
@@ -205,11 +204,6 @@ class TorchRecorder(Recorder):
             if len(set(map(id, weights))) < len(weights):  # the step's gradients may then be another optimizer's
                 settings["gradients"] = {"params": "\0".join(gradients)}
         loop.autocast[update.number] = switches.read_autocast({each.type for each in loop.rules.devices})
-        if not loop.is_partial and has_narrow_numpy_setting(optimizer):
-            loop.warn(
-                "a setting of the optimizer is a NumPy float32 or float16, which a replay treats as a Python float and "
-                "may round differently; convert it with float(), or the run may restore only at its snapshots"
-            )
         if not loop.is_partial:
             for warning in limits.replay_warnings(optimizer, loop.rules.devices, gradients):
                 loop.is_known_inexact = True

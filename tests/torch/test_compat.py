@@ -196,14 +196,15 @@ def test_a_dispatch_hook_goes_below_other_modes_and_leaves_code_compiled():
         torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph),
         torch.ones(2),
     )
-    with compat.refusing_collectives(ValueError) as other, compat.watching_compiled_calls(lambda: entries.append(None)):
+    with compat.refusing_collectives(ValueError) as other:
         hook.insert()
         assert compat._modes() == [hook, other]
+    with compat.watching_compiled_calls(lambda: entries.append(None)):
         compiled(x.cos())
-        with torch.inference_mode():
-            hook.remove()
-        assert compat._modes() == [hook, other]
+    with torch.inference_mode():
         hook.remove()
+    assert compat._modes() == [hook]
+    hook.remove()
     assert (seen, len(entries), len(graphs)) == (["aten.cos.default", "aten.sin.default"], 1, 1)
 
 
