@@ -55,10 +55,8 @@ def train(architecture, autocast, store=None, ref=None):
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
 def test_real_architectures_come_back_in_a_process_without_their_code(tmp_path, autocast):
-    no_autocast = (architectures.lstm, architectures.critic_with_a_gradient_penalty)  # PyTorch's CPU kernels refuse
-    chosen = [each for each in architectures.ALL if not (autocast and each in no_autocast)]
     with gradstore.open(tmp_path / "store") as store:
-        for architecture in chosen:
+        for architecture in architectures.ALL:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 taped = train(architecture, autocast, store, architecture.__name__)
@@ -68,4 +66,6 @@ def test_real_architectures_come_back_in_a_process_without_their_code(tmp_path, 
                 save_file(gradients, tmp_path / f"{architecture.__name__}-{step}")
     command = [sys.executable, "-c", READER, tmp_path / "store", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
-    assert done.stdout.count(f"steps 0 to {STEPS} follow from each other bit for bit") == len(chosen), done.stderr
+    assert done.stdout.count(f"steps 0 to {STEPS} follow from each other bit for bit") == len(architectures.ALL), (
+        done.stderr
+    )
