@@ -41,6 +41,7 @@ bench: $(VENV)/has-bench
 stress: $(VENV)/has-test
 	$(BIN)/python -m stress $(ARGS)
 
+.PRECIOUS: %/bin/python  # or make would delete it as an intermediate file
 %/bin/python:
 	$(PYTHON) -m venv $*
 
