@@ -275,6 +275,17 @@ def test_ctrl_c_is_never_lost_while_waiting_for_a_thread_or_encoding_a_node():
     assert python(INTERRUPTED + INTERRUPTED_PARTS) == "0"
 
 
+INTERRUPTED_START = """
+from gradstore.runtime.threads import start_thread
+interrupt(lambda: start_thread(int, "brief"), 5000, 3e-4)
+from_another_thread(lambda: print("started"))
+"""
+
+
+def test_ctrl_c_while_a_thread_starts_leaves_other_threads_able_to_start():
+    assert python(INTERRUPTED + INTERRUPTED_START) == "started"
+
+
 INTERRUPTED_LARGE_PUT = """
 import os
 store, value = gradstore.open(sys.argv[1]), numpy.zeros(64 << 20, "u1")  # more than the workers may run ahead

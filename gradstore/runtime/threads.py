@@ -5,9 +5,11 @@ ThreadPoolExecutor would not do. It refuses work once the interpreter has begun 
 
 import os
 import threading
+from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -31,13 +33,26 @@ def default_threads(waiting: bool = False) -> int:
 
 
 def start_thread(work: Callable[[], None], name: str, daemon: bool = True) -> threading.Thread | None:
-    """Returns None if the interpreter is exiting or the process is at its limit. The caller then does the work."""
+    """Returns None if the interpreter is exiting or the process is at its limit. The caller then does the work.
+
+    A Ctrl-C inside `Thread.start` can leave a lock of `threading` held, and then no thread of the process can ever
+    start or end. So a brief low-level thread makes that call: signal handlers run in the main thread only.
+    """
     thread = threading.Thread(target=work, name=name, daemon=daemon)
+    has_started: SimpleQueue[bool] = SimpleQueue()
+
+    def start() -> None:
+        try:
+            with suppress(RuntimeError):
+                thread.start()
+        finally:
+            has_started.put(thread.ident is not None)
+
     try:
-        thread.start()
+        start_new_thread(start, ())
     except RuntimeError:
         return None
-    return thread
+    return thread if has_started.get() else None
 
 
 def submit(task: Callable[[], None]) -> bool:
