@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from gradstore.blocks.lmdb import locks
 from gradstore.blocks.lmdb.locks import take_lock
 from gradstore.ipld.link import LINK_BYTES, Link
 
@@ -34,7 +35,8 @@ class Lease:
 
     def end(self) -> None:
         if self._file:
-            with suppress(OSError), self._file:
+            with suppress(OSError):
+                self._file.close()  # first, because Windows refuses to delete an open file
                 os.unlink(self._file.name)
 
 
@@ -45,10 +47,13 @@ def leased(folder: Path) -> set[Link]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    for file, is_held in _leases(folder):
-        if not is_held:
-            with suppress(OSError):
-                os.unlink(file.name)
+    if locks.POSIX:  # each file is deleted while it is locked here, so that no put can take it meanwhile
+        names: Iterable[str | Path] = (file.name for file, is_held in _leases(folder) if not is_held)
+    else:  # Windows has no such locks, but it refuses to delete the file of a running put
+        names = folder.glob(f"{_PREFIX}*")
+    for name in names:
+        with suppress(OSError):
+            os.unlink(name)
 
 
 def _leases(folder: Path) -> Iterator[tuple[BinaryIO, bool]]:
