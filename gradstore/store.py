@@ -12,9 +12,11 @@ from gradstore.blocks.lmdb.compaction import CompactReport, compact
 from gradstore.blocks.lmdb.local import LocalDatabase, local
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
-from gradstore.errors import InvalidInputError
+from gradstore.errors import InvalidInputError, NotFoundError
 from gradstore.history import commit, refs
-from gradstore.history.ancestry import line
+from gradstore.history.ancestry import line, oldest_where
+from gradstore.history.arguments import check_step_range
+from gradstore.history.following import follow
 from gradstore.history.revisions import Revision, Revisions, label, locate, resolve
 from gradstore.history.usage import Stats, count_usage
 from gradstore.history.version import Version, loaded_version
@@ -23,9 +25,10 @@ from gradstore.retention.drop import DropReport, drop
 from gradstore.retention.expire import ExpireReport, expire
 from gradstore.retention.gc import GcReport, gc
 from gradstore.retention.rescue import RescueReport, rescue
+from gradstore.retention.restorable import restorable_steps
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
-from gradstore.runtime.lazy import Once
+from gradstore.runtime.lazy import Once, lazy
 from gradstore.runtime.threads import default_threads
 from gradstore.tensorlogic.context import Context, Resolver
 from gradstore.tensorlogic.get import Request, get, replay
@@ -37,6 +40,8 @@ from gradstore.transfer.report import TransferReport
 from gradstore.values.frameworks import Framework, builder
 
 DEFAULT_CACHE_BYTES = 1 << 30
+
+Mode = Literal["r", "a"]
 
 
 class Store:
@@ -50,7 +55,7 @@ class Store:
     def __init__(
         self,
         path: Address,
-        mode: Literal["r", "a"] = "a",
+        mode: Mode = "a",
         *,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         threads: int | None = None,
@@ -58,11 +63,32 @@ class Store:
         optimizer: Any = None,
     ) -> None:
         _check_options(mode, cache_bytes, threads, trust_tapes)
-        self.path, self.mode = absolute(path), mode
-        self._database: Database = _open_database(self.path, writable=mode == "a")
+        self._set_up(absolute(path), mode, cache_bytes, threads, trust_tapes, optimizer)
+        self._context = self._open(may_create=True)
+
+    def _set_up(
+        self, path: Address, mode: Mode, cache_bytes: int, threads: int | None, trust_tapes: bool, optimizer: Any
+    ) -> None:
+        self.path, self.mode = path, mode
+        self._cache_bytes, self._threads, self._trusts_tapes = cache_bytes, threads, trust_tapes
         self._optimizer, self._resolver = optimizer, Once[Resolver]()
-        threads = threads or default_threads(self._database.waits)
-        self._context = Context(self._database, Cache(cache_bytes), threads, self._resolve if trust_tapes else None)
+
+    def _open(self, may_create: bool) -> Context:
+        database = _open_database(self.path, self.mode, may_create)
+        threads = self._threads or default_threads(database.waits)
+        return Context(database, Cache(self._cache_bytes), threads, self._resolve if self._trusts_tapes else None)
+
+    @lazy
+    def _context(self) -> Context:
+        """Only an unpickled handle gets here. It must not make an empty store on a machine that lacks the folder."""
+        try:
+            return self._open(may_create=False)
+        except NotFoundError as error:
+            raise NotFoundError(f"a pickled handle reopens its store by path, but {error}") from None
+
+    @property
+    def _database(self) -> Database:
+        return self._context.database
 
     def _resolve(self, *arguments: Any) -> dict[str, Any]:
         """The resolver belongs to a layer above this one, and needs PyTorch, so it is imported on first use."""
@@ -124,6 +150,30 @@ class Store:
     def log(self, revision: Revision) -> Iterator[Version]:
         """Iterate lazily over a version and its first parents, newest first."""
         return map(Version, line(resolve(self._database, revision)))
+
+    def follow(self, ref: str, *, last: int = 0, interval: float = 1.0) -> Iterator[Version]:
+        """Yield the `last` newest versions of a ref, oldest first, and then each new one as it is written, without end.
+
+        The ref is read every `interval` seconds. If it moves to another history, as when a run resumes from an earlier
+        step, this warns and goes on from where the histories part. Raises NotFoundError if the ref is dropped.
+
+        Example: `for version in store.follow("run"): print(version.step, version.meta)`
+        """
+        return follow(self._database, ref, last, interval)
+
+    def restorable(self, revision: Revision, *, start: int | None = None) -> list[int]:
+        """List the steps of a history, from `start` on, for which the store holds all that an exact result needs.
+
+        That is a `restore` in a recorded run, and a `get` in any other history. No payload is read, so `verify` and
+        `audit` may still find a fault. The list is empty for a DDP rank other than 0, which has no weights of its own.
+
+        Example: `restore(store, f"run@{store.restorable('run')[-1]}", model, optimizer)`
+        """
+        check_step_range(start, None)
+        with no_fork():
+            if (head := resolve(self._database, revision)).step < (start or 0):
+                return []
+            return restorable_steps(head, oldest_where(head, lambda node: node.step >= start) if start else None)
 
     def replay(
         self,
@@ -300,7 +350,10 @@ class Store:
 
     def close(self) -> None:
         """Close the files and empty the cache. Closing twice is harmless."""
-        self._database.close()
+        try:
+            self._database.close()
+        except NotFoundError:  # an unpickled handle whose store is missing
+            return
         with no_fork():
             self._context.cache.clear()
             self._resolver = Once()
@@ -312,12 +365,13 @@ class Store:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"cache_bytes": self._context.cache.limit, "threads": self._context.threads}
-        options |= {"trust_tapes": bool(self._context.resolver), "optimizer": self._optimizer}
+        options: dict[str, Any] = {"cache_bytes": self._cache_bytes, "threads": self._threads}
+        options |= {"trust_tapes": self._trusts_tapes, "optimizer": self._optimizer}
         return {"path": self.path, "mode": self.mode, **options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Store.__init__(self, **state)
+        """The store is reopened on first use. An error here would kill a pool's worker, and the pool would hang."""
+        self._set_up(**state)
 
     def __repr__(self) -> str:
         return f"<Store {str(self.path)!r}, mode {self.mode!r}>"
@@ -325,7 +379,7 @@ class Store:
 
 def open(
     path: Address,
-    mode: Literal["r", "a"] = "a",
+    mode: Mode = "a",
     *,
     cache_bytes: int = DEFAULT_CACHE_BYTES,
     threads: int | None = None,
@@ -359,9 +413,9 @@ def optimizer_of(store: Store) -> Any:
     return store._optimizer
 
 
-def _open_database(address: Address, writable: bool) -> Database:
-    if folder := store_folder(address, writable):
-        return LocalDatabase(folder, writable)
+def _open_database(address: Address, mode: Mode, may_create: bool) -> Database:
+    if folder := store_folder(address, writable=mode == "a"):
+        return LocalDatabase(folder, writable=mode != "r", may_create=may_create)
     from gradstore.transfer.connect import open_in_place
 
     return open_in_place(address)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from gradstore.errors import CorruptError, FormatVersionError
 from gradstore.ipld import dagcbor
@@ -111,3 +111,9 @@ class Database(ABC):
 
     def close(self) -> None:
         self.parsed.clear()
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"cannot pickle an object that reads from {self.where} on demand; pickle its values, such as "
+            "np.asarray(history), or pass the Store and make the object in the worker"
+        )

@@ -20,7 +20,7 @@ _VERBS = (
     *("put", "get", "log", "show", "refs", "stats", "verify", "compare", "run", "restore", "audit"),
     *("recompress", "drop", "expire", "gc", "compact", "rescue"),
     *("export", "import", "push", "pull"),
-    *("diverge", "diff", "scan", "blame", "gather", "explain", "aggregate", "report", "demo"),
+    *("diverge", "diff", "scan", "blame", "gather", "explain", "aggregate", "report", "tensorboard", "demo"),
 )
 
 

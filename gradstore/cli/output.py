@@ -53,6 +53,13 @@ def print_lines(*lines: str) -> None:
         stream.write("".join(f"{printable(line)}\n" for line in lines))
 
 
+def print_stream(lines: Iterable[str]) -> None:
+    """Print each line as soon as it is ready, and stop if the reader closes the pipe."""
+    with _stdout() as stream:
+        for line in lines:
+            print(printable(line), file=stream, flush=True)
+
+
 def print_notice(message: str) -> None:
     print(f"gradstore: {printable(message)}", file=sys.stderr)
 
@@ -70,9 +77,13 @@ def print_json_list(items: Iterable[Any]) -> None:
     with _stdout() as stream:
         separator = "["
         for item in items:
-            stream.write(f"{separator}\n  {json.dumps(_to_json(item), allow_nan=False)}")
+            stream.write(f"{separator}\n  {json_line(item)}")
             separator = ","
         stream.write("[]\n" if separator == "[" else "\n]\n")
+
+
+def json_line(item: Any) -> str:
+    return json.dumps(_to_json(item), allow_nan=False)
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -90,19 +101,19 @@ def _csv_cell(cell: object) -> object:
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> Iterator[str]:
     """Format a table. The columns whose indices are in `left` are aligned left, and the others right."""
-    cells = [[printable(_cell_text(cell)) for cell in row] for row in (header, *rows)]
+    cells = [[printable(cell_text(cell)) for cell in row] for row in (header, *rows)]
     widths = [min(max(map(len, column)), 80) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row))
         yield "  ".join(padded).rstrip()
 
 
-def _cell_text(value: object) -> str:
+def cell_text(value: object) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def meta_text(meta: Mapping[Any, Any]) -> str:
-    return " ".join(f"{key}={value if value is None else _cell_text(_to_json(value))}" for key, value in meta.items())
+    return " ".join(f"{key}={value if value is None else cell_text(_to_json(value))}" for key, value in meta.items())
 
 
 def transfer_lines(report: gradstore.TransferReport, verb: str) -> list[str]:

@@ -1,28 +1,42 @@
+from collections.abc import Iterator
+
 import click
 
 import gradstore
 from gradstore.cli.common import open_store, optional_revision
 from gradstore.cli.output import json_option, print_result, progress_bar, table_lines
-from gradstore.runtime.text import share, size
+from gradstore.cli.steps import restorable_text, step_ranges
+from gradstore.runtime.text import counted, share, size
 
 
 @click.command("stats")
 @optional_revision
 @json_option
 def command(revision: str | None, as_json: bool) -> None:
-    """Count raw and stored bytes by run, tensor and codec."""
+    """Say what is stored, what it costs and which steps can be restored."""
+    store = open_store()
     with progress_bar("Counting") as progress:
-        stats = open_store().stats(revision, progress=progress)
-    lines = []
-    for title, usages in (("tensor", stats.tensors), ("codec", stats.codecs), ("run", stats.runs)):
-        largest_first = sorted(usages.items(), key=lambda item: -item[1].stored_bytes)
-        rows = ((name or '""', usage.versions, *_sizes(usage)) for name, usage in largest_first)
-        lines += [*table_lines((title, "versions", "raw", "stored", "of raw"), rows), ""]
+        stats = store.stats(revision, progress=progress)
+        heads = {name: next(store.log(name)) for name in stats.runs}
+        restorable = {name: store.restorable(head) for name, head in heads.items()}
     raw, stored, percentage = _sizes(stats.total)
-    expired = f", {stats.expired} of them expired," if stats.expired else ""
+    expired = f", {stats.expired:,} of them expired," if stats.expired else ""
     folder = f"; the store's folder takes {size(stats.disk_bytes)}" if stats.disk_bytes else ""
-    lines.append(f"{stats.total.versions} versions{expired} hold {raw} in {stored} ({percentage}){folder}")
-    print_result(stats, lines, as_json)
+    holds = "holds" if stats.total.versions == 1 else "hold"
+    lines = [f"{counted(stats.total.versions, 'version')}{expired} {holds} {raw} in {stored} ({percentage}){folder}"]
+    runs = ((*row, heads[name].step, restorable_text(heads[name], restorable[name])) for name, row in _rows(stats.runs))
+    header = ("versions", "raw", "stored", "of raw")
+    if stats.runs:
+        lines += ["", *table_lines(("run", *header, "last step", "restorable steps"), runs, left=(0, 6))]
+    for title, usages in (("codec", stats.codecs), ("tensor", stats.tensors)):
+        lines += ["", *table_lines((title, *header), (row for _, row in _rows(usages)))] if usages else []
+    print_result(stats, lines, as_json, restorable={name: step_ranges(steps) for name, steps in restorable.items()})
+
+
+def _rows(usages: dict[str, gradstore.Usage]) -> Iterator[tuple[str, tuple[object, ...]]]:
+    """Each name with its row, largest first."""
+    for name, usage in sorted(usages.items(), key=lambda item: -item[1].stored_bytes):
+        yield name, (name or '""', usage.versions, *_sizes(usage))
 
 
 def _sizes(usage: gradstore.Usage) -> tuple[str, str, str]:

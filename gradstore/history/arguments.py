@@ -25,6 +25,11 @@ def checked_count(name: str, value: Any, least: int, most: int | None = None) ->
     return count
 
 
+def check_seconds(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e10:
+        raise InvalidInputError(f"{name} must be a number of seconds from 0 up, not {brief(value, 40)}")
+
+
 def check_step_range(start: int | None, stop: int | None) -> None:
     for bound in (start, stop):
         if bound is not None and not (hasattr(bound, "__index__") and bound >= 0):

@@ -6,7 +6,6 @@ A stored value is a digest and four stored lists: the schema, the scalars, and a
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
+from gradstore.runtime.reprs import ByName, short_repr
 from gradstore.values import scalars
 from gradstore.values.forms import Form
 from gradstore.values.scalars import Scalar
@@ -92,6 +92,10 @@ class TensorInfo:
     feedback: str | None = None
     """The error feedback that was used: "ef21", "residual" or None."""
 
+    def __repr__(self) -> str:
+        faults = [name for name in ("nonfinite", "error") if getattr(self, name)]
+        return short_repr(self, "name", "dtype", "shape", "norm", *faults, "codec", "stored_bytes")
+
 
 def write_content(
     batch: Batch,
@@ -150,7 +154,7 @@ class Content:
 
     @lazy
     def tensors(self) -> Mapping[str, TensorInfo]:
-        return MappingProxyType({name: self._info(name, *tensor) for name, tensor in self.schema.tensors.items()})
+        return ByName({name: self._info(name, *tensor) for name, tensor in self.schema.tensors.items()})
 
     def links(self) -> list[Link]:
         """The blocks that hold the value's lists."""

@@ -147,3 +147,7 @@ class Refs(Mapping[str, CID]):
 
     def __repr__(self) -> str:
         return repr({name: str(cid) for name, cid in self.items()})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle holds the refs as they are now."""
+        return dict, (list(self.items()),)

@@ -13,6 +13,7 @@ from gradstore.history.node import Node
 from gradstore.history.payload import Chunk, Entry
 from gradstore.history.walk import Progress, check_progress, reachable
 from gradstore.ipld.link import Link
+from gradstore.runtime.reprs import short_repr
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class Usage:
     versions: int
     raw_bytes: int
     stored_bytes: int
+
+    __repr__ = short_repr
 
     @property
     def ratio(self) -> float:
@@ -42,6 +45,9 @@ class Stats:
     """The size of the whole store's files, including LMDB's overhead; 0 for a remote."""
     expired: int
     """How many of the versions have expired."""
+
+    def __repr__(self) -> str:
+        return short_repr(self, "total", "expired", "disk_bytes", "runs")
 
 
 @dataclass(slots=True)

@@ -1,17 +1,19 @@
 """`Version`: the public, read-only description of a stored version."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
 from multiformats import CID
 
-from gradstore.errors import CorruptError
+from gradstore.blocks.database import Database
+from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.history.content import Content, TensorInfo
 from gradstore.history.meta import decode_meta
 from gradstore.history.node import Node, check_present
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.lazy import lazy
+from gradstore.runtime.reprs import ByName
+from gradstore.runtime.text import counted
 
 
 def _tensors(node: Node, content: Content) -> Mapping[str, TensorInfo]:
@@ -34,14 +36,19 @@ class AttachmentInfo:
     def tensors(self) -> Mapping[str, TensorInfo]:
         return _tensors(self._node, self._content)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"digest": self.digest, "tensors": self.tensors}
+
     def __repr__(self) -> str:
-        return f"<AttachmentInfo {self.digest}>"
+        tensors = f", {counted(len(self.tensors), 'tensor')}" if "tensors" in vars(self) else ""
+        return f"<AttachmentInfo {self.digest[:8]}{tensors}>"
 
 
 class Version:
     """One step of a history, as returned by `Store.info` and `Store.log`. It can be passed wherever a revision can.
 
-    Tensors, attachments and expiry state are read from the store on first use, and then cached.
+    Tensors, attachments and expiry state are read from the store on first use, and then cached. Pickling reads
+    them all, so the copy needs no store.
 
     >>> [(version.step, version.meta["loss"]) for version in store.log("run")]
     """
@@ -87,7 +94,7 @@ class Version:
     @lazy
     def attachments(self) -> Mapping[str, AttachmentInfo]:
         node = self._node
-        return MappingProxyType({name: AttachmentInfo(node, each) for name, each in node.attachments.items()})
+        return ByName({name: AttachmentInfo(node, each) for name, each in node.attachments.items()})
 
     @property
     def taped(self) -> bool:
@@ -110,11 +117,29 @@ class Version:
     def __hash__(self) -> int:
         return hash(self._node.link)
 
+    def __getstate__(self) -> dict[str, Any]:
+        loaded = {name: getattr(self, name) for name in ("expired", "boundary", "tensors", "attachments")}
+        return loaded | {"link": self._node.link, "node": self._node.to_bytes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._node = Node(_NoDatabase("no store"), state.pop("link"), state.pop("node"))
+        vars(self).update(state)
+
     def __str__(self) -> str:
         return str(self._node.link)
 
     def __repr__(self) -> str:
-        return f"<Version {self} at step {self.step}>"
+        loss = f", loss {loss:.4g}" if isinstance(loss := self.meta.get("loss"), float) else ""
+        return f"<Version {str(self)[-8:]} at step {self.step}{loss}>"
+
+
+class _NoDatabase(Database):
+    """Stands in for the store of a `Version` that was unpickled."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidInputError("an unpickled Version has no store; pass it to `store.info` to look it up again")
+
+    borrow = size = records = _refuse
 
 
 def node_of(version: Version) -> Node:

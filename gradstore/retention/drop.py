@@ -11,6 +11,7 @@ from gradstore.history import refs
 from gradstore.history.revisions import Revision, find_root
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import estimate_freed
+from gradstore.runtime.reprs import short_repr
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,8 @@ class DropReport:
     """How many versions become unreachable."""
     freed_bytes: int | None = None
     """How many bytes the next gc will free because of this drop."""
+
+    __repr__ = short_repr
 
 
 def drop(database: LocalDatabase, revisions: Sequence[Revision], heads: bool, dry_run: bool) -> DropReport:

@@ -20,6 +20,7 @@ from gradstore.history.version_records import EXPIRED
 from gradstore.ipld.link import LINK_BYTES, Link
 from gradstore.retention.marking import estimate_freed
 from gradstore.runs.attachments import is_recorded, is_standalone
+from gradstore.runtime.reprs import short_repr
 
 VERSIONS_AT_ONCE = 1000  # per write transaction
 
@@ -38,6 +39,8 @@ class ExpireReport:
     """How many old versions were kept because restoring a kept step of a recorded run replays them."""
     freed_bytes: int | None = None
     """How many bytes the next gc will free because of this call. Only a dry run sets it, by reading every history."""
+
+    __repr__ = short_repr
 
 
 def expire(

@@ -25,6 +25,7 @@ from gradstore.history.version_records import EXPIRED, JOURNAL, OUTLINES
 from gradstore.history.walk import Progress, check_progress, children_first
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import Marker, versions_among
+from gradstore.runtime.reprs import short_repr
 
 BLOCKS_AT_ONCE = 500  # the limits of one write transaction
 BYTES_AT_ONCE = 64 << 20
@@ -42,6 +43,8 @@ class GcReport:
     versions: int
     blocks: int
     freed_bytes: int
+
+    __repr__ = short_repr
 
 
 def gc(database: LocalDatabase, dry_run: bool, progress: Progress | None) -> GcReport:

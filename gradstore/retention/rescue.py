@@ -7,6 +7,7 @@ from multiformats import CID
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.history import refs
 from gradstore.retention.marking import versions_among
+from gradstore.runtime.reprs import short_repr
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,8 @@ class RescueReport:
     """The keys of the records that failed their checksums, such as `ref:main`."""
     heads: tuple[CID, ...]
     """The new unnamed heads: the versions that no ref, head or child pointed at."""
+
+    __repr__ = short_repr
 
 
 def rescue(database: LocalDatabase) -> RescueReport:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from multiformats import CID
 
 from gradstore.ipld.link import Link
+from gradstore.runtime.reprs import short_repr
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,8 @@ class TransferReport:
     """The total size of those blocks."""
     roots: tuple[CID, ...] = ()
     """The CIDs that IPFS tools need: the manifest of a CAR file, or of each ref that was pushed to IPFS."""
+
+    __repr__ = short_repr
 
 
 @dataclass(slots=True)

@@ -39,7 +39,7 @@ def test_several_files_make_a_chain_and_come_back(run, steps, ref):
         (cids[2], cids[1:2], 9),
     ]
     assert log[0]["meta"] == {"lr": 0.5, "who": "me"}
-    assert run("log -n 1").out.splitlines()[1].split()[:4] == ["9", cids[2], "lr=0.5", "who=me"]
+    assert run("log -n 1").out.splitlines()[1].split()[3:7] == ["lossless", cids[2][-8:], "lr=0.5", "who=me"]
     for cid, step in zip(cids, steps, strict=True):
         assert run(f"get {cid[-8:]} -o out.safetensors") == (0, "", "")
         assert_same(files.load("out.safetensors"), step)

@@ -18,6 +18,7 @@ from gradstore.blocks.lmdb.folder import DATA_FILE, LOCK_FILE, TEMP_PREFIX, remo
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import ConflictError, StorageError
 from gradstore.runtime.disk import sync
+from gradstore.runtime.reprs import short_repr
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class CompactReport:
 
     before_bytes: int
     after_bytes: int
+
+    __repr__ = short_repr
 
     @property
     def freed_bytes(self) -> int:

@@ -45,13 +45,13 @@ def _find(txn: lmdb.Transaction, link: Link) -> memoryview:
 class LocalDatabase(Database):
     """One handle on a local store. Puts and pulls write their blocks through a `Batch`."""
 
-    def __init__(self, folder: Path, writable: bool) -> None:
+    def __init__(self, folder: Path, writable: bool, may_create: bool = True) -> None:
         super().__init__(f"the store at {folder}")
         self.folder = folder
         self.writable = writable
         self._bytes_read = 0
         initial = first_records(FORMAT_KEY, _FORMAT_RECORD)
-        self._file = data_file.attach(folder, initial if writable else None)
+        self._file = data_file.attach(folder, initial if writable and may_create else None)
         self._attached = weakref.finalize(self, data_file.abandoned.append, self._file)
         self._attached.atexit = False
         try:

@@ -154,7 +154,7 @@ def test_the_command(store, capsys, tmp_path):
     assert command("--trust-tapes", "audit", "run") == (0, "steps 0 to 12 follow from each other bit for bit\n")
     assert command("--trust-tapes", "restore", "run@8", "-o", tmp_path / "8.safetensors")[0] == 0
     assert "rebuilds 3 steps" in command("--trust-tapes", "explain", "run@8")[1]
-    assert command("log", "run")[1].count("(taped)") == 12
+    assert command("log", "run")[1].count(" taped ") == 10  # the other steps show as snapshots
 
 
 def test_a_changed_batch_is_noticed(store):
