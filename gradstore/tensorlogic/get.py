@@ -1,5 +1,6 @@
 """Get and replay: make a plan for a version, decode its arrays, and rebuild the tree around them."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile
 from typing import Any
+
+import numpy as np
 
 from gradstore.codecs.tiles import grid
 from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NoPayloadError, UntrustedTapeError
@@ -24,8 +27,11 @@ from gradstore.tensorlogic.context import Context, Resolver
 from gradstore.tensorlogic.plan import Plan
 from gradstore.tensorlogic.reconstruct import MAX_BASES, Decoder
 from gradstore.values import frameworks
+from gradstore.values.dtypes import Array
+from gradstore.values.forms import StreamedSource
 from gradstore.values.names import matching, patterns_of, select
 from gradstore.values.tree import shaped_like
+from gradstore.values.words import element_dtype
 
 PAYLOAD_SEARCH_VERSIONS = 100
 
@@ -50,6 +56,28 @@ def get(context: Context, node: Node, where: str, request: Request) -> Any:
         content = node.content(request.attachment, where)
         names = None if request.names is None else select(patterns_of(request.names), content.schema.names, where)
         return _build(context, node, Plan(context.database, content, names), _is_delta, where, request)
+
+
+def streamed_leaves(
+    context: Context, node: Node, where: str, names: str | Iterable[str] | None, attachment: str | None
+) -> dict[str, Any]:
+    """A value's leaves by name, with a `StreamedSource` for each tensor. Loading decodes it, and caches nothing."""
+    with no_fork(), _dropped_as_not_found(context, node.link):
+        content = node.content(attachment, where)
+        chosen = None if names is None else select(patterns_of(names), content.schema.names, where)
+        plan, decoder = Plan(context.database, content, chosen), Decoder(replace(context, cache=Cache(0)))
+        if plan.tensors or attachment is None:
+            _refuse_expired(node, plan, where, attachment)
+
+    def load(name: str) -> list[Array]:
+        single = copy.copy(plan)
+        single.tensors = {name: plan.tensors[name]}
+        specs = plan.tensors[name].form.arrays
+        with no_fork(), _dropped_as_not_found(context, node.link), check_memory(_decoded_bytes(single, "torch"), where):
+            arrays = _decode(decoder, node, single, lambda *_: False, where, attachment)[name]
+        return [np.ndarray(spec.shape, element_dtype(spec), words) for words, spec in zip(arrays, specs, strict=True)]
+
+    return plan.scalars | {name: StreamedSource(each.form, partial(load, name)) for name, each in plan.tensors.items()}
 
 
 @contextmanager
@@ -141,14 +169,7 @@ def _build(
             plan.remove({name for name, array in plan.arrays() if plan.content.entry(array).chunks is None})
         elif request.attachment is None and node.tape_attachments and (taped := plan.remove(taped_names(node))):
             leaves |= trusted_resolver(context, where)(node, taped, request.framework, request.approximate, where)
-        try:
-            arrays = Decoder(context).run(plan, keep, where)
-        except NoPayloadError as error:
-            name = next((name for name, array in plan.arrays() if plan.content.entry(array).chunks is None), None)
-            raise NoPayloadError(f"{error}; {_payload_advice(node, name, request.attachment, _NO_PAYLOAD)}") from None
-        except CorruptError:
-            _refuse_expired(node, plan, where, request.attachment)  # the version may have just expired
-            raise
+        arrays = _decode(Decoder(context), node, plan, keep, where, request.attachment)
         for name, tensor in plan.tensors.items():
             try:
                 leaves[name] = make(tensor.form, arrays.pop(name))
@@ -160,6 +181,19 @@ def _build(
                 raise CorruptError(f"the arrays of {name!r} of {where} do not form a tensor: {error}") from error
     tree = plan.content.schema.build(leaves)
     return tree if request.like is None else shaped_like(tree, request.like)
+
+
+def _decode(
+    decoder: Decoder, node: Node, plan: Plan, keep: Callable[[str, Entry], bool], where: str, attachment: str | None
+) -> dict[str, list[Array]]:
+    try:
+        return decoder.run(plan, keep, where)
+    except NoPayloadError as error:
+        name = next((name for name, array in plan.arrays() if plan.content.entry(array).chunks is None), None)
+        raise NoPayloadError(f"{error}; {_payload_advice(node, name, attachment, _NO_PAYLOAD)}") from None
+    except CorruptError:
+        _refuse_expired(node, plan, where, attachment)  # the version may have just expired
+        raise
 
 
 def trusted_resolver(context: Context, where: str) -> Resolver:

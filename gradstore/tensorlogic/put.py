@@ -3,7 +3,7 @@
 The encoded blocks go to disk in the background, but no ref or head leads to them until the commit.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ from gradstore.tensorlogic.encode_lossy import LossyEncoder
 from gradstore.tensorlogic.reconstruct import Decoder
 from gradstore.tensorlogic.statistics import measure_composite
 from gradstore.values.dtypes import Spec
-from gradstore.values.forms import Source
+from gradstore.values.forms import Source, StreamedSource
 from gradstore.values.schema import Schema
 from gradstore.values.tree import Flat, flatten
 
@@ -42,6 +42,7 @@ MAX_REENCODINGS = 2  # after more conflicts a put keeps its encoding, or a faste
 MAX_SWEEPS = 4  # the last two attempts use no bases, in case a missing block was lost to damage and not to gc
 SMALL_BYTES = 8192
 NEGLIGIBLE_SHARE = 0.005
+STREAMED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -218,14 +219,32 @@ def _encode_value(
             encoders.append(encoder := ExactEncoder(context, decoder, spec, exact, previous, measures))
             yield from encoder.jobs(matrix, small_is_negligible and spec.nbytes < SMALL_BYTES)
 
-    all_jobs = (job for tensor in zip(schema.tensors, draft.flat.tensors, strict=True) for job in jobs(*tensor))
-    run(all_jobs, context.threads, lambda result: result.encoder.accept(result, chunks))
+    for group in _groups(zip(schema.tensors, draft.flat.tensors, strict=True)):
+        group_jobs = (job for tensor in group for job in jobs(*tensor))
+        run(group_jobs, context.threads, lambda result: result.encoder.accept(result, chunks))
     written = chunks.finish()
     arrays = [encoder.finish(batch, written) for encoder in encoders]
     encoding.raw_bytes, encoding.coded_bytes = sum(sizes), sum(encoder.coded_bytes for encoder in encoders)
     summaries, entries = [summary for summary, _ in arrays], [entry for _, entry in arrays]
     field = write_content(batch, schema, draft.flat.scalars, summaries, entries)
     return field | {"chained": True} if draft.chained else field
+
+
+def _groups(tensors: Iterable[tuple[str, Source]]) -> Iterator[list[tuple[str, Source]]]:
+    """Split tensors into groups that load at most `STREAMED_BYTES`, or one larger tensor.
+
+    The workers load the next tensor while they still encode the last, so only the end of a group frees all of them.
+    """
+    group: list[tuple[str, Source]] = []
+    loaded = 0
+    for name, source in tensors:
+        if isinstance(source, StreamedSource):
+            size = sum(spec.nbytes for spec in source.form.arrays)
+            if (loaded := loaded + size) > STREAMED_BYTES:
+                yield group
+                group, loaded = [], size
+        group.append((name, source))
+    yield group
 
 
 def _predecessor(base: Content | None, name: str, part: int, spec: Spec) -> Predecessor | None:

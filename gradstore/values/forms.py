@@ -65,6 +65,11 @@ class Source:
     """For a GPU tensor: starts an asynchronous copy, which later writes to the tensor do not affect."""
 
 
+@dataclass(frozen=True, slots=True)
+class StreamedSource(Source):
+    """A tensor that is not in memory. Each `load` reads it from a file or a store, so hold few of them at once."""
+
+
 def to_numpy(form: Form, arrays: Sequence[Array]) -> Array:
     """The dense NumPy array of a tensor, from the words of its stored arrays."""
     if form.layout == "dense":

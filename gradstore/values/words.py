@@ -35,6 +35,11 @@ def from_words(words: Array, spec: Spec) -> Array:
     return np.ndarray(spec.shape, spec.dtype.numpy, words)
 
 
+def element_dtype(spec: Spec) -> np.dtype[Any]:
+    """A NumPy dtype that holds the bits of one element. Unlike `DType.numpy`, it never needs `ml_dtypes`."""
+    return np.dtype(f"<u{spec.dtype.itemsize}") if spec.dtype.itemsize <= 8 else spec.dtype.numpy
+
+
 def digest_header(spec: Spec) -> bytes:
     """The bytes that are hashed before an array's data."""
     return f"{spec.dtype.name} {','.join(map(str, spec.shape))}\n".encode()
