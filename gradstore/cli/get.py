@@ -2,9 +2,11 @@ from typing import Any
 
 import click
 
+from gradstore import files
 from gradstore.cli.common import attachment_option, names_option, open_store
 from gradstore.cli.output import print_notice, progress_bar
-from gradstore.files.saving import is_metadata, kind_to_write, save
+from gradstore.errors import NotFoundError
+from gradstore.files.saving import check_file_path, kind_of_suffix, kind_to_write
 from gradstore.runtime.text import listed
 
 
@@ -25,19 +27,31 @@ output_option = click.option(
 
 @click.command("get")
 @click.argument("revision", metavar="REV")
-@output_option
+@click.option("-o", "--output", metavar="FILE|DIR/", required=True, help="The file to write, or a new folder.")
 @names_option
 @attachment_option
 @click.option("--approximate", is_flag=True, help="Accept a taped step that this machine rounds differently.")
 def command(revision: str, output: str, **options: Any) -> None:
-    """Write a version to a file."""
-    store = open_store()
-    with progress_bar("Reading"):
-        value = store.get(revision, framework="torch" if kind_to_write(output) == "pt" else "numpy", **options)
-        metadata = next(store.log(revision)).meta.get("safetensors")
-    save_output(value, output, metadata if is_metadata(metadata) else None)
+    """Write a version to a file or a folder.
+
+    A folder or file that `put` stored comes back byte for byte. With another format's suffix, the value is converted:
+    to .safetensors, .npy, .npz, or the format of torch.save (.pt, .pth, .ckpt, .bin, .pth.tar).
+    """
+    if kind_of_suffix(output) and not output.endswith("/"):
+        check_file_path(output)
+    try:
+        store = open_store()
+    except NotFoundError as error:
+        raise NotFoundError(f"cannot write {output}: {error}") from None
+    with progress_bar("Writing") as progress:
+        left_out = files.get(store, revision, output, progress=progress, **options)
+    _report_left_out(output, left_out)
 
 
-def save_output(value: object, output: str, metadata: dict[str, str] | None = None) -> None:
-    if left_out := save(value, output, metadata=metadata):
-        print_notice(f"{output} lacks {listed(list(map(repr, left_out)), 5)}: only a .pt file can hold non-tensors")
+def save_output(value: object, output: str) -> None:
+    _report_left_out(output, files.save(value, output))
+
+
+def _report_left_out(output: str, names: list[str]) -> None:
+    if names:
+        print_notice(f"{output} lacks {listed(list(map(repr, names)), 5)}: only a .pt file can hold non-tensors")

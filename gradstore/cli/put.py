@@ -1,14 +1,17 @@
 import json
+import sys
 from typing import Any
 
 import click
 
 import gradstore
 from gradstore.cli.common import empty_to_none, feedback_option, open_store, reading_input
-from gradstore.cli.output import print_lines, progress_bar
-from gradstore.files import loading
+from gradstore.cli.output import print_lines, print_notice, progress_bar
+from gradstore.files.finding import find_checkpoints
+from gradstore.files.storing import PutReport, put_checkpoints
 from gradstore.history.node import MAX_STEP
 from gradstore.history.refs import check_name
+from gradstore.runtime.text import counted, share, size
 
 
 def _parse_meta(pair: str) -> tuple[str, Any]:
@@ -22,7 +25,7 @@ def _parse_meta(pair: str) -> tuple[str, Any]:
 
 
 @click.command("put")
-@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
+@click.argument("paths", metavar="FILE|DIR...", nargs=-1, required=True)
 @click.option("-r", "--ref", metavar="NAME", help="Append to this ref, or create it.")
 @click.option(
     "-p",
@@ -30,35 +33,38 @@ def _parse_meta(pair: str) -> tuple[str, Any]:
     metavar="REV",
     multiple=True,
     callback=empty_to_none,
-    help="A parent of the first file's version. Can be repeated.",
+    help="A parent of the first version. Can be repeated.",
 )
-@click.option("--step", type=click.IntRange(0, MAX_STEP), help="The first file's step.")
+@click.option(
+    "--step", type=click.IntRange(0, MAX_STEP), help="The first version's step, in place of a folder's number."
+)
 @click.option("-c", "--codec", default="lossless", show_default=True, help="A codec, such as raw or topk:ratio=0.01.")
 @feedback_option
 @click.option("-m", "--meta", "pairs", metavar="KEY=VALUE", multiple=True, help="VALUE is read as JSON, or as text.")
 def command(paths: tuple[str, ...], ref: str | None, codec: str, pairs: tuple[str, ...], **options: Any) -> None:
-    """Store files as a chain of versions, and print their CIDs.
+    """Store checkpoints as a chain of versions, and print their CIDs.
 
-    Each file is a .safetensors, .npy, .npz or .pt file. The format is detected from the content.
+    Each argument is a tensor file (.safetensors, .npy, .npz, or from torch.save), the folder of one checkpoint, or a
+    folder of checkpoint-N folders. The shards of one model make one version. A folder named checkpoint-N gets the step
+    N, and is skipped if the ref has it already.
     """
     # Check the arguments first, so that a mistake does not create a store.
     parsed_codec, meta = gradstore.codecs.parse_codec(codec), dict(map(_parse_meta, pairs))
-    with reading_input():
-        for path in paths:
-            loading.detect_kind(path)
     if ref is not None:
         check_name(ref)
+    with reading_input():
+        checkpoints = find_checkpoints(paths, click.get_current_context().obj)
     if options["parent"]:
         open_store("r")
-    store = None
     with progress_bar("Storing") as progress:
-        for done, path in enumerate(paths, 1):
-            with reading_input():
-                value, header = loading.load(path), loading.metadata(path)
-            store = store or open_store("a")
-            file_meta = meta | {"safetensors": header} if header else meta
-            cid = store.put(value, ref=ref, codec=parsed_codec, meta=file_meta, **options)
-            del value  # free it before the next file is loaded
-            options |= {"parent": None if ref else cid, "step": None}
-            print_lines(str(cid))
-            progress(done, len(paths))
+        options |= {"ref": ref, "codec": parsed_codec, "meta": meta, "progress": progress}
+        report = put_checkpoints(open_store("a"), checkpoints, on_version=lambda cid: print_lines(str(cid)), **options)
+    if sys.stderr.isatty() or any(each.empty_folders is not None for each in checkpoints):  # scripts put files quietly
+        print_notice(_summary(report))
+
+
+def _summary(report: PutReport) -> str:
+    sizes = f"{size(report.file_bytes)} in, {size(report.stored_bytes)} stored"
+    skipped = f"; {counted(len(report.skipped), 'checkpoint')} already in the store" if report.skipped else ""
+    ratio = f" ({share(report.stored_bytes, report.file_bytes)})" if report.file_bytes else ""
+    return f"{counted(len(report.versions), 'new version')}: {sizes}{ratio}{skipped}"

@@ -1,28 +1,32 @@
-"""Load tensor files, without running any code that they contain."""
+"""Read tensor files, without running any code that they contain."""
 
+import copy
 import json
-import os
-import pickle
-import warnings
 import zipfile
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from gradstore.errors import CorruptError, GradStoreError, InvalidInputError, NotFoundError, StorageError
+from gradstore.errors import InvalidInputError
+from gradstore.files.archives import data_offset
+from gradstore.files.inputs import FilePath, FileTensor, InputFile, Region
+from gradstore.files.kinds import tensor_kind
+from gradstore.files.torch_save import read_torch_save
+from gradstore.runtime.text import listed
 from gradstore.values import frameworks
-from gradstore.values.dtypes import DTYPES, Array
+from gradstore.values.dtypes import DTYPES, Array, Spec, from_numpy
+from gradstore.values.forms import Form, Source, to_numpy
 from gradstore.values.tree import flatten
+from gradstore.values.words import flat_words
 
-FilePath = str | os.PathLike[str]
-
-_OLD_TORCH_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+FP4_PAIR = "float4_e2m1fn_x2"
 SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
+    "F4": FP4_PAIR,
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -33,18 +37,36 @@ SAFETENSORS_DTYPES = {
 }
 
 
+class Contents(NamedTuple):
+    """What a file holds, found from its headers alone."""
+
+    tree: Any
+    """Its value, with a `FileTensor` for each tensor."""
+    unknown: set[str]
+    """The classes, functions and dtypes that the tree only outlines."""
+    metadata: dict[str, str]
+
+
 def load(path: FilePath) -> Any:
-    """Return the value in a .safetensors, .npy, .npz or .pt file. The format is detected from the content.
+    """Return the value in a .safetensors, .npy, .npz or `torch.save` file. The format is detected from the content.
+
+    The tensors of a `torch.save` file are PyTorch's, and the others NumPy's. A Namespace becomes a dict, and a path, a
+    dtype or a device becomes text, so that `Store.put` accepts the result. `files.put` keeps such objects as they are.
 
     Raises NotFoundError for a missing file, CorruptError for a damaged one, and InvalidInputError for an unknown
-    format or for content that `put` would refuse, such as pickled objects.
+    format or for objects of other classes.
 
         store.put(files.load("step-1.safetensors"), ref="run")
     """
-    kind = detect_kind(path)
-    value = _read(path, kind, _LOADERS[kind])
-    flatten(value, str(path))  # refuses what `put` would refuse, with the file's name in the message
-    return value
+    kind = tensor_kind(file := InputFile(path))
+    contents = read_contents(file, kind)
+    if contents.unknown:
+        raise InvalidInputError(
+            f"{path} holds {listed(sorted(contents.unknown)):.300}, which cannot be loaded as plain data; "
+            "`gradstore put` and `files.put` store such a file as it is"
+        )
+    make = frameworks.builder("torch") if kind == "pt" else _to_numpy if kind == "safetensors" else to_numpy
+    return _loaded(contents.tree, make)
 
 
 def metadata(path: FilePath) -> dict[str, str]:
@@ -52,105 +74,114 @@ def metadata(path: FilePath) -> dict[str, str]:
 
     For example, `files.metadata("model.safetensors")` may give `{"format": "pt"}`.
     """
-    if (kind := detect_kind(path)) != "safetensors":
-        return {}
-    return _read(path, kind, _safetensors_header)[0].get("__metadata__") or {}
+    return _read_safetensors(file).metadata if tensor_kind(file := InputFile(path)) == "safetensors" else {}
 
 
 def detect_kind(path: FilePath) -> str:
     """Return "safetensors", "npy", "npz" or "pt", judging by the file's content and not its name."""
-    path = os.path.expanduser(path)
-    try:
-        if Path(path).is_fifo():
-            raise InvalidInputError(f"{path} is a pipe; save it to a file first")
-        with open(path, "rb") as file:
-            start = file.read(32)
-        if start.startswith(b"PK") and start[2:4] in (b"\x03\x04", b"\x05\x06"):
-            with zipfile.ZipFile(path) as archive:
-                members = archive.namelist()
-            if any(member.endswith("/data.pkl") for member in members):
-                return "pt"
-            if all(member.endswith(".npy") for member in members):
-                return "npz"
-    except FileNotFoundError:
-        raise NotFoundError(f"there is no file {path}") from None
-    except IsADirectoryError:
-        raise InvalidInputError(f"{path} is a folder; name the files in it") from None
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    except zipfile.BadZipFile as error:
-        raise CorruptError(f"{path} is a truncated or damaged .npz or .pt file") from error
-    if start.startswith(b"\x93NUMPY"):
-        return "npy"
-    if start.startswith(b"\x80") and _OLD_TORCH_MAGIC in start:
-        return "pt"
-    if start[4:9] == b"\0\0\0\0{":
-        return "safetensors"
-    raise InvalidInputError(f"{path} is {'not a .safetensors, .npy, .npz or .pt file' if start else 'empty'}")
+    return tensor_kind(InputFile(path))
 
 
-def _read(path: FilePath, kind: str, reader: Callable[[str], Any]) -> Any:
-    """Call `reader`, and translate the errors that each library raises for a bad file."""
-    try:
-        return reader(os.path.expanduser(path))
-    except GradStoreError:
-        raise
-    except Exception as error:
-        if "allow_pickle" in str(error):
-            raise InvalidInputError(f"{path} holds an array of Python objects, which cannot be stored") from error
-        reason = str(error).partition("\n")[0]
-        raise CorruptError(f"{path} is a truncated or damaged .{kind} file: {reason}") from error
+def read_contents(file: InputFile, kind: str) -> Contents:
+    if kind == "safetensors":
+        contents = _read_safetensors(file)
+    elif kind == "pt":
+        contents = Contents(*read_torch_save(file), {})
+    else:
+        contents = Contents(_read_npy(file) if kind == "npy" else _read_npz(file), set(), {})
+    flatten(contents.tree, file.path)  # refuses what `put` would refuse, with the file's name in the message
+    return contents
 
 
-def _safetensors_header(path: str) -> tuple[dict[str, Any], int]:
-    """Return the header and the offset of the data that follows it."""
+def build_tensor(source: Source, make: frameworks.Builder) -> Any:
+    """Load a tensor, and give it to a framework's builder."""
+    arrays = map(flat_words, source.load(), source.form.arrays)
+    return make(source.form, [np.require(words, requirements="W") for words in arrays])
+
+
+def _loaded(tree: Any, make: frameworks.Builder) -> Any:
+    if isinstance(tree, dict):
+        mapping = copy.copy(tree)  # keeps the type, and a state dict's `_metadata`
+        for key, child in tree.items():
+            mapping[key] = _loaded(child, make)
+        return mapping
+    if isinstance(tree, list | tuple):
+        return type(tree)(_loaded(child, make) for child in tree)
+    return build_tensor(tree, make) if isinstance(tree, Source) else tree
+
+
+def _to_numpy(form: Form, arrays: Any) -> Array:
+    """NumPy has no pairs of FP4 values, so each value gets a byte."""
+    array = to_numpy(form, arrays)
+    if form.dtype.name != FP4_PAIR:
+        return array
+    values = np.stack([array & 15, array >> 4], -1).reshape(*form.shape[:-1], 2 * form.shape[-1])
+    return values.view(DTYPES["float4_e2m1fn"].numpy)
+
+
+def _read_safetensors(file: InputFile) -> Contents:
+    """The library validates the header. Its own loaders lack dtypes, or keep the whole file mapped."""
     import safetensors
 
-    with safetensors.safe_open(path, "numpy"), open(path, "rb") as file:  # safe_open validates the header
-        length = int.from_bytes(file.read(8), "little")
-        return json.loads(file.read(length)), 8 + length
+    with file.parse("safetensors") as stream, safetensors.safe_open(file.path, "numpy"):
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        header, data = json.loads(stream.read(start - 8)), Region(file, start, file.size - start)
+        contents = Contents({}, set(), header.pop("__metadata__", None) or {})
+        for name, field in header.items():
+            (begin, end), shape, dtype = field["data_offsets"], field["shape"], SAFETENSORS_DTYPES.get(field["dtype"])
+            if dtype == FP4_PAIR and shape[-1] % 2 == 0:
+                shape[-1] //= 2
+            elif dtype in (FP4_PAIR, None):
+                contents.unknown.add(f"packed {field['dtype']} values")
+                dtype, shape = "bits8", [end - begin]
+            contents.tree[name] = data.tensor(Spec(DTYPES[dtype], tuple(shape)), begin)
+        return contents
 
 
-def _load_safetensors(path: str) -> dict[str, Array]:
-    """The library's own NumPy loader lacks the float8 types."""
-    (header, start), tensors = _safetensors_header(path), {}
-    header.pop("__metadata__", None)
-    for name, field in header.items():
-        if field["dtype"] not in SAFETENSORS_DTYPES:
-            raise InvalidInputError(f"{name!r} in {path} has the packed dtype {field['dtype']}; save it as .pt")
-        (begin, end), dtype = field["data_offsets"], DTYPES[SAFETENSORS_DTYPES[field["dtype"]]].numpy
-        data = np.fromfile(path, np.uint8, end - begin, offset=start + begin)
-        tensors[name] = data.view(dtype).reshape(field["shape"])
-    return tensors
+def _read_npy(file: InputFile) -> FileTensor:
+    def load() -> list[Array]:
+        with file.parse("npy") as stream:
+            return _read_array(file, stream)
+
+    with file.parse("npy") as stream:
+        return _array(file, stream, Region(file, 0, file.size), load)
 
 
-def _load_npz(path: str) -> dict[str, Array]:
+def _read_npz(file: InputFile) -> dict[str, FileTensor]:
     """`np.load` would return the tensor "w" for the name "w.npy", if a file has both names."""
+
+    def load(member: zipfile.ZipInfo) -> list[Array]:
+        with file.parse("npz"), archive.open(member) as array:
+            return _read_array(file, array)
+
     tensors = {}
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            with archive.open(name) as member:
-                tensors[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+    with file.parse("npz") as stream:
+        archive = zipfile.ZipFile(stream)
+        for member in archive.infolist():
+            is_stored = member.compress_type == zipfile.ZIP_STORED
+            region = Region(file, data_offset(stream, member), member.file_size) if is_stored else None
+            with archive.open(member) as array:
+                tensors[member.filename.removesuffix(".npy")] = _array(file, array, region, partial(load, member))
     return tensors
 
 
-def _load_pt(path: str) -> Any:
-    frameworks.builder("torch")  # raises a clear error if PyTorch is not installed
-    import torch
-
-    try:
-        # Pass an open file: given a path, torch.load would choose the format by the suffix.
-        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InvalidInputError(
-            f"{path} holds objects other than tensors, and loading those could run code; save a state_dict"
-        ) from error
+def _read_array(file: InputFile, stream: Any) -> list[Array]:
+    array = np.lib.format.read_array(stream, allow_pickle=False)
+    file.on_read(array.nbytes)
+    return [array]
 
 
-_LOADERS: dict[str, Callable[[str], Any]] = {
-    "safetensors": _load_safetensors,
-    "npy": lambda path: np.load(path, allow_pickle=False),
-    "npz": _load_npz,
-    "pt": _load_pt,
-}
+def _array(file: InputFile, stream: IO[bytes], region: Region | None, load: Callable[[], list[Array]]) -> FileTensor:
+    """Describe the .npy data in `stream`. `region` is its place in the file, unless it is compressed."""
+    is_short = np.lib.format.read_magic(stream) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(stream)
+    if dtype.kind not in "biufc":
+        what = "Python objects" if dtype.hasobject else dtype
+        raise InvalidInputError(f"{file.path} holds an array of {what!s:.80}, which cannot be stored")
+    spec = Spec(from_numpy(dtype), shape)
+    extent = region.tensor(spec, stream.tell()).extents[0] if region else None
+    if extent and is_fortran:
+        extent = extent._replace(axes=tuple(reversed(range(len(shape)))))
+    is_stored_as_it_is = dtype.byteorder != ">" and dtype.char not in "gG"  # a long double loses its padding
+    return FileTensor(Form("dense", *spec), load, extents=(extent if is_stored_as_it_is else None,))

@@ -48,6 +48,27 @@ def test_several_files_make_a_chain_and_come_back(run, steps, ref):
     assert_same(np.load("w.npy"), steps[1]["w"])
 
 
+def test_a_folder_of_checkpoints_goes_in_with_a_summary_and_comes_out(run, rng, tmp_path):
+    for step in (5, 10):
+        (folder := tmp_path / "out" / f"checkpoint-{step}").mkdir(parents=True)
+        files.save({"w": gradient(rng)}, folder / "model.safetensors")
+    (tmp_path / "out" / "\x1b[2J.txt").touch()
+    status, out, err = run("put out -r run")
+    assert (status, len(out.split())) == (0, 2)
+    assert "and not \\x1b[2J.txt" in err
+    assert re.search(r"2 new versions: 123.0 kB in, [\d.]+ kB stored \([\d.]+%\)\n$", err)
+    assert run("put out -r run")[:2] == (0, "")
+    assert "0 new versions: 0 B in, 0 B stored; 2 checkpoints already in the store" in run("put out -r run").err
+    assert run("get run@10 -o back/") == (0, "", "")
+    assert (tmp_path / "back" / "model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
+    assert run("get run@5 -o back/").status == 2
+
+
+def test_the_current_folder_is_stored_without_the_store_in_it(run, steps):
+    assert run("put . -r run").status == run("put . -r run").status == run("get run -o back").status == 0
+    assert sorted(os.listdir("back")) == ["0.npz", "1.pt", "2.safetensors"]
+
+
 def test_get_leaves_out_a_header_that_safetensors_cannot_hold(run):
     with gradstore.open(".gradstore") as store:
         store.put({"w": np.ones(2)}, ref="run", meta={"safetensors": {"name": "\ud800"}})
@@ -78,7 +99,8 @@ def test_show_refs_and_stats_report_what_the_api_does(run, steps):
     tensor, stats = store.info("run").tensors["w"], store.stats()
     shown = strict_json(run("show run --json").out)["tensors"]["w"]
     assert (shown["digest"], shown["norm"], shown["shape"]) == (tensor.digest, tensor.norm, [96, 160])
-    assert run("show run").out.splitlines()[-1].split()[:4] == ["w", "float32", "96x160", f"{tensor.norm:.4g}"]
+    rows = [line.split()[:4] for line in run("show run").out.splitlines()]
+    assert ["w", "float32", "96x160", f"{tensor.norm:.4g}"] in rows
     assert strict_json(run("refs --json").out) == [
         {"ref": "run", "step": 1, "cid": str(store.refs["run"])},
         {"ref": None, "step": 1, "cid": head},
@@ -108,7 +130,7 @@ def test_verify_exits_1_on_damage_and_get_3(run, steps):
         ("put 0.npz missing.npy", "missing.npy"),
         ("put notes.txt", "notes.txt"),
         ("put cut.npy", "cut.npy"),
-        ("put .", "folder"),
+        ("put empty", "holds no files"),
         ("put 0.npz -c zip", "'zip'"),
         ("put 0.npz -m lr", "KEY=VALUE"),
         ("put 0.npz -p run", "no store"),
@@ -132,6 +154,7 @@ def test_verify_exits_1_on_damage_and_get_3(run, steps):
 )
 def test_a_mistake_gets_one_line_and_creates_no_store(run, steps, tmp_path, line, named):
     (tmp_path / "notes.txt").write_text("hello")
+    (tmp_path / "empty").mkdir()
     np.save("cut.npy", np.ones(99))
     os.truncate("cut.npy", 200)
     status, out, err = run(line)
@@ -201,3 +224,4 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_only_results(steps):
         assert [len(line) for line in process.stdout.read().split()] == [59, 59]
     os.close(ours)
     assert b"Storing" in screen
+    assert b"2 new versions" in screen

@@ -1,0 +1,100 @@
+"""Read the files of one checkpoint as the value, layout and meta of a version."""
+
+import json
+import posixpath
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gradstore.errors import CorruptError, InvalidInputError, LimitError
+from gradstore.files import layout
+from gradstore.files.distributed import Item, read_distcp, read_metadata
+from gradstore.files.finding import SHARD, Checkpoint
+from gradstore.files.inputs import FileTensor, InputFile
+from gradstore.files.kinds import TENSOR_KINDS, kind_of, tensor_kind
+from gradstore.files.loading import Contents, read_contents
+from gradstore.history.meta import MAX_META_BYTES
+from gradstore.runtime.text import listed
+from gradstore.values.tree import flatten
+
+_DISTRIBUTED = "distcp"
+_MODEL_NAMES = ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model", _DISTRIBUTED)
+
+
+class VersionParts(NamedTuple):
+    value: Any
+    attachments: dict[str, Any]
+    meta: dict[str, Any]
+
+
+def read_checkpoint(checkpoint: Checkpoint) -> VersionParts:
+    if checkpoint.empty_folders is not None:
+        contents, kinds = _read_folder(checkpoint)
+    else:
+        [(name, file)] = checkpoint.files.items()
+        kinds = {name: tensor_kind(file)}
+        contents = read_contents(file, kinds[name])
+        if kinds[name] in ("npy", "npz"):  # these hold nothing but their arrays
+            return VersionParts(contents.tree, {}, {})
+        if contents.unknown:
+            warnings.warn(
+                f"{file.path} holds {listed(sorted(contents.unknown)):.300}, which gradstore does not load or run; "
+                "the file comes back unchanged",
+                stacklevel=1,
+            )
+    files = {name: (file, kinds[name]) for name, file in checkpoint.files.items()}
+    attachments = {layout.ATTACHMENT: layout.describe(contents.tree, files, checkpoint.empty_folders)}
+    fits_meta = contents.metadata and len(json.dumps(contents.metadata)) < MAX_META_BYTES // 2
+    return VersionParts(contents.tree, attachments, {"safetensors": contents.metadata} if fits_meta else {})
+
+
+def _read_folder(checkpoint: Checkpoint) -> tuple[Contents, dict[str, str]]:
+    """The value has the model's tensors under their own names, and each other file's tree under the file's name."""
+    kinds = dict.fromkeys(checkpoint.files, "bytes")
+    families: dict[str, dict[str, Contents]] = defaultdict(dict)
+    items: dict[str, dict[str, list[Item]]] = {}  # of the distributed checkpoint in each folder
+    for name, file in checkpoint.files.items():
+        folder, base = posixpath.split(name)
+        try:
+            if (kind := kind_of(file)) == "distcp":
+                if folder not in items:
+                    items[folder] = read_metadata(_metadata_files(checkpoint.files, folder))
+                contents, base = Contents(read_distcp(file, items[folder]), set(), {}), _DISTRIBUTED
+            elif kind in TENSOR_KINDS:
+                contents = read_contents(file, kind)
+            else:
+                if kind.startswith("a Git LFS"):
+                    warnings.warn(f"{file.path} is only {kind}", stacklevel=1)
+                continue
+            tensors = flatten(contents.tree, file.path).tensors
+        except (CorruptError, InvalidInputError, LimitError) as error:
+            warnings.warn(f"{error} (it is kept as bytes)", stacklevel=1)
+            continue
+        kinds[name] = kind
+        # A file whose tensors have no extent, such as a compressed one, would be stored twice.
+        if any(isinstance(tensor, FileTensor) and any(tensor.extents) for tensor in tensors):
+            families[posixpath.join(folder, SHARD.sub("", base))][name] = contents
+    trees: dict[str, Contents] = {}
+    for family, shards in families.items():
+        joined = _joined(list(shards.values())) if family not in checkpoint.files else None
+        trees |= {family: joined} if joined else shards
+    value = {name: contents.tree for name, contents in trees.items()}
+    models = [name for wanted in _MODEL_NAMES for name in trees if name.rsplit(".", 1)[0] == wanted]
+    for name in models[:1] or [name for name in trees if len(trees) == 1 and name not in checkpoint.files]:
+        others = {other: tree for other, tree in value.items() if other != name}
+        if whole := _joined([trees[name], Contents(others, set(), {})]):
+            return whole, kinds
+    return Contents(value, set(), {}), kinds
+
+
+def _metadata_files(files: Mapping[str, InputFile], folder: str) -> list[InputFile]:
+    return [file for name, file in files.items() if name.endswith(".metadata") and posixpath.dirname(name) == folder]
+
+
+def _joined(parts: list[Contents]) -> Contents | None:
+    """One dict with the entries of all parts. None if one is no dict, or if two have the same key."""
+    if not all(isinstance(part.tree, dict) for part in parts):
+        return None
+    tree = {key: child for part in parts for key, child in part.tree.items()}
+    return Contents(tree, set(), parts[0].metadata) if len(tree) == sum(len(part.tree) for part in parts) else None

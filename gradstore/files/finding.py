@@ -1,0 +1,189 @@
+"""Decide from names which files make one checkpoint, and in which order checkpoints follow each other."""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+from gradstore.errors import InvalidInputError
+from gradstore.files.inputs import FilePath, InputFile, reading
+from gradstore.files.loading import detect_kind, read_contents
+from gradstore.runtime.text import listed
+
+SHARD = re.compile(r"[-_.](\d+)[-_]of[-_](\d+)(?=\.|$)")
+"""A part of a model that was split by tensor, as in "model-00001-of-00004.safetensors"."""
+
+_RANK = re.compile(r"(?i)((?<![a-z])(?:rank|shard)[-_]?|^consolidated\.)\d+")
+_STEP = re.compile(r"(?i)(checkpoint|ckpt|step|global_step|iter|iteration|epoch)[-_=]?([0-9]+)")
+_WRITTEN_LAST = ("trainer_state.json", ".metadata")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
+
+
+@dataclass
+class Checkpoint:
+    """The files of one version."""
+
+    path: Path
+    """The folder, or the first file."""
+    files: dict[str, InputFile] = field(default_factory=dict)
+    """By their names in the folder."""
+    empty_folders: list[str] | None = None
+    """None for a file that is stored by itself."""
+    step: int | None = None
+    """The number in the folder's name."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+
+def find_checkpoints(paths: Iterable[FilePath], store_path: FilePath) -> list[Checkpoint]:
+    """The checkpoints that `paths` name, in the order in which they are to be stored. Reads only headers."""
+    groups: dict[object, list[Path]] = defaultdict(list)
+    for position, path in enumerate(paths):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise InvalidInputError(f"expected the path of a file or folder, not {path!r:.80}")
+        groups[_shard_family(path := Path(os.path.expanduser(path))) or position].append(path)
+    checkpoints, store_folder = [], os.path.realpath(os.path.expanduser(store_path))
+    for group in groups.values():
+        checkpoints += _in_folder(group[0], store_folder) if os.path.isdir(group[0]) else [_of_files(group)]
+    if not checkpoints:
+        raise InvalidInputError("name a file or folder to store")
+    return _in_order(checkpoints)
+
+
+def _shard_family(path: Path) -> tuple[str, str] | None:
+    """What the shards of one checkpoint have in common. None for a file that is complete by itself."""
+    if path.suffix == ".distcp" or path.name.endswith(".metadata"):
+        name = ".distcp"
+    else:
+        name = _RANK.sub(r"\1", SHARD.sub("", path.name.removesuffix(".index.json")))
+    return None if name == path.name or os.path.isdir(path) else (os.path.abspath(path.parent), name)
+
+
+def _of_files(paths: list[Path]) -> Checkpoint:
+    first = paths[0]
+    if any(path.suffix == ".distcp" for path in paths):
+        expected = {*first.parent.glob("*.distcp"), *first.parent.glob("*.metadata")}
+        files = {path.name: InputFile(path) for path in (*paths, *first.parent.glob("*.metadata"))}
+        if missing := sorted(path.name for path in expected if path.name not in files):
+            raise InvalidInputError(f"{first} is part of a distributed checkpoint with {missing[0]}; put their folder")
+        if not any(name.endswith(".metadata") for name in files):
+            raise InvalidInputError(f"{first} is part of a distributed checkpoint, and the file .metadata is missing")
+    else:
+        files = {path.name: InputFile(path) for path in paths}
+        for name, file in files.items():
+            if not name.endswith(".index.json") or len(files) == 1:
+                read_contents(file, detect_kind(file.path))  # a file that was named must hold tensors
+        _warn_of_missing_shards(first.parent, files)
+    return Checkpoint(first, dict(sorted(files.items())), None if len(files) == 1 else [])
+
+
+def _warn_of_missing_shards(folder: Path, names: Iterable[str]) -> None:
+    families: dict[tuple[str, int], int] = defaultdict(int)
+    for name in names:
+        if shard := SHARD.search(name):
+            families[SHARD.sub("", name), int(shard[2])] += 1
+    for (name, total), count in families.items():
+        if count < total:
+            warnings.warn(f"storing only {count} of the {total} shards of {folder / name}", stacklevel=1)
+
+
+def _in_folder(folder: Path, store_folder: str) -> list[Checkpoint]:
+    """The folder as one checkpoint or, if it holds numbered ones, as a run."""
+    with reading(folder):
+        entries = [entry for entry in sorted(folder.iterdir()) if os.path.realpath(entry) != store_folder]
+    series = defaultdict(list)
+    for entry in entries:
+        if (numbered := _STEP.fullmatch(entry.name)) and os.path.isdir(entry):
+            series[numbered[1].lower()].append(entry)
+    # A Trainer leaves its final model beside checkpoint-N. But DeepSpeed's global_stepN lies inside one checkpoint.
+    if "checkpoint" in series:
+        steps = series["checkpoint"]
+    elif len(series) == 1 and not any(entry.suffix in _WEIGHT_SUFFIXES for entry in entries):
+        [steps] = series.values()
+    else:
+        _warn_of_steps_in_one_version(folder, entries)
+        return [_of_folder(folder, store_folder)]
+    run = sorted((_of_folder(step, store_folder, may_be_empty=True) for step in steps), key=lambda each: each.step or 0)
+    if others := [entry.name for entry in entries if entry not in steps]:
+        message = f"only the numbered checkpoints in {folder} are stored, and not {listed(others, 8)}"
+        warnings.warn(f"{message}; put those separately if you need them", stacklevel=1)
+    if len(run) > 1 and any(name in run[-2].files and name not in run[-1].files for name in _WRITTEN_LAST):
+        warnings.warn(f"{run.pop().path} is left out, since it seems to be unfinished", stacklevel=1)
+    for empty in (each for each in run if not each.files):
+        warnings.warn(f"{empty.path} is left out, since it holds no files", stacklevel=1)
+    if not any(each.files for each in run):
+        raise InvalidInputError(f"the checkpoints in the folder {folder} hold no files")
+    return [each for each in run if each.files]
+
+
+def _warn_of_steps_in_one_version(folder: Path, entries: list[Path]) -> None:
+    numbered = [entry for entry in entries if _STEP.search(entry.name) and not _shard_family(entry)]
+    if len(numbered) > 1:
+        warnings.warn(
+            f"{folder} is stored as one version, though {numbered[0].name} and {numbered[1].name} look like steps; "
+            "to store a run, name each of them",
+            stacklevel=1,
+        )
+
+
+def _of_folder(folder: Path, store_folder: str, may_be_empty: bool = False) -> Checkpoint:
+    """Follows symbolic links, of which a snapshot in the Hugging Face cache consists."""
+    files, empty_folders = {}, []
+
+    def add(current: Path, ancestors: tuple[str, ...]) -> None:
+        with reading(current):
+            entries = sorted(current.iterdir())
+        if not entries and current != folder:
+            empty_folders.append(current.relative_to(folder).as_posix())
+        for entry in entries:
+            if (real := os.path.realpath(entry)) == store_folder:
+                continue
+            with reading(entry):
+                is_file, is_folder = entry.is_file(), entry.is_dir()
+            if is_file:
+                files[entry.relative_to(folder).as_posix()] = InputFile(entry)
+            elif is_folder and not any(Path(each).is_relative_to(real) for each in ancestors):
+                add(entry, (*ancestors, real))
+            else:
+                warnings.warn(f"{entry} is left out: it is a broken or circular link, a pipe or a device", stacklevel=1)
+
+    if os.path.realpath(folder) == store_folder:
+        raise InvalidInputError(f"the folder {folder} is the store itself")
+    add(folder, (os.path.realpath(folder),))
+    if not files and not may_be_empty:
+        raise InvalidInputError(f"the folder {folder} holds no files")
+    _warn_of_missing_shards(folder, files)
+    numbered = _STEP.fullmatch(os.path.basename(os.path.abspath(folder)))
+    return Checkpoint(folder, files, empty_folders, int(numbered[2]) if numbered else None)
+
+
+def _in_order(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """Numbered folders are sorted, since their numbers become their steps. Files keep the order that was given."""
+    is_numbered = all(each.step is not None for each in checkpoints)
+    for before, after in pairwise(each.path for each in checkpoints):
+        (text, numbers), (next_text, next_numbers) = _split_numbers(before), _split_numbers(after)
+        if text == next_text and numbers > next_numbers:
+            outcome = (
+                "they are stored in the order of their numbers"
+                if is_numbered
+                else "they are stored in the order given; `ls -v` sorts by number"
+            )
+            warnings.warn(f"{before} comes before {after}, against their numbers: {outcome}", stacklevel=1)
+            break
+    if is_numbered:
+        checkpoints = sorted(checkpoints, key=lambda each: each.step or 0)
+        for first, second in pairwise(checkpoints):
+            if first.step == second.step:
+                raise InvalidInputError(f"{first.path} and {second.path} are both step {first.step}; give each a ref")
+    return checkpoints
+
+
+def _split_numbers(path: Path) -> tuple[list[str], list[int]]:
+    parts = re.split("([0-9]+)", str(path))
+    return parts[::2], list(map(int, parts[1::2]))
