@@ -5,15 +5,17 @@ import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradstore.errors import CorruptError, InvalidInputError, LimitError
 from gradstore.files import layout
 from gradstore.files.distributed import Item, read_distcp, read_metadata
-from gradstore.files.finding import SHARD, Checkpoint
+from gradstore.files.finding import Checkpoint
 from gradstore.files.inputs import FileTensor, InputFile
 from gradstore.files.kinds import TENSOR_KINDS, kind_of, tensor_kind
 from gradstore.files.loading import Contents, read_contents
+from gradstore.files.shards import Shards
 from gradstore.history.meta import MAX_META_BYTES
 from gradstore.runtime.text import listed
 from gradstore.values.tree import flatten
@@ -50,12 +52,12 @@ def read_checkpoint(checkpoint: Checkpoint) -> VersionParts:
 
 
 def _read_folder(checkpoint: Checkpoint) -> tuple[Contents, dict[str, str]]:
-    """The value has the model's tensors under their own names, and each other file's tree under the file's name."""
-    kinds = dict.fromkeys(checkpoint.files, "bytes")
+    """Returns the kind of each file too. A file that cannot be read as tensors has the kind "bytes"."""
+    kinds, shards = dict.fromkeys(checkpoint.files, "bytes"), Shards()
     families: dict[str, dict[str, Contents]] = defaultdict(dict)
     items: dict[str, dict[str, list[Item]]] = {}  # of the distributed checkpoint in each folder
     for name, file in checkpoint.files.items():
-        folder, base = posixpath.split(name)
+        folder, base = posixpath.dirname(name), shards.whole_name(Path(file.path))
         try:
             if (kind := kind_of(file)) == "distcp":
                 if folder not in items:
@@ -74,18 +76,26 @@ def _read_folder(checkpoint: Checkpoint) -> tuple[Contents, dict[str, str]]:
         kinds[name] = kind
         # A file whose tensors have no extent, such as a compressed one, would be stored twice.
         if any(isinstance(tensor, FileTensor) and any(tensor.extents) for tensor in tensors):
-            families[posixpath.join(folder, SHARD.sub("", base))][name] = contents
+            families[posixpath.join(folder, base)][name] = contents
+    return _as_one_value(families), kinds
+
+
+def _as_one_value(families: Mapping[str, dict[str, Contents]]) -> Contents:
+    """The model's tensors go under their own names, and each other file's tree under the file's name.
+
+    `families` has the shards of each file, by the name of the unsplit file. They are joined if their keys allow it.
+    """
     trees: dict[str, Contents] = {}
-    for family, shards in families.items():
-        joined = _joined(list(shards.values())) if family not in checkpoint.files else None
-        trees |= {family: joined} if joined else shards
+    for whole, shards in families.items():
+        joined = _joined(list(shards.values()))
+        trees |= {whole: joined} if joined else shards
     value = {name: contents.tree for name, contents in trees.items()}
     models = [name for wanted in _MODEL_NAMES for name in trees if name.rsplit(".", 1)[0] == wanted]
-    for name in models[:1] or [name for name in trees if len(trees) == 1 and name not in checkpoint.files]:
+    for name in models[:1] or (trees if len(trees) == 1 else ()):
         others = {other: tree for other, tree in value.items() if other != name}
-        if whole := _joined([trees[name], Contents(others, set(), {})]):
-            return whole, kinds
-    return Contents(value, set(), {}), kinds
+        if joined := _joined([trees[name], Contents(others, set(), {})]):
+            return joined
+    return Contents(value, set(), {})
 
 
 def _metadata_files(files: Mapping[str, InputFile], folder: str) -> list[InputFile]:

@@ -11,13 +11,11 @@ from pathlib import Path
 
 from gradstore.errors import InvalidInputError
 from gradstore.files.inputs import FilePath, InputFile, reading
-from gradstore.files.loading import detect_kind, read_contents
+from gradstore.files.kinds import tensor_kind
+from gradstore.files.loading import read_contents
+from gradstore.files.shards import INDEX_SUFFIX, Shards
 from gradstore.runtime.text import listed
 
-SHARD = re.compile(r"[-_.](\d+)[-_]of[-_](\d+)(?=\.|$)")
-"""A part of a model that was split by tensor, as in "model-00001-of-00004.safetensors"."""
-
-_RANK = re.compile(r"(?i)((?<![a-z])(?:rank|shard)[-_]?|^consolidated\.)\d+")
 _STEP = re.compile(r"(?i)(checkpoint|ckpt|step|global_step|iter|iteration|epoch)[-_=]?([0-9]+)")
 _WRITTEN_LAST = ("trainer_state.json", ".metadata")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
@@ -35,6 +33,8 @@ class Checkpoint:
     """None for a file that is stored by itself."""
     step: int | None = None
     """The number in the folder's name."""
+    keys: set[object] = field(default_factory=set)
+    """For files that were named directly, the keys at the top of their trees."""
 
     @property
     def size(self) -> int:
@@ -44,29 +44,23 @@ class Checkpoint:
 def find_checkpoints(paths: Iterable[FilePath], store_path: FilePath) -> list[Checkpoint]:
     """The checkpoints that `paths` name, in the order in which they are to be stored. Reads only headers."""
     groups: dict[object, list[Path]] = defaultdict(list)
+    shards = Shards()
     for position, path in enumerate(paths):
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InvalidInputError(f"expected the path of a file or folder, not {path!r:.80}")
-        groups[_shard_family(path := Path(os.path.expanduser(path))) or position].append(path)
+        groups[shards.family(path := Path(os.path.expanduser(path))) or position].append(path)
     checkpoints, store_folder = [], os.path.realpath(os.path.expanduser(store_path))
     for group in groups.values():
         checkpoints += _in_folder(group[0], store_folder) if os.path.isdir(group[0]) else [_of_files(group)]
     if not checkpoints:
         raise InvalidInputError("name a file or folder to store")
+    shards.warn_of_missing({Path(file.path): None for each in checkpoints for file in each.files.values()})
+    _warn_of_unrelated(checkpoints)
     return _in_order(checkpoints)
 
 
-def _shard_family(path: Path) -> tuple[str, str] | None:
-    """What the shards of one checkpoint have in common. None for a file that is complete by itself."""
-    if path.suffix == ".distcp" or path.name.endswith(".metadata"):
-        name = ".distcp"
-    else:
-        name = _RANK.sub(r"\1", SHARD.sub("", path.name.removesuffix(".index.json")))
-    return None if name == path.name or os.path.isdir(path) else (os.path.abspath(path.parent), name)
-
-
 def _of_files(paths: list[Path]) -> Checkpoint:
-    first = paths[0]
+    first, keys = paths[0], set()
     if any(path.suffix == ".distcp" for path in paths):
         expected = {*first.parent.glob("*.distcp"), *first.parent.glob("*.metadata")}
         files = {path.name: InputFile(path) for path in (*paths, *first.parent.glob("*.metadata"))}
@@ -77,20 +71,21 @@ def _of_files(paths: list[Path]) -> Checkpoint:
     else:
         files = {path.name: InputFile(path) for path in paths}
         for name, file in files.items():
-            if not name.endswith(".index.json") or len(files) == 1:
-                read_contents(file, detect_kind(file.path))  # a file that was named must hold tensors
-        _warn_of_missing_shards(first.parent, files)
-    return Checkpoint(first, dict(sorted(files.items())), None if len(files) == 1 else [])
+            if not name.endswith(INDEX_SUFFIX) or len(files) == 1:
+                tree = read_contents(file, tensor_kind(file)).tree  # a file that was named must hold tensors
+                keys |= set(tree if isinstance(tree, dict) else ())
+    return Checkpoint(first, dict(sorted(files.items())), None if len(files) == 1 else [], keys=keys)
 
 
-def _warn_of_missing_shards(folder: Path, names: Iterable[str]) -> None:
-    families: dict[tuple[str, int], int] = defaultdict(int)
-    for name in names:
-        if shard := SHARD.search(name):
-            families[SHARD.sub("", name), int(shard[2])] += 1
-    for (name, total), count in families.items():
-        if count < total:
-            warnings.warn(f"storing only {count} of the {total} shards of {folder / name}", stacklevel=1)
+def _warn_of_unrelated(checkpoints: list[Checkpoint]) -> None:
+    for before, after in pairwise(checkpoints):
+        if before.keys and after.keys and before.keys.isdisjoint(after.keys):
+            warnings.warn(
+                f"{before.path} and {after.path} have no name in common, and are stored as two steps; "
+                "if they are parts of one checkpoint, put their folder",
+                stacklevel=1,
+            )
+            return
 
 
 def _in_folder(folder: Path, store_folder: str) -> list[Checkpoint]:
@@ -123,7 +118,8 @@ def _in_folder(folder: Path, store_folder: str) -> list[Checkpoint]:
 
 
 def _warn_of_steps_in_one_version(folder: Path, entries: list[Path]) -> None:
-    numbered = [entry for entry in entries if _STEP.search(entry.name) and not _shard_family(entry)]
+    shards = Shards()
+    numbered = [entry for entry in entries if _STEP.search(entry.name) and not shards.family(entry)]
     if len(numbered) > 1:
         warnings.warn(
             f"{folder} is stored as one version, though {numbered[0].name} and {numbered[1].name} look like steps; "
@@ -158,7 +154,6 @@ def _of_folder(folder: Path, store_folder: str, may_be_empty: bool = False) -> C
     add(folder, (os.path.realpath(folder),))
     if not files and not may_be_empty:
         raise InvalidInputError(f"the folder {folder} holds no files")
-    _warn_of_missing_shards(folder, files)
     numbered = _STEP.fullmatch(os.path.basename(os.path.abspath(folder)))
     return Checkpoint(folder, files, empty_folders, int(numbered[2]) if numbered else None)
 

@@ -11,8 +11,9 @@ from typing import IO, Any, cast
 
 import numpy as np
 
+from gradstore.runtime.text import as_text
 from gradstore.values.scalars import as_scalar
-from gradstore.values.schema import MAX_KEY_LENGTH, MAX_NESTING, check_token_count
+from gradstore.values.schema import MAX_KEY_LENGTH, MAX_NESTING, MAX_TOKENS, check_token_count
 
 _MAX_DEPTH = MAX_NESTING - 2  # leaves room for the file's name above its tree
 _MODULES = {"__builtin__": "builtins", "pathlib._local": "pathlib", "numpy._core": "numpy.core"}
@@ -93,6 +94,9 @@ class PlainData:
         if id(node) in self._ancestors or len(self._ancestors) >= _MAX_DEPTH:
             self.unknown.add(f"a value that contains itself or is nested {_MAX_DEPTH} deep")
             return None
+        if isinstance(node, list | tuple | dict | set) and len(node) > MAX_TOKENS - self._count:
+            self.unknown.add(f"a {type(node).__name__} of {len(node):,} items")
+            return None
         self._ancestors.add(id(node))
         converted = self.convert_node(node)
         self._ancestors.remove(id(node))
@@ -155,16 +159,15 @@ class PlainData:
         """A key that is neither a str nor an int becomes text."""
         mapping: dict[str | int, Any] = {}
         for position, (key, value) in enumerate(pairs):
-            if not isinstance(key, str | int):
-                self.unknown.add("a dict key that is neither a str nor an int")
-                is_plain = all(map(as_scalar, key if isinstance(key, tuple) else [key]))
-                key = repr(key)[:MAX_KEY_LENGTH] if is_plain else f"#{position}"
+            if not isinstance(key, str | int) or len(as_text(key)) > MAX_KEY_LENGTH:
+                self.unknown.add("a dict key that is too long, or neither a str nor an int")
+                key = _text(key)[:MAX_KEY_LENGTH] or f"#{position}"
             mapping[key] = self.convert(value)
         return mapping
 
     def _set(self, elements: Any) -> list[Any]:
         """Sorted, since the order of a set differs between processes."""
-        return sorted(map(self.convert, elements), key=repr)
+        return sorted(map(self.convert, elements), key=_text)
 
     def _numpy_array(self, call: Call) -> Any:
         match call.name.rpartition(".")[2], call.args, call.state:
@@ -181,6 +184,11 @@ class PlainData:
         data = data.encode("latin1") if isinstance(data, str) else self.convert(data)  # Python 2 wrote bytes as str
         array = np.frombuffer(data, dtype).reshape(shape, order=order)
         return array.tolist() if dtype.kind == "U" else array.copy()
+
+
+def _text(value: Any) -> str:
+    """A scalar or a tuple of scalars as text. Any other value gives "", since its text would hold an address."""
+    return as_text(value) if all(map(as_scalar, value if isinstance(value, tuple) else [value])) else ""
 
 
 def _numpy_dtype(call: Any) -> np.dtype[Any] | None:

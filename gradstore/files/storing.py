@@ -18,6 +18,7 @@ from gradstore.files.inputs import FilePath
 from gradstore.history.ancestry import newest_before
 from gradstore.history.commit import Parents
 from gradstore.history.node import Node
+from gradstore.history.payload import Chunk
 from gradstore.history.revisions import resolve
 from gradstore.history.walk import BlockSet, Progress, check_progress
 from gradstore.runtime.cache import Cache
@@ -43,7 +44,7 @@ class PutReport:
     file_bytes: int
     """The size of the files of the new versions."""
     stored_bytes: int
-    """The size of the blocks of the new versions, without those that they share with their parents."""
+    """The size of the new versions' nodes and chunks, without those that they share with their parents."""
 
 
 def put(
@@ -167,8 +168,16 @@ def _digest(tree: Any) -> bytes:
 
 
 def _added_bytes(node: Node) -> int:
-    blocks = BlockSet()
+    """Takes the chunks' sizes from the payload entries: asking LMDB for a block's size reads the whole block."""
+    blocks, shared = BlockSet(), set()
     with suppress(CorruptError):  # a damaged parent only makes the count larger
-        if parent := node.parent():
-            blocks.add(parent, with_payload=parent.has_payload())
-    return sum(node.database.size(link) or 0 for link in [node.link, *blocks.add(node, with_payload=True)])
+        if (parent := node.parent()) and parent.has_payload():
+            blocks.add(parent, with_payload=False)
+            shared = _chunks(parent)
+    nodes = [node.link, *blocks.add(node, with_payload=False)]
+    return sum(node.database.size(link) or 0 for link in nodes) + sum(each.length for each in _chunks(node) - shared)
+
+
+def _chunks(node: Node) -> set[Chunk]:
+    entries = (content.entry(array) for content in node.contents.values() for array in range(len(content.payload)))
+    return {chunk for entry in entries for chunk in entry.read_chunks(node.database)}

@@ -113,7 +113,7 @@ def test_the_tensors_inside_objects_of_any_class_are_found(store, tmp_path, asse
     stored = store.get(cid)
     assert_same(stored["model"]["_parameters"]["weight"], model.weight.detach().numpy())
     assert_same(stored["average"], {"shadow": average.shadow.numpy(), "mode": ("train",), "owner": None})
-    assert (list(stored["by_pair"]), stored["by_tensor"]) == (["(1, 2)"], {"#0": 1})
+    assert (list(stored["by_pair"]), stored["by_tensor"]) == (["[1, 2]"], {"#0": 1})
     assert_comes_back(cid, path)
 
 
@@ -132,6 +132,15 @@ def test_no_code_runs_on_the_way_in_or_out(store, tmp_path, assert_comes_back):
     for path in (folder, folder / "c.pt", folder / "old.pt"):
         assert_comes_back(*files.put(store, path).versions, path)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_a_list_that_is_too_long_for_a_value_still_comes_back(store, tmp_path, assert_comes_back, monkeypatch):
+    monkeypatch.setattr("gradstore.files.pickles.MAX_TOKENS", 1000)
+    torch.save({"order": list(range(2000)), "w": torch.ones(2)}, path := tmp_path / "c.pt")
+    with pytest.warns(UserWarning, match="a list of 2,000 items"):
+        [cid] = files.put(store, path).versions
+    assert_same(store.get(cid), {"order": None, "w": np.ones(2, "f4")})
+    assert_comes_back(cid, path)
 
 
 def test_a_value_that_repeats_itself_without_end_is_refused(store, tmp_path, monkeypatch):
