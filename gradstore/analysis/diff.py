@@ -7,7 +7,7 @@ from typing import Literal
 
 from gradstore.analysis.arguments import Names, select_names
 from gradstore.analysis.distances import distance
-from gradstore.analysis.stored_value import StoredValue, load_pairs
+from gradstore.analysis.stored_value import StoredValue, load_all
 from gradstore.history.revisions import Revision, label, resolve
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.text import as_text
@@ -72,9 +72,9 @@ def measured(before: StoredValue, after: StoredValue, unmeasured: Iterable[Diffe
     """The differences, each with its measures if both tensors can be decoded."""
     found = {each.name: each for each in unmeasured}
     changed = [name for name in found if found[name].kind in ("changed", "recoded") and name in before.tensors]
-    for name, x, y in load_pairs(before, after, changed):
+    for name, (x, y) in load_all((before, after), changed):
         measures = distance(x, y)._asdict()
-        del measures["l2"]
+        del measures["l2"], measures["along"]
         if measures["nonfinite"]:  # otherwise a NaN among equal values would look like no difference
             measures["max_abs"], measures["relative_l2"] = math.inf, measures["relative_l2"] or math.inf
         found[name] = replace(found[name], **measures, lossy=bool(before.loss(name) or after.loss(name)))

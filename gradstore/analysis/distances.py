@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradstore.analysis.arguments import check_number
-from gradstore.analysis.stored_value import StoredValue, load_pairs
+from gradstore.analysis.stored_value import StoredValue, load_all
 from gradstore.codecs.lossy.floats import relative
 from gradstore.runtime.floats import ieee_floats
 from gradstore.tensorlogic.arrays import pieces, widened
@@ -27,6 +27,8 @@ class Distance(NamedTuple):
     l2: float
     relative_l2: float
     cosine: float | None
+    along: float
+    """The length of the difference in the direction of the first array."""
 
 
 def distance(a: Array, b: Array) -> Distance:
@@ -55,7 +57,8 @@ def distance(a: Array, b: Array) -> Distance:
     if norm_a and norm_b:
         parts = zip(cosines, norms_a, norms_b, strict=True)
         cosine = max(min(sum(each * (x / norm_a) * (y / norm_b) for each, x, y in parts), 1.0), -1.0)
-    return Distance(differing, first_index, nonfinite, max_abs, l2, relative(l2, norm_a), cosine)
+    along = norm_b * (cosine or 0.0) - norm_a
+    return Distance(differing, first_index, nonfinite, max_abs, l2, relative(l2, norm_a), cosine, along)
 
 
 def l2_norm(flat: Array) -> float:
@@ -100,7 +103,7 @@ class Tolerance:
         differs = {name: self._summaries_differ(a, b, name) for name in unequal}
         undecided = [name for name in unequal if not differs[name] and name in a.tensors]
         unproven = set(undecided)
-        for name, x, y in load_pairs(a, b, undecided):
+        for name, (x, y) in load_all((a, b), undecided):
             if losses := [(loss, value.summary(name)) for value in (a, b) if (loss := value.loss(name))]:
                 gap = distance(x, y)  # minus the codecs' errors, this is a lower bound for the original tensors
                 l2 = gap.l2 - (1 + ERROR_ROUNDING) * sum(loss.error * summary.norm for loss, summary in losses)

@@ -5,7 +5,9 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from gradstore.errors import InvalidInputError, NotFoundError
-from gradstore.history.revisions import Revision, label
+from gradstore.history.ancestry import newest_before
+from gradstore.history.node import Node
+from gradstore.history.revisions import Revision, label, resolve
 from gradstore.history.version import Version
 from gradstore.runs.ranks import Rank, rank_of, rank_ref
 from gradstore.runtime.text import counted, listed
@@ -13,6 +15,7 @@ from gradstore.store import Store, context_of
 
 R = TypeVar("R", bound=Revision)
 
+MAX_RANKS = 1 << 20
 OTHER_LAUNCH = "they were recorded in different launches, or began to count from different steps"
 
 
@@ -72,6 +75,31 @@ def shard_members(store: Store, revision: Revision) -> list[Member] | None:
             raise InvalidInputError(f"{each.where} cannot be rank {number} of {len(members)}: {cause}")
     check_launch(members)
     return members
+
+
+def shard_revisions(store: Store, revision: Revision) -> list[Revision]:
+    """The same revision of each rank of a sharded run, or else `revision` alone."""
+    if (lowest := any_rank(store, revision)) == revision:
+        return [revision]
+    name, suffix = split(revision)
+    return [ref + suffix for ref in rank_refs(store, name, member_at(store, *split(lowest)).rank)]
+
+
+def ranks_at(node: Node, revision: str) -> list[Node | None]:
+    """Each rank's version of the step of `node`, which `revision` leads to. None for a rank that the store lacks."""
+    if not (rank := rank_of(Version(node))):
+        return [node]
+    run = split(revision)[0].removesuffix(rank_ref("", rank.number))
+
+    def version_of(number: int) -> Node | None:
+        try:
+            found = newest_before(resolve(node.database, rank.ref(run, number)), node.step + 1)
+        except (NotFoundError, InvalidInputError):
+            return None
+        other = found and found.step == node.step and rank_of(Version(found))
+        return found if other and other.launch == rank.launch else None
+
+    return [node if number == rank.number else version_of(number) for number in range(min(rank.world, MAX_RANKS))]
 
 
 def member_at(store: Store, ref: str, suffix: str = "") -> Member:

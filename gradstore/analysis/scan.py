@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
 import numpy as np
 
 from gradstore.analysis import signals
-from gradstore.analysis.arguments import Names, check_number, span_of
+from gradstore.analysis.arguments import Names, Span, check_number, span_of
+from gradstore.analysis.causes import earliest
+from gradstore.analysis.origins import Origin, first_nonfinite
+from gradstore.analysis.ranks import any_rank, ranks_at
 from gradstore.analysis.series import Series, read_series
+from gradstore.history.ancestry import newest_before
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress
 from gradstore.runs.attachments import LOSS_SCALE, SKIPPED
+from gradstore.runs.observations import Phase, StepObservations, read_observations
+from gradstore.runtime.forks import no_fork
 from gradstore.runtime.text import counted
 from gradstore.store import Store
 from gradstore.values.dtypes import Array
@@ -24,6 +30,8 @@ FALSE_ALARM_RATE = 0.01
 """The accepted probability, over a whole scan, of reporting a tensor that was only idle by chance."""
 OVERFLOW_MARGIN = 4
 """An overflow is expected at a loss scale within this factor of the highest scale that worked."""
+
+_SKIPPED_NOTE = "; the step was skipped"
 
 Kind = Literal["nonfinite", "spike", "vanished", "frozen"]
 
@@ -39,6 +47,12 @@ class Finding:
     message: str
     origin: bool = False
     """Whether this was the first non-finite gradient of the backward pass. Requires `record(backward=True)`."""
+    module: str | None = None
+    """The module in which the step's non-finite values began. Requires `record(modules=True)`."""
+    phase: Phase | None = None
+    """The phase in which they began. Requires `record(modules=True)`."""
+    rank: int | None = None
+    """In a run of several ranks, the only one in which they began."""
 
     def __str__(self) -> str:
         return f"step {self.step}: {self.tensor!r}: {self.message}"
@@ -62,19 +76,47 @@ def scan(
         print(*tl.scan(store, "run"), sep="\\n")
     """
     factor = check_spike_factor(spike_factor)
-    return scan_series(read_series(span_of(store, revision), FIELDS, names, progress), factor, all_overflows)
+    span = span_of(store, any_rank(store, revision))
+    return scan_series(span, read_series(span, FIELDS, names, progress), factor, all_overflows)
 
 
 def check_spike_factor(spike_factor: float) -> float:
     return check_number("spike_factor", spike_factor, "above 1", math.nextafter(1, 2))
 
 
-def scan_series(series: Series, spike_factor: float = SPIKE_FACTOR, all_overflows: bool = False) -> list[Finding]:
-    """`series` must have been read with `FIELDS`."""
+def scan_series(
+    span: Span, series: Series, spike_factor: float = SPIKE_FACTOR, all_overflows: bool = False
+) -> list[Finding]:
+    """`series` must have been read from `span` with `FIELDS`."""
     with np.errstate(all="ignore"):
         scanner = _Scanner(series, spike_factor, all_overflows)
         found = [each for name in series.tensors.rows | series.backward.rows for each in scanner.scan_tensor(name)]
-    return [finding for _, finding in sorted(found, key=lambda each: (each[1].step, each[0]))]
+    findings = []
+    with no_fork():
+        for group in group_findings(finding for _, finding in sorted(found, key=lambda each: (each[1].step, each[0]))):
+            is_nonfinite = group[0].kind == "nonfinite"
+            findings += _located(span, scanner.healthy_step(group[0].step), group) if is_nonfinite else group
+    return findings
+
+
+def _located(span: Span, healthy_step: int | None, group: list[Finding]) -> list[Finding]:
+    """Add to the findings of one step what its observations say of where the non-finite values began."""
+
+    def observations_at(step: int | None) -> list[StepObservations | None]:
+        node = None if step is None else newest_before(span.head, step + 1)
+        return [read_observations(each) if each else None for each in ranks_at(node, span.where)] if node else []
+
+    healthy = next(iter(observations_at(healthy_step)), None)
+    origin, rank = earliest(
+        [first_nonfinite(each, healthy) if each else Origin() for each in observations_at(group[0].step)]
+    )
+    first, *rest = (replace(each, module=origin.module, phase=origin.phase, rank=rank) for each in group)
+    what = first.message.removesuffix(_SKIPPED_NOTE)
+    if origin.phase:  # this is more exact than what the backward norms suggest
+        what = what.partition(";")[0].partition(" from the start")[0]
+    notes = [f"on rank {rank} " * (rank is not None) + origin.reason, origin.advice]
+    message = "; ".join([what, *filter(None, notes)]) + _SKIPPED_NOTE * first.message.endswith(_SKIPPED_NOTE)
+    return [replace(first, message=message), *rest]
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
@@ -127,6 +169,11 @@ class _Scanner:
             columns = self._usable_columns(total)
             self._total_spiked[columns] = ~np.isnan(signals.spikes(total[columns], spike_factor, np.ones(count, bool)))
 
+    def healthy_step(self, step: int) -> int | None:
+        """The last step before this one whose gradients were all finite."""
+        steps = self._series.steps[self._is_usable]
+        return int(steps[at - 1]) if (at := np.searchsorted(steps, step)) else None
+
     def _usable_columns(self, norms: Array) -> Array:
         return np.flatnonzero(self._is_usable & (norms > 0) & np.isfinite(norms))
 
@@ -156,7 +203,7 @@ class _Scanner:
                 what += f"; they began here, and {order[int(position) - 1]!r} before it in the backward pass was finite"
             elif origin:
                 what += " from the start of the backward pass, so the forward pass or the loss may be the cause"
-            what += "; the step was skipped" if self._skipped[first] else ""
+            what += _SKIPPED_NOTE if self._skipped[first] else ""
             yield (0, position), self._finding(name, "nonfinite", first, last, what, origin)
 
     def _first_nonfinite(self, column: int, order: list[str]) -> str | None:

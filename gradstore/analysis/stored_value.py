@@ -1,6 +1,6 @@
 """Read one stored value: the digests and statistics of its leaves, and its tensors on demand."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -86,16 +86,16 @@ class StoredValue:
             yield batch
 
 
-def load_pairs(a: StoredValue, b: StoredValue, names: Iterable[str]) -> Iterator[tuple[str, Array, Array]]:
-    """Decode each tensor from both values, in batches. Skips a tensor if either value has no payload for it."""
-    for batch in a.batches(names):
+def load_all(values: Sequence[StoredValue], names: Iterable[str]) -> Iterator[tuple[str, list[Array]]]:
+    """Decode each tensor from all the values, in batches. Skips a tensor if any of them has no payload for it."""
+    for batch in values[0].batches(names):
         try:
-            from_a, from_b = a.load(batch), b.load(batch)
+            loaded = [each.load(batch) for each in values]
         except UntrustedTapeError:
             return
         except NoPayloadError:
             for name in batch if len(batch) > 1 else ():
-                yield from load_pairs(a, b, [name])
+                yield from load_all(values, [name])
             continue
         for name in batch:
-            yield name, from_a.pop(name), from_b.pop(name)
+            yield name, [each.pop(name) for each in loaded]

@@ -29,10 +29,20 @@ INTERRUPTED = 130
     "--snapshot-every", type=int, metavar="N", default=1000, show_default=True, help="Steps between snapshots."
 )
 @names_option
+@click.option("--modules", is_flag=True, help="Also record digests of each module's output and gradient.")
+@click.option("--no-inputs", is_flag=True, help="Do not record digests of the model's inputs.")
 @click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
-def command(script: str, arguments: tuple[str, ...], ref: str | None, is_module: bool, **options: Any) -> int:
+def command(
+    script: str,
+    arguments: tuple[str, ...],
+    ref: str | None,
+    is_module: bool,
+    modules: bool,
+    no_inputs: bool,
+    **options: Any,
+) -> int:
     """Run a PyTorch script unchanged, and record its training.
 
     The script keeps its arguments, output and exit code. For several ranks, use
@@ -43,6 +53,7 @@ def command(script: str, arguments: tuple[str, ...], ref: str | None, is_module:
     ref = ref or (script.rpartition(".")[2] if is_module else "-".join(Path(script).resolve().stem.split()))
     check_name(ref)
     Options(**options)  # reports a wrong option before the script starts
+    options |= {"modules": modules, "inputs": not no_inputs}
     store = os.path.abspath(os.path.expanduser(click.get_current_context().obj))  # the script may change directory
     process_id, recordings = os.getpid(), []
 

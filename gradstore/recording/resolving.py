@@ -16,8 +16,8 @@ from gradstore.runs.attachments import SNAPSHOT, call_count, is_standalone
 from gradstore.runtime.mutex import Mutex
 from gradstore.store import Store
 
-KEPT_REPLAYS = 2
-"""Enough to read two runs side by side. Each holds a whole training state."""
+KEPT_REPLAYS = 3
+"""Enough to read two runs beside a third that shows their noise. Each holds a whole training state."""
 
 
 class _Position(NamedTuple):

@@ -61,7 +61,7 @@ def read_run(span: Span, progress: Progress | None) -> Run:
     sizes = _SizeCounter()
     series = read_series(span, FIELDS, None, progress, sizes.add)
     name = f"...{span.where[-8:]}" if span.where == str(span.head.link) else span.where
-    return Run(name, span, series, scan_series(series), sizes.totals())
+    return Run(name, span, series, scan_series(span, series), sizes.totals())
 
 
 def norm_gaps(a: Series, b: Series) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from gradstore.values import scalars
 
 SETTINGS, WEIGHT_DIGESTS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
 SNAPSHOT, RESUME, ENVIRONMENT, BACKWARD = "snapshot", "resume", "environment", "backward"
-RANK, LOCAL = "rank", "local"
+RANK, LOCAL, OBSERVATIONS = "rank", "local", "observations"
 OPTIMIZER, OPTIMIZER_EDITS, UNSELECTED_EDITS = "optimizer", "optimizer_edits", "unselected_edits"
 DRAWS, ARGUMENTS, GRADIENTS, WRAPPERS = "draws", "arguments", "gradients", "wrappers"
 

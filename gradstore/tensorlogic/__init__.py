@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from gradstore.analysis.aggregate import aggregate
     from gradstore.analysis.blame import Blame, blame
     from gradstore.analysis.diff import Difference, diff
-    from gradstore.analysis.diverge import Divergence, diverge
+    from gradstore.analysis.diverge import diverge
+    from gradstore.analysis.divergence import Divergence
     from gradstore.analysis.einsum import einsum
     from gradstore.analysis.explain import Explanation, Operation, TensorPlan, explain
     from gradstore.analysis.gather import gather
     from gradstore.analysis.history import History, history
+    from gradstore.analysis.observations import Observation, observations
     from gradstore.analysis.scan import Finding, scan
     from gradstore.analysis.table import table
 
@@ -22,6 +24,7 @@ __all__ = [
     "Explanation",
     "Finding",
     "History",
+    "Observation",
     "Operation",
     "TensorPlan",
     "aggregate",
@@ -32,6 +35,7 @@ __all__ = [
     "explain",
     "gather",
     "history",
+    "observations",
     "scan",
     "table",
 ]
@@ -39,10 +43,11 @@ __all__ = [
 _CLASS_MODULES = {
     "Blame": "blame",
     "Difference": "diff",
-    "Divergence": "diverge",
+    "Divergence": "divergence",
     "Explanation": "explain",
     "Finding": "scan",
     "History": "history",
+    "Observation": "observations",
     "Operation": "explain",
     "TensorPlan": "explain",
 }

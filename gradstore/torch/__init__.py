@@ -4,7 +4,8 @@
 """
 
 from gradstore.torch.automatic import record_all
+from gradstore.torch.inspecting import inputs_at
 from gradstore.torch.recorder import TorchRecorder, record
 from gradstore.torch.restoring import audit, restore, weights_at
 
-__all__ = ["TorchRecorder", "audit", "record", "record_all", "restore", "weights_at"]
+__all__ = ["TorchRecorder", "audit", "inputs_at", "record", "record_all", "restore", "weights_at"]

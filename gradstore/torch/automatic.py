@@ -25,6 +25,7 @@ from gradstore.store import Store
 from gradstore.torch import compat, stepping
 from gradstore.torch.discovery import LiveObjects
 from gradstore.torch.intercepting import intercepting
+from gradstore.torch.observing.observer import Observer
 from gradstore.torch.optimizers import inner_optimizer, weights_of
 from gradstore.torch.ranks import find_membership, is_distributed
 from gradstore.torch.recorder import TorchOptions, TorchRecorder
@@ -68,15 +69,20 @@ class AutomaticRecorder:
         self._store = store if isinstance(store, Store) else os.path.abspath(os.path.expanduser(store))
         self._ref, self._notify, self._options = ref, notify, options
         self._recorder: _GuestRecorder | None = None
+        self._observer: Observer | None = None
         self._tracer: Tracer | None = None
         self._seen = weakref.WeakValueDictionary[int, Any]()
         self._has_given_up, self._backward_passes, self._process_id = False, 0, os.getpid()
-        self._hooks, self._backward_hook = ExitStack(), ExitStack()
+        self._hooks, self._backward_hook, self._early_tracking = ExitStack(), ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
         self._hooks.enter_context(stepping.listening(self._on_step))
-        if self._options.get("codec") == "tape":  # the first step's forward pass comes before its recorder
-            self._tracer = Tracer()
+        options = parse_options(TorchOptions, self._options)
+        self._observer = options.new_observer()  # the first step's forward pass comes before its recorder
+        if options.inputs or options.modules or options.is_tape:
+            self._hooks.enter_context(self._early_tracking).enter_context(self._observer.tracking())
+        if options.is_tape:
+            self._tracer = Tracer(self._observer)
             self._hooks.callback(self._tracer.close)
             self._tracer.resume()
         self._hooks.enter_context(self._backward_hook)
@@ -142,7 +148,8 @@ class AutomaticRecorder:
         extra = objects.schedulers(optimizers) | ({"scaler": scaler} if scaler else {})
         is_replicated = is_distributed() and not find_membership(model, "auto", None)  # by the program's own all-reduce
         defaults: dict[str, Any] = {"extra": extra, "start_step": 0, "ranks": "replicated" if is_replicated else "auto"}
-        options = _GuestOptions(**defaults | self._options, notify=self._notify, tracer=self._tracer)
+        early: dict[str, Any] = {"observer": self._observer, "tracer": self._tracer}
+        options = _GuestOptions(**defaults | self._options | early, notify=self._notify)
         for attempt in count():
             ref = self._free_ref(self._store)
             try:
@@ -154,7 +161,8 @@ class AutomaticRecorder:
         self.refs.append(ref)
         if self._tracer and not recorder.is_taping:
             self._tracer.close()
-        self._tracer = None
+        self._observer = self._tracer = None
+        self._early_tracking.close()
         if gc.get_freeze_count() and next(model.parameters(), None) is None:
             self._notify("warning: gc.freeze() has hidden the model, so only the optimizers' tensors are recorded")
         if not is_distributed() or not torch.distributed.get_rank():
@@ -190,7 +198,15 @@ class AutomaticRecorder:
 @dataclass(frozen=True, kw_only=True)
 class _GuestOptions(TorchOptions):
     notify: Callable[[str], object]
+    observer: Observer | None
     tracer: Tracer | None
+    """These two have been started before the recorder, if it is the program's first."""
+
+    def new_observer(self) -> Observer:
+        return self.observer or super().new_observer()
+
+    def new_tracer(self, observer: Observer) -> Tracer:
+        return self.tracer or super().new_tracer(observer)
 
     def warn(self, message: str) -> None:
         """The program's own warning filters must neither hide this nor turn it into an error."""
@@ -213,9 +229,6 @@ class _GuestRecorder(TorchRecorder):
     @property
     def is_taping(self) -> bool:
         return self._loop.options.is_tape
-
-    def _early_tracer(self, options: Any) -> Tracer | None:
-        return options.tracer  # type: ignore[no-any-return]
 
     def claims(self, optimizer: Any) -> bool:
         """Whether this optimizer's step is part of the run."""

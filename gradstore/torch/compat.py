@@ -5,8 +5,9 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import update_wrapper
 from importlib import import_module
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -150,6 +151,10 @@ def without_wrapper_prefixes(name: str) -> str:
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
+def without_wrapper_parts(module_name: str) -> str:
+    return without_wrapper_prefixes(f"{module_name}.").removesuffix(".")
+
+
 def state_dict_without_hooks(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """The items of `model.state_dict(keep_vars=True)`, without running any state-dict hook."""
     for path, module in model.named_modules(remove_duplicate=False):
@@ -189,9 +194,8 @@ class DispatchHook(TorchDispatchMode):
 
     def __init__(self, handler: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handler, frames = handler, import_module("torch._dynamo.eval_frame")
-        self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
-        frames.skip_code(DispatchHook.__torch_dispatch__.__code__)
+        self._handler, self._set_compiler = handler, torch._C._dynamo.eval_frame.set_eval_frame
+        _skip_compiling(DispatchHook.__torch_dispatch__.__code__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:  # PyTorch's own wrapper for that costs more than tracing a view
@@ -240,6 +244,62 @@ def watching_compiled_calls(callback: Callable[[], None]) -> AbstractContextMana
         return compiler
 
     return intercepting(import_module("torch._dynamo.eval_frame"), "_callback_from_stance", on_entry)
+
+
+@contextmanager
+def wrapping_eager_calls(owner: Any, name: str, before: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """Within a `with` block, call `before(args, kwargs)` before the function `owner.name`, except in compiled code.
+
+    `before` may return a function, which is then called with whether the function has returned, and with its result.
+    """
+    original, frames = getattr(owner, name), torch._C._dynamo.eval_frame
+    is_open = [True]
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not is_open or frames.get_eval_frame_callback() is not None:
+            return original(*args, **kwargs)
+        after, has_returned, result = before(args, kwargs), False, None
+        try:
+            result, has_returned = original(*args, **kwargs), True
+            return result
+        finally:
+            if after:
+                after(has_returned, result)
+
+    _skip_compiling(wrapper.__code__)
+    setattr(owner, name, update_wrapper(wrapper, original))
+    try:
+        yield
+    finally:
+        is_open.clear()
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+
+
+def _skip_compiling(code: CodeType) -> None:
+    """Keep `torch.compile` from starting a graph in this code, without the slow import of the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(code)
+    else:
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+
+
+def running_node() -> Any:
+    """The autograd node that this thread is executing, or None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
+def is_checkpoint_node(node: Any) -> bool:
+    """Whether this node runs the nested backward pass of reentrant activation checkpointing."""
+    return bool(node.name() == "CheckpointFunctionBackward")
+
+
+def saved_target(node: Any) -> torch.Tensor | None:
+    """The target that the node of a loss function has saved. Reading one under checkpointing would recompute it."""
+    saved = getattr(node, "_raw_saved_target", None)
+    return None if saved is None or getattr(saved, "unpack_hook", True) else node._saved_target
 
 
 def operator_schema(operator: Any) -> tuple[dict[str, bool], bool]:

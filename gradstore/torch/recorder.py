@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -29,6 +30,7 @@ from gradstore.torch import compat, shards, stepping, switches
 from gradstore.torch.collectors.backward_norms import BackwardNorms
 from gradstore.torch.collectors.grad_scaling import GradScaling, flag_as_skipped
 from gradstore.torch.collectors.local_gradients import LocalGradients
+from gradstore.torch.collectors.observations import Observations
 from gradstore.torch.collectors.rank import RankInfo
 from gradstore.torch.collectors.tape import TapeCollector
 from gradstore.torch.collectors.wrappers import WrapperCounters, counters_of
@@ -36,6 +38,7 @@ from gradstore.torch.device import graphs, limits
 from gradstore.torch.intercepting import intercepting
 from gradstore.torch.live import GradientSource
 from gradstore.torch.loop import TorchCollector, TorchLoop
+from gradstore.torch.observing.observer import Observer
 from gradstore.torch.optimizers import (
     inner_optimizer,
     optimizer_list,
@@ -55,6 +58,8 @@ class TorchOptions(Options):
 
     gradients: GradientSource = None
     backward: bool = False
+    inputs: bool = True
+    modules: bool = False
     ranks: Ranks = "auto"
     group: Any = None
     rank_fingerprints: bool = False
@@ -64,9 +69,15 @@ class TorchOptions(Options):
         check_ranks(self.ranks)
         if not (isinstance(self.gradients, str | None) or callable(self.gradients)):
             raise InvalidInputError(f"gradients must be an attribute's name or a function, not {self.gradients!r:.80}")
-        for name in ("backward", "rank_fingerprints"):
+        for name in ("backward", "inputs", "modules", "rank_fingerprints"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InvalidInputError(f"{name} must be True or False, not {value!r}")
+
+    def new_observer(self) -> Observer:
+        return Observer(self.inputs, self.modules, self.is_tape)
+
+    def new_tracer(self, observer: Observer) -> Tracer:
+        return Tracer(observer)
 
 
 def record(
@@ -82,9 +93,9 @@ def record(
 
     With a list of optimizers, one step has an update of each. `scaler` is the loop's GradScaler, so that a step which
     it skips gets a version too. The options are `codec`, `fallback`, `snapshot_every`, `extra`, `gradients`,
-    `backward`, `start_step`, `rewind`, `every`, `names`, `window`, `queue_bytes` and `check_bytes`; see
-    docs/recording.md, and docs/tape.md for `codec="tape"`. Under DDP and FSDP2 every rank makes this call;
-    docs/distributed.md explains `ranks`, `group` and `rank_fingerprints`.
+    `backward`, `inputs`, `modules`, `start_step`, `rewind`, `every`, `names`, `window`, `queue_bytes` and
+    `check_bytes`; see docs/recording.md, and docs/tape.md for `codec="tape"`. Under DDP and FSDP2 every rank makes
+    this call; docs/distributed.md explains `ranks`, `group` and `rank_fingerprints`.
     An existing `ref` is resumed; ConflictError is raised if its last step has another state.
 
         with record(store, "run", model, optimizer, extra={"scheduler": scheduler}):
@@ -143,14 +154,13 @@ class TorchRecorder(Recorder):
         self._update_count = 0
         self._hooked_weights: set[torch.Tensor] = set()
         self._optimizer_hooks = ExitStack()
-        tape = [TapeCollector(loop, self._early_tracer(options))] if options.is_tape else []
+        observer = options.new_observer()
+        if options.inputs or options.modules or options.is_tape:
+            self._torch_collectors.append(Observations(loop, observer, lambda: options.records_step(self.step + 1)))
+        tape = [TapeCollector(loop, partial(options.new_tracer, observer))] if options.is_tape else []
         super().__init__(store, ref, loop.state(), loop, [*standard_collectors(loop, *tape), *self._torch_collectors])
-        self._torch_collectors += tape
+        self._torch_collectors[:0] = tape  # tracing must pause before the others act
         self._install_hooks(scaler)
-
-    def _early_tracer(self, options: TorchOptions) -> Tracer | None:
-        """A tracer that was started before the recorder."""
-        return None
 
     def log(self, step: int | None = None, **values: Any) -> None:
         """Add values to a step's meta, as in `recorder.log(loss=loss)`.

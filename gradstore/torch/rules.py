@@ -25,7 +25,7 @@ from gradstore.torch.optimizers import (
 )
 from gradstore.torch.ranks import is_distributed
 from gradstore.torch.tape import interpreter
-from gradstore.torch.tape.parsing import parse
+from gradstore.torch.tape.parsing import Program, parse
 from gradstore.torch.twins import OptimizerLike, build_twin, given_for, recorded_optimizers
 
 T = TypeVar("T")
@@ -40,6 +40,11 @@ _DETERMINISTIC = "torch.use_deterministic_algorithms(True)"
 def check_is_torch(environment: Mapping[str, Any]) -> None:
     if environment["framework"] != "torch":
         raise InvalidInputError(f"this run was recorded with {environment['framework']}, not with PyTorch")
+
+
+def parsed(tape: StoredTape) -> Program:
+    with parsing("the tape"):
+        return parse(tape.program.numpy().tobytes(), tape.constants.numpy().tobytes())
 
 
 class TorchRules(Rules):
@@ -72,8 +77,7 @@ class TorchRules(Rules):
         return self.reproduce(environment, partial(self._step, environment, state, call))
 
     def run_tape(self, environment: Mapping[str, Any], tape: StoredTape, weights: Any, earlier: Any) -> dict[str, Any]:
-        with parsing("the tape"):
-            program = parse(tape.program.numpy().tobytes(), tape.constants.numpy().tobytes())
+        program = parsed(tape)
         self.devices = {slot.device for slot in program.slots if slot.kind == "weight"} or self.devices
         sources = {"weight": weights, "input": tape.inputs, "gradient": earlier}
         return self.reproduce(environment, partial(interpreter.run, program, sources))

@@ -49,9 +49,11 @@ _SWITCHES: dict[str, _Switch] = {  # set in this order, since the first one sets
     "bfloat16 reductions": _attribute(_cuda.matmul, "allow_bf16_reduced_precision_reduction"),
     "float16 reductions": _attribute(_cuda.matmul, "allow_fp16_reduced_precision_reduction"),
     "cuDNN": _attribute(_cudnn, "enabled"),
+    "cuDNN benchmark": _attribute(_cudnn, "benchmark"),
     "oneDNN": _attribute(_mkldnn, "enabled"),
     "flash attention": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
     "efficient attention": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    "math attention": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
     "cuDNN attention": (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
 }
 

@@ -20,7 +20,8 @@ import gradstore
 from gradstore.torch import compat
 from gradstore.torch.objects import TorchObjects
 
-DOCUMENTED = {"_indices", "_values"}  # the manual of torch.sparse prescribes these for uncoalesced tensors
+# The manual of torch.sparse prescribes the first two for uncoalesced tensors. The third is a named tuple's method.
+DOCUMENTED = {"_indices", "_values", "_replace"}
 
 
 def private_names(source):

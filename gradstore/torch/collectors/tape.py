@@ -1,6 +1,6 @@
 """Collect a tape in place of the gradients' values, if the tape can be trusted to give those values back."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -36,9 +36,9 @@ _UNTRACKED = "the gradient is sparse, kept accumulating across optimizer.step(),
 class TapeCollector(TorchCollector):
     """Attaches a step's tape. It must run after the collectors of edits, and before `Gradients`."""
 
-    def __init__(self, loop: TorchLoop, tracer: Tracer | None) -> None:
-        """`tracer` may have been started earlier, so that it has seen the first backward pass."""
-        self.loop, self._early_tracer = loop, tracer
+    def __init__(self, loop: TorchLoop, new_tracer: Callable[[], Tracer]) -> None:
+        """`new_tracer` may return one that is on already, and has seen the first backward pass."""
+        self.loop, self._new_tracer = loop, new_tracer
         self._checked: set[Hashable] = set()
         self._last_inputs: set[Input] = set()
         self._later_gradients: dict[str, torch.Tensor] = {}  # computed by a tape, for a later update of the step
@@ -49,9 +49,9 @@ class TapeCollector(TorchCollector):
         self._last_failure = self._last_lossy = -1  # step numbers
 
     def hook_model(self, hooks: ExitStack) -> None:
-        self._tracer = self._early_tracer or Tracer()
+        self._tracer = self._new_tracer()
         hooks.callback(self._tracer.close)
-        if not self._early_tracer:
+        if not self._tracer.is_on:
             self.leave_update()
 
     def enter_update(self) -> None:

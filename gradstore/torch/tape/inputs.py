@@ -7,6 +7,7 @@ import torch
 from gradstore.errors import InvalidInputError
 from gradstore.recording.capture import capture
 from gradstore.recording.entry_digests import digest_entries
+from gradstore.recording.weight_digests import digest_weights
 from gradstore.torch.device import graphs
 from gradstore.torch.device.measuring import measure
 from gradstore.torch.tape.trace import Input, Slot, Use
@@ -15,6 +16,11 @@ from gradstore.torch.tape.views import ALIGNMENT, View, flat_view, view_of
 
 def digest_of(tensor: torch.Tensor) -> bytes:
     return digest_entries({"": tensor}, measure).by_name[""]
+
+
+def batch_digest(tensor: torch.Tensor) -> str:
+    """Unlike `digest_of`, this is the same on every device."""
+    return digest_weights({"": tensor}, measure)[""].digest[:8].hex()
 
 
 class Inputs:

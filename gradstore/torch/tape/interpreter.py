@@ -1,6 +1,6 @@
 """Run a parsed tape: the only code in gradstore that executes anything from a store."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,8 +16,15 @@ Sources = Mapping[str, MutableMapping[str, Any]]
 """The tensors that a tape starts from, by the kind of their slot and their name."""
 
 
-def run(program: Program, sources: Sources) -> dict[str, torch.Tensor]:
-    """The tape's gradients. No tensor of `sources` is changed, and neither is any random generator.
+def run(
+    program: Program,
+    sources: Sources,
+    positions: Iterable[int] | None = None,
+    watch: Callable[[int, list[torch.Tensor]], object] | None = None,
+) -> dict[str, torch.Tensor]:
+    """The tape's outputs. No tensor of `sources` is changed, and neither is any random generator.
+
+    `positions` selects the calls to run. `watch` gets each call's position and the tensors of its `writes`.
 
     A tensor that does not lie in memory as it did when it was recorded is replaced in `sources` by a copy that does.
     """
@@ -27,7 +34,7 @@ def run(program: Program, sources: Sources) -> dict[str, torch.Tensor]:
         undo.enter_context(torch.no_grad())
         for generator in map(default_generator, devices):
             undo.callback(generator.set_state, generator.get_state())
-        return _Interpreter(program, sources).run()
+        return _Interpreter(program, sources).run(range(len(program.calls)) if positions is None else positions, watch)
 
 
 class _Interpreter:
@@ -36,12 +43,16 @@ class _Interpreter:
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._states: dict[Any, torch.Tensor] = dict(sources["input"])
 
-    def run(self) -> dict[str, torch.Tensor]:
+    def run(
+        self, positions: Iterable[int], watch: Callable[[int, list[torch.Tensor]], object] | None
+    ) -> dict[str, torch.Tensor]:
         what = "a gradient"
         try:
-            for position, call in enumerate(self._program.calls):
-                what = call.operator.name
+            for position in positions:
+                what = (call := self._program.calls[position]).operator.name
                 self._call(position, call)
+                if watch:
+                    watch(position, list(map(self._tensor, call.writes())))
                 for slot in call.releases:
                     del self._storages[slot]
             return {name: self._tensor(each) for name, each in self._program.outputs.items()}

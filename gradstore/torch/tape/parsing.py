@@ -3,14 +3,16 @@
 import json
 import math
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import zstandard
 
 from gradstore.errors import CorruptError, FormatVersionError, LimitError, natural, parsing, typed
+from gradstore.runs.observations import Phase
 from gradstore.runtime.memory import memory_bytes
 from gradstore.torch.device.placement import replay_device
 from gradstore.torch.objects import dtype_named
@@ -53,6 +55,17 @@ class Call(NamedTuple):
     releases: list[int]
     """The slots that no later call needs."""
 
+    def reads(self) -> list[Use]:
+        return _uses_among((*self.args, *self.kwargs.values()))
+
+    def writes(self) -> list[Use]:
+        """Its new results, and then the arguments that it changes."""
+        return [each for each in self.results if each] + _uses_among(self.operator.written(self.args, self.kwargs))
+
+
+def _uses_among(values: Iterable[Any]) -> list[Use]:
+    return [use for each in values for use in (each if type(each) is list else [each]) if type(use) is Use]
+
 
 class Program(NamedTuple):
     slots: list[Slot]
@@ -60,6 +73,10 @@ class Program(NamedTuple):
     outputs: dict[str, Use]
     written: set[int]
     """The slots that some call writes to in place."""
+    batch: list[tuple[str, Use, str]]
+    """The name, use and digest of each input of the model and each target of the loss."""
+    places: list[tuple[int, str | None, Phase | None]]
+    """For each stretch of calls: its length, and their module and phase."""
 
 
 @lru_cache(4)
@@ -100,11 +117,16 @@ class _Parser:
             sizes.append(sum(each.nbytes for each in self._slots[known : len(self._last_use)]))
         self._position = len(self._calls)
         outputs = {typed(name, str): self._use(each) for name, each in fields["outputs"].items()}
+        batch = [
+            (typed(name, str), self._use(use), typed(self._constant(digest), str))
+            for name, *use, digest in fields.get("batch", ())
+        ]
+        places = [_place(*each) for each in fields.get("places", ())]
         for slot, position in self._last_use.items():
             if position < len(self._calls):
                 self._calls[position].releases.append(slot)
         self._check_peak(sizes)
-        return Program(self._slots, self._calls, outputs, self._written)
+        return Program(self._slots, self._calls, outputs, self._written, batch, places)
 
     def _check_peak(self, allocated: list[int]) -> None:
         live = peak = 0
@@ -165,8 +187,7 @@ class _Parser:
         for argument, kind in operator.enum_arguments.items():
             if (value := operator.argument(argument, args, kwargs)) is not None:
                 typed(value, kind)
-        for each in operator.written(args, kwargs):
-            self._written.update(use.slot for use in (each if type(each) is list else [each]) if type(use) is Use)
+        self._written.update(use.slot for use in _uses_among(operator.written(args, kwargs)))
         self._check_size(_result_bytes(operator, _without_slots(args), _without_slots(tuple(kwargs.items()))))
         results = [None if each is None else self._use(each, is_result=True) for each in results]
         if random is not None:
@@ -176,6 +197,12 @@ class _Parser:
                 raise ValueError("a generator's state follows a call that has none")
             random = typed(self._constant(device), torch.device), state
         return Call(operator, typed(is_grad_enabled, bool), args, kwargs, results, random, [])
+
+
+def _place(length: Any, module: Any, phase: Any) -> tuple[int, str | None, Phase | None]:
+    if phase not in (None, *get_args(Phase)):
+        raise ValueError(f"the phase {phase!r:.40}")
+    return natural(length), None if module is None else typed(module, str), phase
 
 
 def _from_json(value: Any) -> Any:

@@ -1,11 +1,12 @@
 """The graph of operator calls that the tracer builds. A call refers only to earlier ones, so unused calls are freed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from gradstore.runs.observations import Phase
 from gradstore.torch.tape.operators import Operator
 from gradstore.torch.tape.views import View
 
@@ -60,11 +61,23 @@ class Call(NamedTuple):
     inputs: list[Input]
     random: tuple[torch.device, torch.Tensor, torch.Tensor] | None
     """The generator's device, and its state before and after the call, if the call drew from it."""
+    place: tuple[torch.nn.Module | None, Phase | None]
+
+
+class BatchTensor(NamedTuple):
+    """An input of the model, or a target of the loss."""
+
+    name: str
+    use: Use
+    writer: Call | None
+    digest: str
 
 
 class Trace(NamedTuple):
     calls: list[Call]
     outputs: dict[str, Use]
+    batch: list[BatchTensor]
+    module_names: Mapping[Any, str]
 
 
 def calls_leading_to(last: Iterable[Call | None]) -> list[Call]:

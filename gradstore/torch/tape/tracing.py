@@ -14,15 +14,19 @@ import torch
 from torch import nn
 
 from gradstore.torch import compat, switches
-from gradstore.torch.tape.inputs import Inputs, digest_of, outside_use
+from gradstore.torch.observing.calls import ModuleCall
+from gradstore.torch.observing.observer import Observer
+from gradstore.torch.tape.inputs import Inputs, batch_digest, digest_of, outside_use
 from gradstore.torch.tape.operators import Operator, default_generator, operator_of, tensors_among
 from gradstore.torch.tape.parsing import MAX_CALLS
-from gradstore.torch.tape.trace import Call, Slot, Trace, Use, calls_leading_to
+from gradstore.torch.tape.trace import BatchTensor, Call, Slot, Trace, Use, calls_leading_to
 from gradstore.torch.tape.tracking import Track, Tracks
 from gradstore.torch.tape.views import is_dense, view_of
 
 MAX_INPUT_BYTES = 1 << 30
 """The most that a trace holds in copies. A long evaluation that sums its losses would otherwise hold every batch."""
+WAITING_CALLS = 4
+"""When a trace is cut down, so many of the model's last calls may still be waiting for their backward pass."""
 
 _tracers = weakref.WeakSet["Tracer"]()
 
@@ -38,33 +42,38 @@ class Tracer:
     rounds_differently: str | None = None
     """An operator whose result or gradient PyTorch may round differently while it is traced."""
 
-    def __init__(self) -> None:
+    def __init__(self, observer: Observer) -> None:
+        """`observer` tells which module is running, and what the batch is."""
         self.inputs, self.tracks = Inputs(), Tracks()
+        self._observer, observer.on_batch = observer, self._on_batch
+        self._batch: list[tuple[ModuleCall | None, BatchTensor]] = []
         self.flags: set[object] = set()
         """The backend flags under which the step's kernels ran."""
         self._numbers, self._next_review = count(), (0, 0)
-        self._mode, self._is_on = compat.DispatchHook(self._dispatch), False
+        self._mode, self.is_on = compat.DispatchHook(self._dispatch), False
         self._watching = ExitStack()
         self._watching.enter_context(compat.watching_compiled_calls(self._on_compiled_call))
         _tracers.add(self)
 
     def resume(self) -> None:
-        self._is_on = True
+        self.is_on = True
         self._mode.insert()
 
     def pause(self, briefly: bool = False) -> None:
         """`briefly` promises that `resume` follows within the same call of `optimizer.step()`."""
-        self._is_on = False
+        self.is_on = False
         self._mode.remove(briefly)
 
     def close(self) -> None:
         self.pause()
         self._watching.close()
+        self._batch.clear()
         self.tracks.clear()
 
     def begin(self, weights: Iterable[torch.Tensor], gradients: Iterable[torch.Tensor] = ()) -> None:
         """Start a new trace. `gradients` are those of the last trace that a later update of the step may use."""
         self.tracks.clear()
+        self._batch.clear()
         self.obstacle, self.left_out, self.flags = None, None, set()
         self.has_run_compiled_code = False
         for each in filter(is_dense, weights):
@@ -77,15 +86,35 @@ class Tracer:
         tracks = {name: self.tracks.of(each) for name, each in gradients.items() if is_dense(each)}
         known = {name: track for name, track in tracks.items() if track and track.slot.kind != "weight"}
         outputs = {name: Use(track.slot, view_of(gradients[name])) for name, track in known.items()}
-        return Trace(calls_leading_to(track.writer for track in known.values()), outputs)
+        batch = [each for call, each in self._batch if not call or call.is_reached]
+        calls = calls_leading_to([*(track.writer for track in known.values()), *(each.writer for each in batch)])
+        return Trace(calls, outputs, batch, self._observer.names or {})
+
+    def _on_batch(self, call: ModuleCall | None, name: str, tensor: torch.Tensor) -> None:
+        """A tensor that recorded calls have computed is cloned on the tape, since the model may overwrite it."""
+        if not self.is_on or self.obstacle or not is_dense(tensor):
+            return
+        if (track := self.tracks.of(tensor)) and track.depends_on_weights:
+            return
+        track = track and self.tracks.of(tensor := tensor.detach().clone())
+        self.is_on = False
+        try:
+            if track:
+                use = Use(track.slot, view_of(tensor))
+            else:
+                use, flat = outside_use(tensor.detach())
+                use.slot.input = self.inputs.copy_of(flat)
+            self._batch.append((call, BatchTensor(name, use, track.writer if track else None, batch_digest(tensor))))
+        finally:
+            self.is_on = True
 
     def _on_compiled_call(self) -> None:
-        if self._is_on and torch.is_grad_enabled():
+        if self.is_on and torch.is_grad_enabled():
             self.obstacle = "it runs code under torch.compile, whose fused kernels a tape cannot see"
         self.has_run_compiled_code = True
 
     def _dispatch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._is_on or self.obstacle:
+        if not self.is_on or self.obstacle:
             return function(*args, **kwargs)
         operator, pending = operator_of(function), None
         try:
@@ -167,8 +196,18 @@ class Tracer:
                 changed.append(self.tracks.add(storage, slot := Slot("computed", tensor.device, storage.nbytes())))
                 results.append(Use(slot, view_of(tensor)))
         number, needs = next(self._numbers), [track.writer for track in tracks if track.writer]
-        arguments = pending.args, pending.kwargs
-        call = Call(number, operator, torch.is_grad_enabled(), *arguments, results, needs, inputs, pending.draw())
+        call = Call(
+            number,
+            operator,
+            torch.is_grad_enabled(),
+            pending.args,
+            pending.kwargs,
+            results,
+            needs,
+            inputs,
+            pending.draw(),
+            self._observer.place(),
+        )
         for track in changed:
             track.writer, track.depends_on_weights = call, depends_on_weights
         if number >= self._next_review[0] or self.inputs.copied_bytes >= self._next_review[1]:
@@ -178,6 +217,8 @@ class Tracer:
     def _limit_memory(self, number: int) -> None:
         """Measure the calls that are still needed. If they are too many, forget them all."""
         self._next_review = number + MAX_CALLS // 4, self.inputs.copied_bytes + MAX_INPUT_BYTES // 4
+        waiting = list(dict.fromkeys(call for call, _ in self._batch))[-WAITING_CALLS:]
+        self._batch = [(call, each) for call, each in self._batch if not call or call.is_reached or call in waiting]
         calls = self.tracks.needed_calls()
         held_bytes = sum(each.nbytes for each in {each for call in calls for each in call.inputs})
         if len(calls) > MAX_CALLS // 2 or held_bytes > MAX_INPUT_BYTES:

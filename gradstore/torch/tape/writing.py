@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import zstandard
 
 from gradstore.errors import InvalidInputError
 from gradstore.torch.tape.inputs import Inputs
-from gradstore.torch.tape.trace import Call, Input, Slot, Trace, Use
+from gradstore.torch.tape.trace import Call, Input, Slot, Trace, Use, calls_leading_to
 from gradstore.torch.tape.views import View, view_of
 from gradstore.values.dtypes import Array
 
@@ -51,9 +52,15 @@ class TapeWriter:
         """The earlier gradients that the tape starts from, as they were when the trace began."""
         self.is_suspect = False
         """Whether NumPy may have changed an input between its use and its copy."""
+        self._batch_calls = {call.number for call in calls_leading_to(each.writer for each in trace.batch)}
+        self._numbers = [call.number for call in trace.calls]
         calls = [self._call(position, call) for position, call in enumerate(trace.calls)]
         outputs = {name: self._use(each) for name, each in trace.outputs.items()}
-        self.program = _packed({"version": 1, "slots": self._slot_rows, "calls": calls, "outputs": outputs})
+        batch = [[each.name, *self._use(each.use), self._constant(each.digest)] for each in trace.batch]
+        stretches = groupby(call.place for call in trace.calls)
+        places = [[len(list(own)), trace.module_names.get(module), phase] for (module, phase), own in stretches]
+        fields = {"slots": self._slot_rows, "calls": calls, "outputs": outputs, "batch": batch, "places": places}
+        self.program = _packed({"version": 1} | fields)
         self.constants = _packed([value for _, value in self._constants.values()])
 
     def _call(self, position: int, call: Call) -> list[Any]:
@@ -67,7 +74,10 @@ class TapeWriter:
         if not call.random:
             return None
         device, before, after = call.random
-        if not (source := self._states.get(key := before.numpy().tobytes())):
+        source = self._states.get(key := before.numpy().tobytes())
+        if source and source[0] == "after" and call.number in self._batch_calls:  # the batch is read without the model
+            source = source if self._numbers[source[1]] in self._batch_calls else None
+        if not source:
             source = self._states[key] = ["input", self._constant(self._key(self._copies.copy_of(before)))]
         self._states[after.numpy().tobytes()] = ["after", position]
         return [self._constant(device), *source]
