@@ -1,5 +1,6 @@
 """Tell from a step's observations where its difference from another run, or its first non-finite value, began."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 from typing import Literal, NamedTuple
@@ -226,6 +227,8 @@ class Comparison:
             what = f"{what.replace('a different', 'a')} only in {self._runs[not pair.a]}"
         elif pair.a.spec != pair.b.spec:
             what += f" ({pair.a.spec} and {pair.b.spec})"
+        elif bool(pair.a.nonfinite) != bool(pair.b.nonfinite):
+            what += f" (not finite in {self._runs[not pair.a.nonfinite]})"
         elif norms := _numbers(pair.a.norm, pair.b.norm):
             what += f" (norms {norms})"
         reason = f"the {row.phase} pass of {module_text(module)} {what}{pair.repeat}"
@@ -258,8 +261,8 @@ class Comparison:
 
     def _losses(self) -> str:
         pair = next((each for each in self._pairs if each.row.kind == "loss"), None)
-        numbers = pair and pair.a and pair.b and _numbers(pair.a.mean, pair.b.mean)
-        return f"; the losses are {numbers}" if numbers else ""
+        losses = [math.nan if each.nonfinite else each.mean for each in (pair.a, pair.b) if each] if pair else []
+        return f"; the losses are {numbers}" if len(losses) == 2 and (numbers := _numbers(*losses)) else ""
 
     def _advice(self) -> str:
         return RECORD_MODULES if self._is_exact and not self._has_modules else ""

@@ -7,6 +7,10 @@ from gradstore.analysis.ranks import any_rank, split
 from gradstore.cli.common import PROBLEM_FOUND, command_line, open_other, open_store, other_option
 from gradstore.cli.output import json_option, print_result, progress_bar
 
+noise_option = click.option(
+    "--noise", metavar="REF", help="A run that differs from the first by rounding alone. It sets the tolerance."
+)
+
 
 @click.command("diverge")
 @click.argument("a")
@@ -14,7 +18,7 @@ from gradstore.cli.output import json_option, print_result, progress_bar
 @other_option
 @click.option("--rtol", type=float, default=0.0, help="The relative difference in a value to accept as rounding.")
 @click.option("--atol", type=float, default=0.0, help="The absolute difference in a value to accept as rounding.")
-@click.option("--noise", metavar="REF", help="A run that differs from A by rounding alone; it sets the tolerance.")
+@noise_option
 @json_option
 def command(a: str, b: str, other: str | None, as_json: bool, **tolerance: Any) -> int:
     """Find the first step at which two runs differ, and why; exit 1 if there is one.

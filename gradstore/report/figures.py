@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradstore.analysis.scan import group_findings
 from gradstore.report.graph import Graph
 from gradstore.runtime.text import listed, printable, shortened
 from gradstore.tensorlogic import Finding
@@ -25,9 +26,11 @@ HEAT_COLUMNS = 400  # so that each column is at least two pixels wide, and the b
 HEAT_ROWS = 300
 HEAT_RANGE = 2  # the colour scale spans this many powers of ten above and below the median
 NOTABLE_RISE = 0.5  # in powers of ten
-MAX_MARKERS = 2000
+LEAST_GAP = -8  # in powers of ten
+MAX_MARKERS, MARKERS_A_FAULT = 2000, 3
 MAX_LABEL = 60
 
+_COLOUR_BAR: Figure = {"thickness": 10, "outlinewidth": 0, "lenmode": "pixels", "len": 130, "y": 1, "yanchor": "top"}
 _SYMBOLS = {"nonfinite": "x", "spike": "triangle-up", "vanished": "triangle-down", "frozen": "square"}
 
 
@@ -52,8 +55,8 @@ def label(text: str, most: int = 200) -> str:
     return html.escape(shortened(printable(text), most), quote=False) or '""'
 
 
-def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = (), log: bool | None = None) -> Figure:
-    """A line chart, with a cross at each step in `alarms`. By default the scale is log if the values span over 100x."""
+def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = ()) -> Figure:
+    """A line chart, with a cross at each step in `alarms`. The scale is log if the values span over 100x."""
     data: list[Figure] = []
     least, most = math.inf, -math.inf
     for line in drawn:
@@ -74,8 +77,8 @@ def lines(drawn: Sequence[Line], axis: StepAxis, alarms: Sequence[int] = (), log
         marker = {"symbol": "x", "color": ALARM, "size": 8}
         data.append({"name": "non-finite", "x": list(alarms), "y": [0.97] * len(alarms), "yaxis": "y2"})
         data[-1] |= {"mode": "markers", "marker": marker, "hoverinfo": "x+name"}
-    is_log = (least > 0 and most / 100 > least) if log is None else log
-    layout = _layout(250, axis, hovermode="x unified", showlegend=len(data) > 1)
+    is_log = least > 0 and most / 100 > least
+    layout = _layout(280, axis, hovermode="x unified", showlegend=len(data) > 1)
     layout["yaxis"] |= {"type": "log" if is_log else "linear", "exponentformat": "e", "minorloglabels": "complete"}
     layout["yaxis"] |= {"dtick": "D2"} if is_log and most / 300 < least else {}  # at 1, 2 and 5, not at every digit
     layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
@@ -109,17 +112,59 @@ def heat_map(names: Sequence[str], steps: Array, norms: Array, findings: Sequenc
         "colorbar": {"tickvals": list(ticks), "ticktext": [f"{10**tick:g}\u00d7" for tick in ticks]},
         "ygap": 1 if len(labels) <= 60 else 0,
     }
-    heat["colorbar"] |= {"thickness": 10, "outlinewidth": 0, "lenmode": "pixels", "len": 130, "y": 1, "yanchor": "top"}
+    heat["colorbar"] |= _COLOUR_BAR
     row_of = {name: text for group, text in zip(groups, labels, strict=True) for name in group}
     height = min(max(22 * len(labels), 130), max(600, 4 * len(labels)))
-    layout, every = _layout(height + 70, axis), math.ceil(13 * len(labels) / height)
+    layout, every = _layout(height + 100, axis), math.ceil(13 * len(labels) / height)
     layout["yaxis"] |= {"type": "category", "categoryarray": labels, "range": [len(labels) - 0.5, -0.5]}
-    layout["yaxis"] |= {"tickvals": labels[::every], "ticktext": [label(g[0], MAX_LABEL) for g in groups[::every]]}
+    ticks_at = _labelled_rows(groups, findings, every)
+    layout["yaxis"] |= {"tickvals": [labels[row] for row in ticks_at], "ticktext": list(ticks_at.values())}
     layout["yaxis"]["showgrid"] = layout["xaxis"]["showgrid"] = False
     return {
         "data": [heat, *_nonfinite_layer(heat, levels), *_markers(findings, row_of)],
         "layout": layout | {"showlegend": bool(findings)},
     }
+
+
+def _labelled_rows(groups: Sequence[Sequence[str]], findings: Sequence[Finding], every: int) -> dict[int, str]:
+    """Labels for rows that are at least `every` apart. The likeliest cause of each finding gets one first."""
+    row_of = {name: row for row, group in enumerate(groups) for name in group}
+    culprits = [group[0].tensor for group in group_findings(findings) if group[0].tensor in row_of]
+    chosen: dict[int, str] = {}
+    for name in (*culprits, *(group[0] for group in groups)):
+        if not any(row in chosen for row in range(row_of[name] - every + 1, row_of[name] + every)):
+            chosen[row_of[name]] = label(name, MAX_LABEL)
+    return dict(sorted(chosen.items()))
+
+
+def difference_map(groups: Sequence[Sequence[str]], steps: Array, gaps: Array, first_step: int) -> Figure:
+    """One row for each group of tensors. `gaps` has their relative differences, and NaN where they are equal."""
+    labels = _distinct(
+        [label(group[0], MAX_LABEL) + f" and {len(group) - 1:,} more" * (len(group) > 1) for group in groups]
+    )
+    levels, ticks = np.log10(gaps.clip(10.0**LEAST_GAP, None)).round(2).tolist(), range(LEAST_GAP, 1, 2)
+    heat: Figure = {
+        "type": "heatmap",
+        "x": (np.append(steps, steps[-1] + 1) - 0.5).tolist(),
+        "y": labels,
+        "z": [[None if math.isnan(level) else level for level in row] for row in levels],
+        "text": [[f"{gap:.2g}" for gap in row] for row in gaps.tolist()],
+        "customdata": [steps.tolist()] * len(labels),
+        "hovertemplate": "%{y}<br>step %{customdata}<br>differs by at least %{text} of its norm<extra></extra>",
+        "hoverongaps": False,
+        "zmin": LEAST_GAP,
+        "zmax": 0,
+        "colorscale": [[0, "#fef3c7"], [0.5, "#fdba74"], [0.8, "#ea580c"], [1, "#4c0519"]],
+        "colorbar": _COLOUR_BAR
+        | {"tickvals": list(ticks), "ticktext": [f"1e{tick}" if tick else "1" for tick in ticks]},
+        "ygap": 1,
+    }
+    layout = _layout(17 * len(labels) + 110, StepAxis(int(steps[0]), int(steps[-1]), None), showlegend=False)
+    frame = {"type": "rect", "x0": first_step - 0.5, "x1": first_step + 0.5, "yref": "paper", "y0": 0, "y1": 1}
+    layout["shapes"] = [frame | {"line": {"color": INK, "width": 1}}]
+    layout["yaxis"] |= {"type": "category", "categoryarray": labels, "range": [len(labels) - 0.5, -0.5], "dtick": 1}
+    layout["yaxis"]["showgrid"] = layout["xaxis"]["showgrid"] = False
+    return {"data": [heat], "layout": layout}
 
 
 def _log_ratios_to_median(norms: Array) -> Array:
@@ -144,9 +189,10 @@ def _distinct(labels: list[str]) -> list[str]:
 
 
 def _markers(findings: Sequence[Finding], row_of: dict[str, str]) -> list[Figure]:
-    traces = []
+    """A fault that shows in many tensors is marked only in the likeliest few."""
+    traces, causes = [], [each for group in group_findings(findings) for each in group[:MARKERS_A_FAULT]]
     for kind, symbol in _SYMBOLS.items():
-        if chosen := [each for each in findings if each.kind == kind and each.tensor in row_of][:MAX_MARKERS]:
+        if chosen := [each for each in causes if each.kind == kind and each.tensor in row_of][:MAX_MARKERS]:
             traces.append(
                 {
                     "name": kind,
@@ -207,7 +253,13 @@ def _layout(height: int, steps: StepAxis | None, **more: Any) -> Figure:
         "height": height,
         "margin": {"l": 10, "r": 10, "t": 28, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 11, "color": INK},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 0,
+            "yref": "container",
+            "yanchor": "bottom",
+        },  # the toolbar is on top
         "xaxis": axis | {"title": {"text": "step", "standoff": 4}, "exponentformat": "none"},
         "yaxis": dict(axis),
     }

@@ -5,7 +5,7 @@ const options = {
   modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
 };
 const charts = [...document.querySelectorAll(".chart")];
-const overSteps = charts.filter((chart) => chart.id !== "dag");
+const overSteps = charts.filter((chart) => !["dag", "differences"].includes(chart.id));
 let following = false;
 
 async function follow(leader, change) {

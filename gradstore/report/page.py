@@ -8,6 +8,8 @@ from importlib.resources import files
 from gradstore.report.figures import Figure
 from gradstore.runtime.text import printable
 
+MAX_ROWS = 500
+
 # This content security policy stops the page from making any network request.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 
@@ -23,6 +25,15 @@ def tag(name: str, *children: str, **attributes: str) -> Markup:
     pairs = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
     inside = "".join(child if isinstance(child, Markup) else html.escape(printable(child)) for child in children)
     return Markup(f"<{name}{pairs}>{inside}</{name}>")
+
+
+def section(title: str, *parts: str) -> Markup:
+    return tag("section", tag("h2", title), *parts)
+
+
+def truncation_note(count: int, verb: str) -> list[Markup]:
+    text = f"{count - MAX_ROWS:,} more rows are left out; gradstore {verb} lists all of them."
+    return [note(text)] if count > MAX_ROWS else []
 
 
 def note(text: str) -> Markup:

@@ -6,25 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from gradstore.analysis import diff
 from gradstore.analysis.arguments import span_of
 from gradstore.analysis.scan import group_findings
 from gradstore.errors import InvalidInputError
 from gradstore.history.revisions import Revision
 from gradstore.history.walk import Progress, check_progress
-from gradstore.report import figures
+from gradstore.report import figures, verdict
 from gradstore.report.figures import RUN_COLOURS, Line, StepAxis, bucket_edges
 from gradstore.report.graph import graph_around
-from gradstore.report.page import Markup, chart, document, note, table, tag
+from gradstore.report.page import MAX_ROWS, Markup, chart, document, note, section, table, tag, truncation_note
 from gradstore.report.runs import Run, norm_gaps, read_run
-from gradstore.report.tables import DIFFERENCE_HEADER, FINDING_HEADER, difference_row, finding_row
+from gradstore.report.tables import FINDING_HEADER, finding_row
 from gradstore.runtime.disk import replacing
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.text import counted, share, size
 from gradstore.store import Store
 from gradstore.tensorlogic import diverge
 
-MAX_ROWS = 500
 MAX_ALARMS = 400
 
 _DASHES = ("solid", "dot", "dash")
@@ -37,12 +35,14 @@ def write(
     *,
     path: str | os.PathLike[str],
     other: Store | None = None,
+    noise: Revision | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Write an HTML report on run `a`, or on runs `a` and `b`, to `path` atomically.
 
-    `other` is the store of `b`, if it is not `store`. Raises InvalidInputError if `path` does not end in .html or its
-    folder does not exist, NotFoundError for an unknown revision, and StorageError if writing fails.
+    `other` is the store of `b`, if it is not `store`, and `noise` is passed to `diverge`. Raises InvalidInputError if
+    `path` does not end in .html or its folder does not exist, NotFoundError for an unknown revision, and StorageError
+    if writing fails.
 
         report.write(store, "good", "bad", path="runs.html")
     """
@@ -54,22 +54,24 @@ def write(
         raise InvalidInputError(f"cannot write {path}: it is a folder, or its folder does not exist")
     if other is not None and b is None:
         raise InvalidInputError("another store was given, but no second run to read from it")
+    if noise is not None and b is None:
+        raise InvalidInputError("a noise run was given, but no second run to judge by it")
     other = store if other is None else other
     with no_fork():
         spans = [span_of(store, a)] + ([] if b is None else [span_of(other, b)])
         runs = [read_run(span, progress) for span in spans]
         if len(runs) == 2 and runs[0].name == runs[1].name:
             runs[1].name += " (second)"
-        step, divergence = _divergence(store, other, *runs) if len(runs) == 2 else (None, Markup())
+        step, answer = (None, _first_finding(runs[0])) if b is None else _verdict((store, other), (a, b), noise, runs)
         axis = StepAxis(min(int(run.series.steps[0]) for run in runs), max(span.head.step for span in spans), step)
         title = " and ".join(run.name for run in runs)
         sections = _curves(runs, axis), _heat_maps(runs, axis), _findings(runs), _sizes(runs), _branches(runs)
-        page = document(f"{title} - gradstore", _header(title, runs), divergence, *sections)
+        page = document(f"{title} - gradstore", tag("h1", title), answer, _cards(runs), *sections)
     with replacing(path) as partial:
         partial.write_text(page, "utf-8")
 
 
-def _header(title: str, runs: Sequence[Run]) -> Markup:
+def _cards(runs: Sequence[Run]) -> Markup:
     cards = []
     for run, colour in zip(runs, RUN_COLOURS, strict=False):
         steps, stored = run.series.steps, sum(each.stored for each in run.sizes.values())
@@ -77,33 +79,35 @@ def _header(title: str, runs: Sequence[Run]) -> Markup:
             f"steps {steps[0]:,} to {steps[-1]:,}",
             counted(len(run.series.tensors.rows), "tensor"),
             f"{size(stored)} of payload",
-            counted(len(run.findings), "finding"),
+            counted(len(group_findings(run.findings)), "finding"),
         )
         parts = tag("h2", run.name), tag("p", " \u00b7 ".join(facts)), note(str(run.span.head.link))
         cards.append(tag("div", *parts, class_="run", style=f"border-left-color: {colour}"))
-    return tag("header", tag("h1", title), _pair(*cards))
+    return _pair(*cards)
 
 
-def _divergence(store: Store, other: Store, a: Run, b: Run) -> tuple[int | None, Markup]:
+def _verdict(
+    stores: Sequence[Store], revisions: Sequence[Revision], noise: Revision | None, runs: Sequence[Run]
+) -> tuple[int | None, Markup]:
     """Return the first step at which the runs differ, and the section about it."""
-    title, heads = "Where they part", (str(a.span.head.link), str(b.span.head.link))
     try:
-        found, verdict = diverge(store, *heads, other=other), "Nowhere: they agree bit for bit on all that they share."
+        found = diverge(stores[0], *revisions, other=stores[1], noise=noise)
     except InvalidInputError:
-        found, verdict = None, "The runs have no tensor in common at any shared step."
-    if not found:
-        return None, _section(title, tag("p", verdict, class_="verdict fine"))
-    with no_fork():
-        values = diff.value_at(store, f"{heads[0]}@{found.step}"), diff.value_at(other, f"{heads[1]}@{found.step}")
-        differences = diff.measured(*values, (each for each in diff.differences(*values) if each.name in found.tensors))
-    parts = [tag("p", f"At {found.message}.", class_="verdict")]
-    if differences:
-        parts.append(table(DIFFERENCE_HEADER, map(difference_row, differences[:MAX_ROWS]), "differences"))
-    if any(each.kind == "changed" and each.differing is None for each in differences):
-        parts.append(
-            note("A difference is measured only if both runs still have the tensor's payload, or a trusted tape.")
-        )
-    return found.step, _section(title, *parts, *_truncation_note(len(differences), "diff"))
+        if noise is not None:
+            raise
+        return None, verdict.agreement("The runs have no tensor in common at any shared step.")
+    if found:
+        return found.step, verdict.divergence(stores, runs[0], runs[1], found)
+    how = "they agree bit for bit on all that they share" if noise is None else "nothing stands out from the noise"
+    return None, verdict.agreement(f"Nowhere: {how}.")
+
+
+def _first_finding(run: Run) -> Markup:
+    """The top of a report on one run. A non-finite value comes before any other kind of finding."""
+    if not run.findings:
+        return Markup()
+    first = min(run.findings, key=lambda each: each.kind != "nonfinite")
+    return section("What went wrong", tag("p", f"At {first}.", class_="verdict"))
 
 
 def _curves(runs: Sequence[Run], axis: StepAxis) -> Markup:
@@ -121,10 +125,10 @@ def _curves(runs: Sequence[Run], axis: StepAxis) -> Markup:
         buckets = np.searchsorted(series.steps[bucket_edges(len(series.steps), MAX_ALARMS)[:-1]], bad_steps, "right")
         alarms += bad_steps[np.unique(buckets, return_index=True)[1]].tolist()
     loss = chart("loss", figures.lines(losses, axis)) if losses else note("No version has a loss in its meta.")
-    sections = [_section("Loss", loss), _section("Gradient norm", chart("norm", figures.lines(norms, axis, alarms)))]
+    sections = [section("Loss", loss), section("Gradient norm", chart("norm", figures.lines(norms, axis, alarms)))]
     if axis.divergence is not None and np.isfinite((gaps := norm_gaps(runs[0].series, runs[1].series))[1]).any():
-        figure = figures.lines([Line("relative difference", figures.ALARM, *gaps)], axis, log=True)
-        sections.append(_section("Widest gap in a tensor's norm", chart("gap", figure)))
+        figure = figures.lines([Line("relative difference", figures.ALARM, *gaps)], axis)
+        sections.append(section("Widest gap in a tensor's norm", chart("gap", figure)))
     return tag("div", *sections, class_="pair curves")
 
 
@@ -137,7 +141,7 @@ def _heat_maps(runs: Sequence[Run], axis: StepAxis) -> Markup:
             parts.append(chart(f"heat-{index}", figure))
         else:
             parts.append(note("This run holds no tensor."))
-    return _section("Tensors by step", *parts)
+    return section("Tensors by step", *parts)
 
 
 def _findings(runs: Sequence[Run]) -> Markup:
@@ -148,10 +152,10 @@ def _findings(runs: Sequence[Run]) -> Markup:
             # If there are too many rows, leave out spikes before the rarer kinds.
             shown = sorted(groups, key=lambda group: group[0].kind == "spike")[:MAX_ROWS]
             rows = map(finding_row, sorted(shown, key=lambda group: group[0].step))
-            parts += [table(FINDING_HEADER, rows, "findings"), *_truncation_note(len(groups), "scan")]
+            parts += [table(FINDING_HEADER, rows, "findings"), *truncation_note(len(groups), "scan")]
         else:
             parts.append(note("None: no value is non-finite, and no tensor spiked, vanished or froze."))
-    return _section("Findings", *parts)
+    return section("Findings", *parts)
 
 
 def _sizes(runs: Sequence[Run]) -> Markup:
@@ -159,7 +163,7 @@ def _sizes(runs: Sequence[Run]) -> Markup:
     for run, colour in zip(runs, RUN_COLOURS, strict=False):
         rows = table(("tensor", "", "stored", "raw", "of raw"), _size_rows(run, colour), "sizes")
         title = "Bytes by tensor" + f": {run.name}" * (len(runs) > 1)
-        sections.append(_section(title, rows, *_truncation_note(len(run.sizes), "stats")))
+        sections.append(section(title, rows, *truncation_note(len(run.sizes), "stats")))
     return _pair(*sections)
 
 
@@ -175,20 +179,11 @@ def _branches(runs: Sequence[Run]) -> Markup:
     merges = ((run.span.context.database, run.series.links[at]) for run in runs for at in reversed(run.series.merges))
     graph = graph_around([(run.name, run.span.head) for run in runs], merges)
     if len(graph.lanes) == 1 and not graph.merges:
-        return _section("Branches", note("None: the history is linear."))
+        return section("Branches", note("None: the history is linear."))
     text = "Histories that share versions with the runs above. Steps are not to scale, and dotted lines are merges."
     text += f" {counted(graph.left_out, 'more line')} did not fit." * bool(graph.left_out)
-    return _section("Branches", note(text), chart("dag", figures.dag(graph, [run.name for run in runs])))
-
-
-def _section(title: str, *parts: str) -> Markup:
-    return tag("section", tag("h2", title), *parts)
+    return section("Branches", note(text), chart("dag", figures.dag(graph, [run.name for run in runs])))
 
 
 def _pair(*parts: Markup) -> Markup:
     return tag("div", *parts, class_="pair")
-
-
-def _truncation_note(count: int, verb: str) -> list[Markup]:
-    text = f"{count - MAX_ROWS:,} more rows are left out; gradstore {verb} lists all of them."
-    return [note(text)] if count > MAX_ROWS else []

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
     assert {"good", "bad", "side"} <= set(page.locator("#dag .textpoint").all_text_contents())
     assert page.locator("#dag .xtick text").all_text_contents() == ["0", "19", "20", "35", "36", "39", "40"]
     assert sum(trace.get("line", {}).get("dash") == "dot" for trace in drawn(page, "dag")) == 1
-    assert (page.locator("#loss .scatterlayer path.js-line").count(), page.locator(".hm image").count()) == (2, 3)
+    assert (page.locator("#loss .scatterlayer path.js-line").count(), page.locator(".hm image").count()) == (2, 4)
 
     box = page.locator("#loss .nsewdrag").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 50)
@@ -84,6 +85,41 @@ def test_the_page_shows_two_runs_and_where_they_part(store, visit, rng):
     page.mouse.up()
     for chart in ("#norm", "#heat-1"):  # they zoom along
         expect(page.locator(f"{chart} .xtick text", has_text="18")).to_have_count(1)
+
+
+@pytest.mark.parametrize("count", [111, 1000])
+def test_the_culprit_among_many_tensors_is_on_the_first_screen(store, visit, rng, count):
+    for step in range(12):
+        value = {f"layers.{number}.weight": rng.normal(size=4) for number in range(count)}
+        store.put(value, ref="good", meta={"loss": 1.0}, codec="raw")
+        factor = 1 if step < 6 else 1.001 if step < 10 else np.nan
+        value = {name: each * factor for name, each in value.items()}
+        value["layers.77.weight"] *= 1.25 if step >= 6 else 1
+        store.put(value, ref="bad", meta={"loss": 1.0}, codec="raw")
+    page = visit("good", "bad")
+    assert page.locator("main p").first.inner_text().startswith("At step 6")
+    labels = page.locator("#differences .ytick text")
+    boxes = [each.bounding_box() for each in labels.all()]
+    assert (labels.first.text_content(), len(boxes)) == ("layers.77.weight", 24)
+    assert all(above["y"] + above["height"] <= below["y"] for above, below in pairwise(boxes))
+    assert boxes[-1]["y"] < page.viewport_size["height"]
+    cells = drawn(page, "differences")[0]["z"]
+    assert cells[0][4:6] == [None, pytest.approx(np.log10(1.25 * 1.001 - 1), abs=0.01)]
+    assert cells[-1][5] == pytest.approx(-3, abs=0.01)
+    assert page.locator(".differences td").first.inner_text() == "layers.77.weight"
+    assert page.locator(".run p").nth(2).inner_text().endswith(" 1 finding")
+
+    page.hover("#norm")
+    toolbar, legend = (page.locator(f"#norm .{part}").bounding_box() for part in ("modebar", "legend"))
+    assert toolbar["y"] + toolbar["height"] < legend["y"]
+
+
+def test_a_report_on_one_run_begins_with_its_first_nan_and_labels_that_tensor(store, visit):
+    for step in range(4):
+        store.put({f"t{n}": np.full(2, np.nan if (n, step) == (401, 3) else 1.0 + step) for n in range(600)}, ref="run")
+    page = visit("run")
+    assert page.locator("main p").first.inner_text() == "At step 3: 't401': 2 non-finite values."
+    assert "t401" in page.locator("#heat-0 .ytick text").all_text_contents()
 
 
 def test_names_and_meta_stay_text(store, visit):
