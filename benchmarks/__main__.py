@@ -23,6 +23,7 @@ DEFAULT = [
     "analysis",
     "healthy",
     "transfer",
+    "folders",
 ]
 SECTIONS = [*DEFAULT, "gpu"]
 """Modules of this package. Each is imported only to be run, so that it needs none of the others' peers."""

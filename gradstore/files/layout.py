@@ -6,6 +6,7 @@ an index that says where each tensor goes. So nothing in a file has to be unders
 """
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -151,6 +152,6 @@ def write_array(stream: Any, array: Array, axes: Any = (), on_write: Callable[[i
 
 
 def _checked_name(name: str) -> str:
-    if "\0" in typed(name, str) or {"", ".", ".."}.intersection(name.split("/")):
+    if b"\0" in os.fsencode(typed(name, str)) or {"", ".", ".."}.intersection(name.split("/")):
         raise ValueError(f"{name!r:.80} does not name a file inside a folder")
     return name

@@ -30,7 +30,7 @@ from gradstore.values.forms import Source
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 
-CACHE_BYTES = 96 << 20  # for decoded bases; the store's own cache would hold whole checkpoints
+CACHE_BYTES = 128 << 20  # for decoded bases; the store's own cache could take far more memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +92,8 @@ def put_checkpoints(
     on_version: Callable[[CID], None],
 ) -> PutReport:
     context = context_of(store)
-    context = replace(context, cache=Cache(min(context.cache.limit, CACHE_BYTES)))
+    fits_cache = max(each.size for each in checkpoints) <= CACHE_BYTES  # or each base is evicted before its next use
+    context = replace(context, cache=Cache(min(context.cache.limit, CACHE_BYTES) if fits_cache else 0))
     meter = _Meter(checkpoints, check_progress(progress))
     if not isinstance(meta, Mapping | None):
         raise InvalidInputError(f"meta must be a dict, not {type(meta).__name__}")
