@@ -12,7 +12,7 @@ from gradstore.errors import CorruptError, InvalidInputError, LimitError
 from gradstore.files import layout
 from gradstore.files.distributed import Item, read_distcp, read_metadata
 from gradstore.files.finding import Checkpoint
-from gradstore.files.inputs import FileTensor, InputFile
+from gradstore.files.inputs import FileTensor
 from gradstore.files.kinds import TENSOR_KINDS, kind_of, tensor_kind
 from gradstore.files.loading import Contents, read_contents
 from gradstore.files.shards import Shards
@@ -61,7 +61,7 @@ def _read_folder(checkpoint: Checkpoint) -> tuple[Contents, dict[str, str]]:
         try:
             if (kind := kind_of(file)) == "distcp":
                 if folder not in items:
-                    items[folder] = read_metadata(_metadata_files(checkpoint.files, folder))
+                    items[folder] = _distributed_items(checkpoint, folder)
                 contents, base = Contents(read_distcp(file, items[folder]), set(), {}), _DISTRIBUTED
             elif kind in TENSOR_KINDS:
                 contents = read_contents(file, kind)
@@ -98,8 +98,14 @@ def _as_one_value(families: Mapping[str, dict[str, Contents]]) -> Contents:
     return Contents(value, set(), {})
 
 
-def _metadata_files(files: Mapping[str, InputFile], folder: str) -> list[InputFile]:
-    return [file for name, file in files.items() if name.endswith(".metadata") and posixpath.dirname(name) == folder]
+def _distributed_items(checkpoint: Checkpoint, folder: str) -> dict[str, list[Item]]:
+    files = {
+        posixpath.basename(name): file for name, file in checkpoint.files.items() if posixpath.dirname(name) == folder
+    }
+    items = read_metadata([file for name, file in files.items() if name.endswith(".metadata")])
+    if missing := sorted(items.keys() - files.keys()):
+        warnings.warn(f"the distributed checkpoint in {checkpoint.path} lacks {listed(missing):.300}", stacklevel=1)
+    return items
 
 
 def _joined(parts: list[Contents]) -> Contents | None:

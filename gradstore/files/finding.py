@@ -43,20 +43,37 @@ class Checkpoint:
 
 def find_checkpoints(paths: Iterable[FilePath], store_path: FilePath) -> list[Checkpoint]:
     """The checkpoints that `paths` name, in the order in which they are to be stored. Reads only headers."""
-    groups: dict[object, list[Path]] = defaultdict(list)
-    shards = Shards()
-    for position, path in enumerate(paths):
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise InvalidInputError(f"expected the path of a file or folder, not {path!r:.80}")
-        groups[shards.family(path := Path(os.path.expanduser(path))) or position].append(path)
-    checkpoints, store_folder = [], os.path.realpath(os.path.expanduser(store_path))
-    for group in groups.values():
-        checkpoints += _in_folder(group[0], store_folder) if os.path.isdir(group[0]) else [_of_files(group)]
-    if not checkpoints:
+    named, shards = list(map(_checked_path, paths)), Shards()
+    if not named:
         raise InvalidInputError("name a file or folder to store")
+    checkpoints, store_folder = [], os.path.realpath(os.path.expanduser(store_path))
+    if _is_folder_listing(named):
+        checkpoints.append(Checkpoint(named[0].parent, {path.name: InputFile(path) for path in sorted(named)}, []))
+    else:
+        groups: dict[object, list[Path]] = defaultdict(list)
+        for position, path in enumerate(named):
+            groups[shards.family(path) or position].append(path)
+        for group in groups.values():
+            checkpoints += _in_folder(group[0], store_folder) if os.path.isdir(group[0]) else [_of_files(group)]
     shards.warn_of_missing({Path(file.path): None for each in checkpoints for file in each.files.values()})
+    for checkpoint in checkpoints:
+        _warn_of_steps_in_one_version(checkpoint)
     _warn_of_unrelated(checkpoints)
     return _in_order(checkpoints)
+
+
+def _checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InvalidInputError(f"expected the path of a file or folder, not {path!r:.80}")
+    return Path(os.path.expanduser(path))
+
+
+def _is_folder_listing(paths: list[Path]) -> bool:
+    """Whether these are files of one folder with a JSON file among them, as `model/*` gives them."""
+    has_json = any(path.suffix == ".json" and not path.name.endswith(INDEX_SUFFIX) for path in paths)
+    return (
+        has_json and len(paths) > 1 and all(path.parent == paths[0].parent and os.path.isfile(path) for path in paths)
+    )
 
 
 def _of_files(paths: list[Path]) -> Checkpoint:
@@ -102,12 +119,11 @@ def _in_folder(folder: Path, store_folder: str) -> list[Checkpoint]:
     elif len(series) == 1 and not any(entry.suffix in _WEIGHT_SUFFIXES for entry in entries):
         [steps] = series.values()
     else:
-        _warn_of_steps_in_one_version(folder, entries)
         return [_of_folder(folder, store_folder)]
     run = sorted((_of_folder(step, store_folder, may_be_empty=True) for step in steps), key=lambda each: each.step or 0)
     if others := [entry.name for entry in entries if entry not in steps]:
         message = f"only the numbered checkpoints in {folder} are stored, and not {listed(others, 8)}"
-        warnings.warn(f"{message}; put those separately if you need them", stacklevel=1)
+        warnings.warn(f"{message}; to store those too, name them in another put", stacklevel=1)
     if len(run) > 1 and any(name in run[-2].files and name not in run[-1].files for name in _WRITTEN_LAST):
         warnings.warn(f"{run.pop().path} is left out, since it seems to be unfinished", stacklevel=1)
     for empty in (each for each in run if not each.files):
@@ -117,13 +133,14 @@ def _in_folder(folder: Path, store_folder: str) -> list[Checkpoint]:
     return [each for each in run if each.files]
 
 
-def _warn_of_steps_in_one_version(folder: Path, entries: list[Path]) -> None:
-    shards = Shards()
-    numbered = [entry for entry in entries if _STEP.search(entry.name) and not shards.family(entry)]
-    if len(numbered) > 1:
+def _warn_of_steps_in_one_version(checkpoint: Checkpoint) -> None:
+    weights = (name for name in checkpoint.files if name.endswith(_WEIGHT_SUFFIXES))
+    steps = {name[: found.end()]: name for name in weights if (found := _STEP.search(name))}
+    if len(steps) > 1:
+        first, second, *_ = steps.values()
         warnings.warn(
-            f"{folder} is stored as one version, though {numbered[0].name} and {numbered[1].name} look like steps; "
-            "to store a run, name each of them",
+            f"{checkpoint.path} is stored as one version, though {first} and {second} look like steps; "
+            "to store a run, name each step",
             stacklevel=1,
         )
 
@@ -160,23 +177,21 @@ def _of_folder(folder: Path, store_folder: str, may_be_empty: bool = False) -> C
 
 def _in_order(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     """Numbered folders are sorted, since their numbers become their steps. Files keep the order that was given."""
-    is_numbered = all(each.step is not None for each in checkpoints)
-    for before, after in pairwise(each.path for each in checkpoints):
-        (text, numbers), (next_text, next_numbers) = _split_numbers(before), _split_numbers(after)
-        if text == next_text and numbers > next_numbers:
-            outcome = (
-                "they are stored in the order of their numbers"
-                if is_numbered
-                else "they are stored in the order given; `ls -v` sorts by number"
-            )
-            warnings.warn(f"{before} comes before {after}, against their numbers: {outcome}", stacklevel=1)
-            break
-    if is_numbered:
-        checkpoints = sorted(checkpoints, key=lambda each: each.step or 0)
-        for first, second in pairwise(checkpoints):
-            if first.step == second.step:
-                raise InvalidInputError(f"{first.path} and {second.path} are both step {first.step}; give each a ref")
-    return checkpoints
+    if any(each.step is None for each in checkpoints):
+        for before, after in pairwise(each.path for each in checkpoints):
+            (text, numbers), (next_text, next_numbers) = _split_numbers(before), _split_numbers(after)
+            if text == next_text and numbers > next_numbers:
+                message = f"{before} is stored before {after}: the order given contradicts their numbers"
+                warnings.warn(f"{message}; `ls -v` sorts names by number", stacklevel=1)
+                break
+        return checkpoints
+    ordered = sorted(checkpoints, key=lambda each: each.step or 0)
+    for first, second in pairwise(ordered):
+        if first.step == second.step:
+            raise InvalidInputError(f"{first.path} and {second.path} are both step {first.step}; give each a ref")
+    if ordered != checkpoints:
+        warnings.warn("the folders are stored in the order of their numbers, not in the order given", stacklevel=1)
+    return ordered
 
 
 def _split_numbers(path: Path) -> tuple[list[str], list[int]]:

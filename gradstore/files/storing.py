@@ -62,7 +62,9 @@ def put(
     """Store checkpoints as a chain of versions, from which `files.get` writes the same files again.
 
     Each of `paths` is a tensor file, the folder of one checkpoint, or a folder of `checkpoint-N` folders. The shards
-    of one model make one version. A folder named `checkpoint-N` gets the step N, and is skipped if `ref` has it.
+    of one model make one version, and so do files of one folder with a JSON file among them. A folder named
+    `checkpoint-N` gets the step N, and is skipped if `ref` has it.
+
     `parent` and `step` apply to the first version, and `step` takes the place of the folders' numbers. The other
     options are those of `Store.put`. `progress` gets the bytes read and their total, from any thread. Returns a
     `PutReport`.

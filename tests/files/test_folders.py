@@ -122,7 +122,7 @@ def test_an_order_that_contradicts_the_numbers_gets_a_warning(store, write, tmp_
     with pytest.warns(UserWarning, match="stored in the order of their numbers"):
         files.put(store, folders, ref="run")
     assert steps(store) == [5, 10]
-    with pytest.warns(UserWarning, match="stored in the order given"):
+    with pytest.warns(UserWarning, match="contradicts their numbers"):
         report = files.put(store, [folder / "model.safetensors" for folder in folders])
     assert_same(store.get(report.versions[0]), files.load(folders[0] / "model.safetensors"))
     with pytest.raises(InvalidInputError, match="both step 5"):
@@ -157,6 +157,22 @@ def test_epochs_of_a_total_are_steps_and_not_shards(store, tmp_path):
     for path in (paths := [tmp_path / f"epoch_{number}_of_2.pt" for number in (1, 2)]):
         files.save({"w": np.ones(2)}, path)
     assert len(files.put(store, paths).versions) == 2
+
+
+def test_the_final_model_beside_a_run_is_named_and_can_be_put_by_its_files(store, write, tmp_path):
+    out, _ = write("out"), write("out/checkpoint-1")
+    with pytest.warns(UserWarning, match="and not model.safetensors, optimizer.pt, trainer_state.json"):
+        files.put(store, out, ref="run")
+    files.put(store, paths := sorted(out.glob("*.*")), ref="run")
+    files.get(store, "run@2", back := tmp_path / "back")
+    assert [(back / path.name).read_bytes() for path in paths] == [path.read_bytes() for path in paths]
+
+
+def test_a_run_that_lies_deeper_in_a_folder_gets_a_warning(store, write, tmp_path):
+    for step in (1, 2):
+        write(f"runs/a/checkpoint-{step}")
+    with pytest.warns(UserWarning, match="look like steps"):
+        assert len(files.put(store, tmp_path / "runs").versions) == 1
 
 
 def test_a_missing_shard_gets_a_warning(store, tmp_path):

@@ -109,7 +109,7 @@ def test_a_distributed_checkpoint_has_its_tensors_by_name_and_loads_again(store,
     assert files.put(store, sorted(folder.glob("*.distcp"))).versions == (cid,)
 
 
-def test_a_part_of_a_distributed_checkpoint_is_refused_under_any_name(store, distributed, tmp_path):
+def test_a_part_of_a_distributed_checkpoint_is_never_taken_for_the_whole(store, distributed, tmp_path):
     largest = max(distributed[1].glob("*.distcp"), key=lambda path: path.stat().st_size)
     (tmp_path / "renamed.pt").write_bytes(largest.read_bytes())
     for path in (largest, tmp_path / "renamed.pt"):
@@ -117,3 +117,6 @@ def test_a_part_of_a_distributed_checkpoint_is_refused_under_any_name(store, dis
             files.put(store, path)
         with pytest.raises(InvalidInputError, match="distributed checkpoint"):
             files.load(path)
+    largest.unlink()
+    with pytest.warns(UserWarning, match=f"lacks {largest.name}"):
+        files.put(store, largest.parent)
