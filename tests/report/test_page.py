@@ -98,9 +98,9 @@ def test_the_culprit_among_many_tensors_is_on_the_first_screen(store, visit, rng
         store.put(value, ref="bad", meta={"loss": 1.0}, codec="raw")
     page = visit("good", "bad")
     assert page.locator("main p").first.inner_text().startswith("At step 6")
-    labels = page.locator("#differences .ytick text")
-    boxes = [each.bounding_box() for each in labels.all()]
-    assert (labels.first.text_content(), len(boxes)) == ("layers.77.weight", 24)
+    labels = page.locator("#differences .ytick text").all()[::-1]  # from the top down
+    boxes = [each.bounding_box() for each in labels]
+    assert (labels[0].text_content(), len(boxes)) == ("layers.77.weight", 24)
     assert all(above["y"] + above["height"] <= below["y"] for above, below in pairwise(boxes))
     assert boxes[-1]["y"] < page.viewport_size["height"]
     cells = drawn(page, "differences")[0]["z"]
@@ -110,7 +110,7 @@ def test_the_culprit_among_many_tensors_is_on_the_first_screen(store, visit, rng
     assert page.locator(".run p").nth(2).inner_text().endswith(" 1 finding")
 
     page.hover("#norm")
-    toolbar, legend = (page.locator(f"#norm .{part}").bounding_box() for part in ("modebar", "legend"))
+    toolbar, legend = (page.locator(f"#norm .{part}").bounding_box() for part in ("modebar", "infolayer .legend"))
     assert toolbar["y"] + toolbar["height"] < legend["y"]
 
 
