@@ -21,6 +21,7 @@ DEFAULT = [
     "recording",
     "tape",
     "analysis",
+    "causes",
     "healthy",
     "transfer",
     "folders",

@@ -98,7 +98,7 @@ def cost_of_inputs(folder: Path) -> Bar:
         return timed_function
 
     parts = {
-        calls: ("_on_module_call", "_on_module_return", "_on_backward"),
+        calls: ("_on_module_call", "_on_module_return", "_on_backward", "_on_backward_return"),
         observer: ("_run_hook",),
         Observations: ("enter_update", "before_update", "record_state", "leave_update"),
         StepObservations: ("pack",),

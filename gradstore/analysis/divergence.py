@@ -1,9 +1,10 @@
 """The result of `diverge`, and the sentences that describe it."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gradstore.analysis.origins import OperatorDifference, Source, module_text
+from gradstore.analysis.origins import OperatorDifference, Origin, Source, module_text
 from gradstore.runs.observations import Phase
 from gradstore.runtime.text import as_text, listed, shortened
 
@@ -12,21 +13,19 @@ FEW_TENSORS = 3
 
 Cause = Literal["initial weights", "edit", "gradients", "settings", "update", "buffers"]
 
+Mode = Literal["exact", "tolerance", "drift", "noise"]
+
 _FACTS: dict[Cause | None, str] = {
-    None: "{} differ{}",
-    "initial weights": "the initial state differs, in {}",
-    "edit": "{} had been changed outside the optimizer",
-    "gradients": "equal weights gave different gradients, in {}",
-    "update": "equal gradients and settings gave a different update, in {}",
-    "buffers": "the weights and gradients agree, but the buffers differ, in {}",
+    "initial weights": "the initial state differs",
+    "gradients": "equal weights gave different gradients",
+    "update": "equal gradients and settings gave a different update",
+    "buffers": "the weights and gradients agree, but the buffers differ",
 }
-_FACTS_WITH_TOLERANCE: dict[Cause | None, str] = _FACTS | {
-    "gradients": "the gradients differ beyond the tolerance, in {}",
-}
-_FACTS_WITH_NOISE: dict[Cause | None, str] = _FACTS | {
-    None: "{} stand{} out from the noise",
-    "gradients": "gradients stand out from the noise, in {}",
-    "update": "the gradients are within the noise, but the weights after the update are not, in {}",
+_FACTS_BY_MODE: dict[tuple[Mode, Cause | None], str] = {
+    ("tolerance", "gradients"): "the gradients differ beyond the tolerance",
+    ("drift", "gradients"): "the weights differ beyond the tolerance",
+    ("noise", "gradients"): "gradients stand out from the noise",
+    ("noise", "update"): "the gradients are within the noise, but the weights after the update are not",
 }
 
 
@@ -65,50 +64,72 @@ class Divergence:
 
     @property
     def message(self) -> str:
-        return ". ".join([f"step {self.step}: {self.summary}", *self.details])
+        return ". ".join([f"step {self.step}: {self.summary or _summary(self)}", *self.details])
 
     def __str__(self) -> str:
         return self.message
 
 
-def summary_of(found: Divergence, reason: str = "", mode: Literal["exact", "tolerance", "noise"] = "exact") -> str:
-    """`reason` is a clause that can follow "because"."""
-    changes = listed(_changes(found.settings))
-    names = [repr(name) + _times(found.ratios.get(name)) for name in found.tensors]
-    facts = {"exact": _FACTS, "tolerance": _FACTS_WITH_TOLERANCE, "noise": _FACTS_WITH_NOISE}[mode]
+def described(found: Divergence, origin: Origin, mode: Mode, runs: tuple[str, str]) -> Divergence:
+    """Add the origin and the sentences. Any `details` that are there already come first."""
+    details = [*found.details]
+    # One fault usually changes most gradients. Their names would then hide the cause.
+    hides_tensors = bool(origin.reason) and len(found.tensors) > FEW_TENSORS and mode != "noise"
+    if hides_tensors:
+        details.append(f"The gradients that differ are {_tensor_names(found)}")
+    if found.environment:
+        details.append(f"The environment differs: {listed(_changes(found.environment, runs), 6)}")
+    if origin.advice:
+        details.append(origin.advice)
+    summary = _summary(found, origin.reason, mode, hides_tensors)
+    return replace(
+        found, source=origin.source, module=origin.module, phase=origin.phase, summary=summary, details=details
+    )
+
+
+def _summary(found: Divergence, reason: str = "", mode: Mode = "exact", hides_tensors: bool = False) -> str:
+    names, changes = _tensor_names(found), listed(_changes(found.settings))
     if found.cause == "settings":
         text = f"the optimizer's settings differ: {changes}"
+    elif found.cause == "edit":
+        text = f"{names} had been changed outside the optimizer"
+    elif found.cause is None:
+        one, several = (
+            ("stands out from the noise", "stand out from the noise") if mode == "noise" else ("differs", "differ")
+        )
+        text = f"{names} {one if len(found.tensors) == 1 else several}"
     else:
-        text = facts[found.cause].format(listed(names), "s" * (len(names) == 1))
-        if reason and len(names) > FEW_TENSORS and mode != "noise":  # one fault usually changes most gradients
-            text = text.partition(", in ")[0]
-        text += f", because {f'on rank {found.rank} ' * (found.rank is not None)}{reason}" if reason else ""
-        text += f"; the settings differ too: {changes}" if changes else ""
+        text = _FACTS_BY_MODE.get((mode, found.cause), _FACTS[found.cause])
+        text += "" if hides_tensors else f", in {names}"
+    if reason:
+        text += f", because {reason}" if found.rank is None else f", because on rank {found.rank} {reason}"
+    if changes and found.cause != "settings":
+        text += f"; the settings differ too: {changes}"
     if found.agreed is not None and found.agreed < found.step - 1:
         text += f"; the last earlier step that both runs have is {found.agreed}"
     return text
 
 
-def _times(ratio: float | None) -> str:
-    return "" if ratio is None or ratio == float("inf") else f" ({ratio:,.0f} times)"
-
-
-def environment_sentence(changes: dict[str, tuple[Any, Any]]) -> str:
-    return f"The environment differs: {listed(_changes(changes), 6)}" if changes else ""
+def _tensor_names(found: Divergence) -> str:
+    ratios = {
+        name: f" ({ratio:,.0f} times its tolerance)" for name, ratio in found.ratios.items() if math.isfinite(ratio)
+    }
+    return listed([repr(name) + ratios.get(name, "") for name in found.tensors])
 
 
 def operator_sentence(found: OperatorDifference, runs: tuple[str, str]) -> str:
     calls = [f"{name} in {run}" for name, run in zip(found.operators, runs, strict=True) if name]
-    what = (
-        found.operator
-        if found.operators[0] == found.operators[1]
-        else " and ".join(calls) + " alone" * (len(calls) == 1)
-    )
+    if found.operators[0] == found.operators[1]:
+        what = found.operator
+    else:
+        what = " and ".join(calls) if len(calls) == 2 else f"{calls[0]} alone"
     text = f"The first operator that differs is {what}"
     if found.module is not None:
         text += f", in the {found.phase} pass of {module_text(found.module)}"
     elif found.phase == "loss":
         text += ", in the loss"
+    if found.has_other_input:
+        text += ", and it reads a tensor from outside the step that differs"
     if found.measured_at:
         whose = (
             "its results"
@@ -119,8 +140,9 @@ def operator_sentence(found: OperatorDifference, runs: tuple[str, str]) -> str:
     return text
 
 
-def _changes(pairs: dict[str, tuple[Any, Any]]) -> list[str]:
-    return [f"{name} is {_value_text(a)} and {_value_text(b)}" for name, (a, b) in pairs.items()]
+def _changes(pairs: dict[str, tuple[Any, Any]], runs: tuple[str, str] | None = None) -> list[str]:
+    in_a, in_b = (f" in {each}" for each in runs) if runs else ("", "")
+    return [f"{name} is {_value_text(a)}{in_a} and {_value_text(b)}{in_b}" for name, (a, b) in pairs.items()]
 
 
 def _value_text(value: Any) -> str:

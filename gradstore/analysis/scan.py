@@ -10,8 +10,8 @@ import numpy as np
 
 from gradstore.analysis import signals
 from gradstore.analysis.arguments import Names, Span, check_number, span_of
-from gradstore.analysis.causes import earliest
-from gradstore.analysis.origins import Origin, first_nonfinite
+from gradstore.analysis.nonfinite import first_nonfinite
+from gradstore.analysis.origins import Origin, earliest
 from gradstore.analysis.ranks import any_rank, ranks_at
 from gradstore.analysis.series import Series, read_series
 from gradstore.history.ancestry import newest_before
@@ -30,8 +30,6 @@ FALSE_ALARM_RATE = 0.01
 """The accepted probability, over a whole scan, of reporting a tensor that was only idle by chance."""
 OVERFLOW_MARGIN = 4
 """An overflow is expected at a loss scale within this factor of the highest scale that worked."""
-
-_SKIPPED_NOTE = "; the step was skipped"
 
 Kind = Literal["nonfinite", "spike", "vanished", "frozen"]
 
@@ -88,35 +86,10 @@ def scan_series(
     span: Span, series: Series, spike_factor: float = SPIKE_FACTOR, all_overflows: bool = False
 ) -> list[Finding]:
     """`series` must have been read from `span` with `FIELDS`."""
-    with np.errstate(all="ignore"):
-        scanner = _Scanner(series, spike_factor, all_overflows)
+    with no_fork(), np.errstate(all="ignore"):
+        scanner = _Scanner(span, series, spike_factor, all_overflows)
         found = [each for name in series.tensors.rows | series.backward.rows for each in scanner.scan_tensor(name)]
-    findings = []
-    with no_fork():
-        for group in group_findings(finding for _, finding in sorted(found, key=lambda each: (each[1].step, each[0]))):
-            is_nonfinite = group[0].kind == "nonfinite"
-            findings += _located(span, scanner.healthy_step(group[0].step), group) if is_nonfinite else group
-    return findings
-
-
-def _located(span: Span, healthy_step: int | None, group: list[Finding]) -> list[Finding]:
-    """Add to the findings of one step what its observations say of where the non-finite values began."""
-
-    def observations_at(step: int | None) -> list[StepObservations | None]:
-        node = None if step is None else newest_before(span.head, step + 1)
-        return [read_observations(each) if each else None for each in ranks_at(node, span.where)] if node else []
-
-    healthy = next(iter(observations_at(healthy_step)), None)
-    origin, rank = earliest(
-        [first_nonfinite(each, healthy) if each else Origin() for each in observations_at(group[0].step)]
-    )
-    first, *rest = (replace(each, module=origin.module, phase=origin.phase, rank=rank) for each in group)
-    what = first.message.removesuffix(_SKIPPED_NOTE)
-    if origin.phase:  # this is more exact than what the backward norms suggest
-        what = what.partition(";")[0].partition(" from the start")[0]
-    notes = [f"on rank {rank} " * (rank is not None) + origin.reason, origin.advice]
-    message = "; ".join([what, *filter(None, notes)]) + _SKIPPED_NOTE * first.message.endswith(_SKIPPED_NOTE)
-    return [replace(first, message=message), *rest]
+    return [finding for _, finding in sorted(found, key=lambda each: (each[1].step, each[0]))]
 
 
 def group_findings(findings: Iterable[Finding]) -> list[list[Finding]]:
@@ -155,7 +128,9 @@ _Sortable = tuple[tuple[int, float], Finding]
 
 
 class _Scanner:
-    def __init__(self, series: Series, spike_factor: float, all_overflows: bool) -> None:
+    def __init__(self, span: Span, series: Series, spike_factor: float, all_overflows: bool) -> None:
+        self._span = span
+        self._origins: dict[int, tuple[Origin, int | None]] = {}
         self._series, self._spike_factor, self._skipped = series, spike_factor, _skipped(series)
         count, tensors = len(series.steps), series.tensors
         self._ignored_overflows = np.zeros(count, bool) if all_overflows else expected_overflows(series)
@@ -169,10 +144,21 @@ class _Scanner:
             columns = self._usable_columns(total)
             self._total_spiked[columns] = ~np.isnan(signals.spikes(total[columns], spike_factor, np.ones(count, bool)))
 
-    def healthy_step(self, step: int) -> int | None:
-        """The last step before this one whose gradients were all finite."""
-        steps = self._series.steps[self._is_usable]
-        return int(steps[at - 1]) if (at := np.searchsorted(steps, step)) else None
+    def _origin_at(self, column: int) -> tuple[Origin, int | None]:
+        """Where a step's observations say that its non-finite values began, and in which rank."""
+        if column not in self._origins:
+            earlier = np.flatnonzero(self._is_usable[:column])
+            healthy = self._observations_at(earlier[-1])[0] if len(earlier) else None
+            ranks = self._observations_at(column)
+            origins = [first_nonfinite(each, healthy) if each else Origin() for each in ranks]
+            self._origins[column] = earliest(origins, None if all(ranks) else Origin())
+        return self._origins[column]
+
+    def _observations_at(self, column: int) -> list[StepObservations | None]:
+        node = newest_before(self._span.head, int(self._series.steps[column]) + 1)
+        return (
+            [read_observations(each) if each else None for each in ranks_at(node, self._span.where)] if node else [None]
+        )
 
     def _usable_columns(self, norms: Array) -> Array:
         return np.flatnonzero(self._is_usable & (norms > 0) & np.isfinite(norms))
@@ -194,17 +180,19 @@ class _Scanner:
             first, last = columns[list(interval)]
             order = self._series.backward_orders.get(first, [])
             what = counted(int(counts[first]), "non-finite value") if counts[first] > 0 else "non-finite values"
-            position, origin = math.inf, False
-            if bad_in_backward[first]:
-                position, origin = order.index(name), name == self._first_nonfinite(first, order)
-            elif order:
+            position = order.index(name) if bad_in_backward[first] else math.inf
+            is_first = bool(bad_in_backward[first]) and name == self._first_nonfinite(first, order)
+            if order and not bad_in_backward[first]:
                 what += ", which appeared after the backward pass, perhaps from clipping"
-            if origin and position:
+            origin, rank = self._origin_at(first)
+            if is_first and position and not origin.phase:  # the observations are more exact than the backward norms
                 what += f"; they began here, and {order[int(position) - 1]!r} before it in the backward pass was finite"
-            elif origin:
+            elif is_first and not origin.phase:
                 what += " from the start of the backward pass, so the forward pass or the loss may be the cause"
-            what += _SKIPPED_NOTE if self._skipped[first] else ""
-            yield (0, position), self._finding(name, "nonfinite", first, last, what, origin)
+            reason = origin.reason if rank is None else f"on rank {rank} {origin.reason}"
+            notes = [what, reason, origin.advice, "the step was skipped" if self._skipped[first] else ""]
+            finding = self._finding(name, "nonfinite", first, last, "; ".join(filter(None, notes)))
+            yield (0, position), replace(finding, origin=is_first, module=origin.module, phase=origin.phase, rank=rank)
 
     def _first_nonfinite(self, column: int, order: list[str]) -> str | None:
         rows, norms = self._series.backward.rows, self._series.backward["norm"][:, column]
@@ -239,8 +227,8 @@ class _Scanner:
                 what = f"it repeats step {self._series.steps[columns[first]]} bit for bit"
                 yield (3, 0), self._finding(name, "frozen", columns[first + 1], columns[last + 1], what)
 
-    def _finding(self, name: str, kind: Kind, first: int, last: int, message: str, origin: bool = False) -> Finding:
-        return Finding(int(self._series.steps[first]), name, kind, int(self._series.steps[last]), message, origin)
+    def _finding(self, name: str, kind: Kind, first: int, last: int, message: str) -> Finding:
+        return Finding(int(self._series.steps[first]), name, kind, int(self._series.steps[last]), message)
 
 
 def _norms_to_check(backward_norms: Array, norms: Array) -> dict[str, Array]:

@@ -30,9 +30,6 @@ _SCALER_SETTINGS = ("given/grad_scale", "given/found_inf")
 class StepComparison:
     """The runs must agree on all earlier steps."""
 
-    drifted_since: int | None = None
-    """If the weights differ only because gradients have differed within the tolerance, the first step of those."""
-
     def __init__(
         self,
         spans: Sequence[Span],
@@ -51,6 +48,8 @@ class StepComparison:
         self._ratios: dict[str, float] = {}
         self.missing: list[str] = []
         """The weights that have a gradient in only one of the runs."""
+        self.drifted_since: int | None = None
+        """If only weights differ, and their gradients have differed within the tolerance, the first step of that."""
         self._values = self._stored(None)
         self._digests = list(map(stored_weight_digests, self.nodes)) if all(map(is_recorded, self.nodes)) else []
         names = [set(each["weights"]) for each in self._digests] or [set(value.names) for value in self._values]

@@ -14,7 +14,7 @@ from gradstore.report.tables import DIFFERENCE_HEADER, difference_row
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.text import counted
 from gradstore.store import Store
-from gradstore.tensorlogic import Difference, Divergence
+from gradstore.tensorlogic import Divergence
 from gradstore.values.dtypes import Array
 
 TITLE = "Where they part"
@@ -37,7 +37,10 @@ def divergence(stores: Sequence[Store], a: Run, b: Run, found: Divergence) -> Ma
             values[0], values[1], (each for each in diff.differences(values[0], values[1]) if each.name in names)
         )
     names_in_order, steps, gaps = _gaps(a.series, b.series, found.step)
-    ranking = _ranking(found, differences, names_in_order, gaps[:, np.searchsorted(steps, found.step)])
+    measured = {each.name: min(each.relative_l2, 1e9) for each in differences if each.relative_l2 and not each.lossy}
+    column = np.searchsorted(steps, found.step)
+    gaps[:, column] = np.fmax(gaps[:, column], [measured.get(name, math.nan) for name in names_in_order])
+    ranking = _ranking(found, names_in_order, gaps[:, column])
     parts = [tag("p", f"At step {found.step}: {found.summary}.", class_="verdict")]
     parts += [tag("p", f"{each}.") for each in found.details]
     if (gaps >= 0).any():
@@ -72,11 +75,8 @@ def _gaps(a: Series, b: Series, step: int) -> tuple[list[str], Array, Array]:
     return names, steps[window], np.where(is_equal, np.nan, gaps)
 
 
-def _ranking(found: Divergence, differences: list[Difference], names: list[str], first_gaps: Array) -> dict[str, int]:
-    """Each tensor's place, the likeliest culprit first. This also writes the measured differences into `first_gaps`."""
-    measured = {each.name: each.relative_l2 for each in differences if each.relative_l2 and not each.lossy}
-    for row, name in enumerate(names):
-        first_gaps[row] = np.fmax(first_gaps[row], min(measured.get(name, math.nan), 1e9))
+def _ranking(found: Divergence, names: list[str], first_gaps: Array) -> dict[str, int]:
+    """Each tensor's place, the likeliest culprit first."""
     sizes, differing = dict(zip(names, np.nan_to_num(first_gaps, nan=-1).tolist(), strict=True)), set(found.tensors)
 
     def key(name: str) -> tuple[bool, float, bool, float]:
@@ -95,8 +95,9 @@ def _map(found: Divergence, ranking: dict[str, int], names: list[str], steps: Ar
     rest = [row for row, name in enumerate(names) if ranking[name] >= len(named)]
     groups = [[names.index(name)] for name in named] + [each.tolist() for each in np.array_split(rest, BANDS) if rest]
     cells = np.array([np.fmax.reduce(gaps[group]) for group in groups])
-    text = "The likeliest culprits are on top, and white means equal bits. "
-    text += f"The other {len(rest):,} tensors share the last rows, which show their largest difference. " * bool(rest)
+    text = "The likeliest culprits are on top, and white means equal bits, or no gradient in either run. "
+    if rest:
+        text += f"The other {len(rest):,} tensors share the last rows, which show their largest difference. "
     text += "After the first step, a difference is that of the tensors' norms, so the true one may be larger."
     figure = figures.difference_map([[names[row] for row in group] for group in groups], steps, cells, found.step)
     return [chart("differences", figure), note(text)]

@@ -1,6 +1,6 @@
 """The `observations` attachment: what went into and came out of the model's modules, in the order of execution."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -22,6 +22,7 @@ Kind = Literal[
     "option",
     "target",
     "draw",
+    "late draw",
     "loss",
     "old gradient",
     "argument",
@@ -30,6 +31,7 @@ Kind = Literal[
     "input gradient",
     "weight gradient",
 ]
+INPUT_KINDS = ("input", "option", "target")
 MODULE_KINDS = ("argument", "output", "output gradient", "input gradient", "weight gradient")
 """The kinds that only `modules=True` records."""
 
@@ -40,6 +42,7 @@ _RECORD = np.dtype(
         ("norm", "<f4"),
         ("mean", "<f4"),
         ("max_abs", "<f4"),
+        ("has_nan", "?"),
         ("nonfinite", "<u4"),
     ]
 )
@@ -63,7 +66,14 @@ class Observation(NamedTuple):
     norm: float = 0.0
     mean: float = 0.0
     max_abs: float = 0.0
+    has_nan: bool = False
+    """Whether a non-finite value is a NaN. Not measured on a GPU, where this is always False."""
     nonfinite: int = 0
+
+    @property
+    def label(self) -> tuple[Kind, str | None, str, str | None]:
+        """What this row has in common with its counterparts in other steps and runs."""
+        return self.kind, self.module, self.name, self.producer
 
     @property
     def phase(self) -> Phase:
@@ -92,13 +102,15 @@ class StepObservations:
     """The modules that ran compiled code, so that the modules inside them were not seen."""
     detaching: list[str] = field(default_factory=list)
     """The modules whose results had no graph although gradients were enabled, in the order in which they returned."""
-    gap: str = ""
+    has_calls_without_gradients: bool = False
+    """Whether the loop made further calls of a trained module, such as an evaluation, which `rows` leaves out."""
+    incomplete_reason: str = ""
     """Why some of the step's inputs may be missing from `rows`."""
     environment_step: int = 0
     """The step that holds the current `environment` attachment."""
 
     def pack(self) -> dict[str, bytes]:
-        labels = vars(self) | {"rows": [list(row[:5]) for row in self.rows]}
+        labels = vars(self) | {"rows": [[*row.label, row.spec] for row in self.rows]}
         labels["switches"] = {name: scalars.encode(value) for name, value in self.switches.items()}
         with np.errstate(over="ignore"):
             records = np.array([(*row[5:-1], min(row.nonfinite, (1 << 32) - 1)) for row in self.rows], _RECORD)
@@ -118,7 +130,9 @@ def read_observations(node: Node) -> StepObservations | None:
         joined.side_modules += each.side_modules
         joined.compiled += each.compiled
         joined.detaching += each.detaching
-        joined.switches, joined.gap = each.switches | joined.switches, joined.gap or each.gap
+        joined.switches = each.switches | joined.switches
+        joined.has_calls_without_gradients |= each.has_calls_without_gradients
+        joined.incomplete_reason = joined.incomplete_reason or each.incomplete_reason
     return joined
 
 
@@ -130,9 +144,8 @@ def _unpack(labels: Any, records: Any) -> StepObservations:
     except zstandard.ZstdError as error:
         raise ValueError(error) from error
     pairs = zip(fields["rows"], np.frombuffer(records, _RECORD).tolist(), strict=True)
-    rows = [Observation(*_texts(label), *record) for label, record in pairs]
-    if not {row.kind for row in rows} <= set(get_args(Kind)):
-        raise ValueError("a row has an unknown kind")
+    # A later release may add kinds of rows.
+    rows = [Observation(*_label(*label), *record) for label, record in pairs if label[0] in get_args(Kind)]
     return StepObservations(
         rows,
         typed(fields["has_modules"], bool),
@@ -140,10 +153,16 @@ def _unpack(labels: Any, records: Any) -> StepObservations:
         _texts(fields["side_modules"]),
         _texts(fields["compiled"]),
         _texts(fields["detaching"]),
-        typed(fields["gap"], str),
+        typed(fields["has_calls_without_gradients"], bool),
+        typed(fields["incomplete_reason"], str),
         natural(fields["environment_step"]),
     )
 
 
-def _texts(items: Iterable[Any]) -> list[Any]:
-    return [None if each is None else typed(each, str) for each in items]
+def _texts(items: Any) -> list[str]:
+    return [typed(each, str) for each in items]
+
+
+def _label(kind: Kind, module: Any, name: Any, producer: Any, spec: Any) -> tuple[Kind, Any, str, Any, str]:
+    module, producer = (None if each is None else typed(each, str) for each in (module, producer))
+    return kind, module, typed(name, str), producer, typed(spec, str)

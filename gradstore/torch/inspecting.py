@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradstore.analysis.origins import OperatorDifference
+from gradstore.analysis.origins import OperatorDifference, RunStep
 from gradstore.errors import NoPayloadError, ReplayError, parsing
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision, label
@@ -18,7 +18,7 @@ from gradstore.recording.capture import duplicate
 from gradstore.recording.resolving import TapeResolver
 from gradstore.recording.run import StoredTape
 from gradstore.runs.attachments import TAPE, TAPE_SHARED, call_count, numbered
-from gradstore.store import Store, context_of
+from gradstore.store import Store, context_of, optimizer_of
 from gradstore.tensorlogic.get import trusted_resolver
 from gradstore.torch.rules import TorchRules, parsed
 from gradstore.torch.tape import interpreter
@@ -119,16 +119,14 @@ class _KeepingRules(TorchRules):
 
 
 @torch.inference_mode(False)
-def compare_operators(
-    a: tuple[Store, Node, str], b: tuple[Store, Node, str], inputs_are_equal: bool
-) -> OperatorDifference | None:
-    """Replay two runs up to a taped step that starts from equal weights. Each is a store, a version and its name."""
+def compare_operators(a: RunStep, b: RunStep, inputs_are_equal: bool) -> OperatorDifference | None:
+    """Replay two runs up to a taped step that starts from equal weights."""
     pairs = zip(_load_tapes(*a), _load_tapes(*b), strict=False)
     return next(filter(None, (first_difference(*pair, inputs_are_equal) for pair in pairs)), None)
 
 
 def _load_tapes(store: Store, node: Node, where: str) -> deque[LoadedTape]:
     trusted_resolver(context_of(store), where)
-    rules = _KeepingRules(store._optimizer, Version(node))
+    rules = _KeepingRules(optimizer_of(store), Version(node))
     TapeResolver(store, lambda: rules)(node, (), "torch", False, where)
     return rules.tapes

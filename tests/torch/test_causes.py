@@ -20,7 +20,12 @@ EXPECTED = {
     "another dropout seed": ("random", "transformer.drop", "forward", "torch generator, whose state differs"),
     "another GELU kernel": ("computation", "transformer.h.1.mlp.act", "forward", "gives a different output"),
     "another attention kernel": ("computation", ATTENTION, "forward", "passes a different argument"),
-    "bfloat16 autocast": ("computation", f"{ATTENTION}.q_proj", "forward", "autocast is None and bfloat16"),
+    "bfloat16 autocast": (
+        "computation",
+        f"{ATTENTION}.q_proj",
+        "forward",
+        "autocast is None in good and bfloat16 in bad",
+    ),
     "a wrong backward, under checkpointing": ("computation", "model.layers.1.self_attn.k_proj", "backward", "norms"),
     "a detached output": ("computation", "model.layers.1.mlp.act_fn", "backward", "detached from the graph"),
     "a missed `zero_grad`": ("computation", None, None, "bad did not clear the gradients"),

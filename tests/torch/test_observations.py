@@ -156,6 +156,11 @@ class Graph:
         self._store = {"x": x}
 
 
+class CallableGraph(Graph):
+    def __call__(self):
+        return iter(self._store)
+
+
 class Nested(Net):
     def forward(self, *, given):
         x = given._store["x"] if isinstance(given, Graph) else torch.as_tensor(given["rows"][0])
@@ -163,7 +168,8 @@ class Nested(Net):
 
 
 @pytest.mark.parametrize(
-    "wrap", [Graph, lambda x: {"rows": [x]}, lambda x: {"rows": [x.numpy()]}, lambda x: {"rows": [x.tolist()]}]
+    "wrap",
+    [Graph, CallableGraph, lambda x: {"rows": [x]}, lambda x: {"rows": [x.numpy()]}, lambda x: {"rows": [x.tolist()]}],
 )
 def test_inputs_are_found_wherever_they_are_nested(store, wrap):
     def body(model, step, is_bad):
@@ -228,6 +234,91 @@ def test_features_from_a_frozen_part_are_not_called_data_on_a_guess(store, chang
         model.last(features * 2).sum().backward()
 
     assert verdict(store, body, modules=modules)[:2] == expected
+
+
+def test_a_target_that_the_model_computes_is_not_called_data_on_a_guess(store):
+    def body(model, step, is_bad):
+        with torch.no_grad():
+            model.last.fault = torch.sin if is_bad else None
+            target = model(batch(step + 9))
+        model.last.fault = None
+        functional.mse_loss(model(batch(step)), target).backward()
+
+    assert verdict(store, body)[0] != "data"
+
+
+def test_an_input_of_a_teacher_that_differs_leaves_the_source_unknown(store):
+    def body(model, step, is_bad):
+        with torch.no_grad():
+            teacher = model.first(batch(step + is_bad))
+        (model.shared(torch.ones(5, 6)) * teacher).sum().backward()
+
+    assert verdict(store, body)[0] != "computation"
+
+
+@pytest.mark.parametrize("codec", ["fingerprint", "tape"])
+def test_labels_of_a_loss_of_ones_own_are_doubted_without_tapes_and_found_with_them(tmp_path, codec):
+    def body(model, step, is_bad):
+        labels = torch.from_numpy(np.full((5, 2), step + is_bad, np.float32))
+        (model(batch(step)) - labels / 2).square().mean().backward()
+
+    with gradstore.open(tmp_path, trust_tapes=True) as store:
+        found = verdict(store, body, codec=codec, modules=True)
+        assert found == (("data", None, None) if codec == "tape" else ("computation", None, "loss"))
+        assert "labels" in tl.diverge(store, "good", "bad").message.lower()
+
+
+def test_what_differed_before_without_any_effect_does_not_hide_the_cause(store):
+    class Flagged(Net):
+        def forward(self, x, use_cache):
+            return super().forward(x)
+
+    for ref in ("good", "bad"):
+
+        def body(model, step, is_bad, ref=ref):
+            model(batch(step), use_cache=ref == "bad").sum().backward()
+            random.seed(ref), random.random()
+
+        run(store, ref, with_fault("shared", wrong_backward, body), Flagged)
+    found = tl.diverge(store, "good", "bad")
+    assert found.source == "computation"
+    assert "'use_cache' is False in good and True in bad" in found.message
+
+
+@pytest.mark.parametrize(
+    ("draw", "fault", "expected"),
+    [
+        (lambda: torch.rand(()), None, ("random", None)),
+        (random.random, None, (None, None)),
+        (random.random, wrong_backward, ("computation", "shared")),
+    ],
+)
+def test_a_draw_after_the_backward_pass_counts_only_if_nothing_differed_before_it(store, draw, fault, expected):
+    def body(model, step, is_bad):
+        torch.manual_seed(is_bad), random.seed(is_bad)
+        plain(model, step, is_bad)
+        model.first.bias.grad += draw()
+
+    assert verdict(store, with_fault("shared", fault, body), modules=True)[:2] == expected
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_old_gradients_count_only_for_the_optimizer_whose_backward_pass_follows(store, forgets):
+    for ref in ("good", "bad"):
+        torch.manual_seed(0)
+        model = Net()
+        critic, actor = (torch.optim.SGD(each.parameters()) for each in (model.last, model.first))
+        with record(store, ref, model, [critic, actor]):
+            for step in (1, 2):
+                model.shared.fault = torch.sin if ref == "bad" and step == 2 and not forgets else None
+                if ref == "good":
+                    actor.zero_grad()
+                for optimizer in (critic, actor):
+                    if not (forgets and ref == "bad" and step == 2 and optimizer is actor):
+                        optimizer.zero_grad()
+                    plain(model, step, False)
+                    optimizer.step()
+    assert ("bad did not clear" in tl.diverge(store, "good", "bad").message) == forgets
 
 
 def test_a_gradient_changed_after_the_backward_pass_blames_no_module(store):
@@ -318,6 +409,22 @@ def test_a_mask_of_infinities_is_not_where_a_nan_began(store):
     assert (tl.scan(store, "run")[0].module, tl.scan(store, "run")[0].phase) == ("last", "forward")
 
 
+def test_masked_logits_that_get_a_nan_are_where_it_began(store):
+    def body(model, step, is_bad):
+        mask = torch.zeros(5, 2).index_fill(1, torch.tensor(1), -torch.inf)
+        mask[0, 0] = torch.nan if is_bad else 0
+        model.last.fault = lambda y: y + mask
+        model(batch(step)).softmax(-1).square().sum().backward()
+
+    run(store, "bad", body, modules=True)
+    assert (tl.scan(store, "bad")[0].module, tl.scan(store, "bad")[0].phase) == ("last", "forward")
+
+
+def test_a_keyword_input_of_nothing_but_nans_is_not_taken_for_a_mask(store):
+    run(store, "run", lambda model, *_: model(x=batch(0) * torch.nan).sum().backward(), steps=1)
+    assert "came with the data" in tl.scan(store, "run")[0].message
+
+
 def test_a_float16_overflow_is_placed_in_the_backward_pass(store):
     def body(model, step, is_bad):
         model.shared.fault = lambda y: WrongBackward.apply(y, 1e7 if is_bad else 1.0)
@@ -350,15 +457,36 @@ def test_weights_that_drift_after_rounded_gradients_are_not_blamed_on_the_update
     assert "differed within it since step 2" in found.message
 
 
+def rounded(model, step, is_bad):
+    with torch.autocast("cpu", torch.bfloat16):
+        plain(model, step, is_bad)
+
+
+def test_with_noise_nothing_passes_unjudged_in_silence(store):
+    run(store, "good"), run(store, "honest", rounded)
+    run(store, "some", rounded, names="first.*", snapshot_every=1), run(store, "seldom", rounded, every=3)
+    run(store, "other", rounded, lambda: nn.Linear(4, 2)), run(store, "lossy", rounded, codec="sign")
+    for noise, words in (("some", "no finite value for 'shared.weight'"), ("seldom", "lacks 2"), ("lossy", "no exact")):
+        with pytest.warns(UserWarning, match=words):
+            assert tl.diverge(store, "good", "honest", noise=noise) is None
+    with pytest.raises(gradstore.InvalidInputError, match="no tensor in common"):
+        tl.diverge(store, "good", "honest", noise="other")
+
+
+def test_a_step_in_which_the_noise_run_overflowed_is_judged_by_its_earlier_errors(store):
+    def overflowing(model, step, is_bad):
+        rounded(model, step, is_bad)
+        model.last.bias.grad *= torch.inf if step == 2 else 1
+
+    run(store, "good"), run(store, "noise", overflowing), run(store, "bad", with_fault("last", wrong_backward, rounded))
+    assert "last.bias" in tl.diverge(store, "good", "bad", noise="noise").tensors
+
+
 def test_with_noise_a_wrong_update_is_blamed_and_the_limits_of_the_noise_run_are_told(store):
     class Hasty(torch.optim.SGD):
         def step(self):
             super().step()
             super().step()
-
-    def rounded(model, step, is_bad):
-        with torch.autocast("cpu", torch.bfloat16):
-            plain(model, step, is_bad)
 
     run(store, "good"), run(store, "noise", rounded, steps=2), run(store, "hasty", rounded, optimizer=Hasty)
     found = tl.diverge(store, "good", "hasty", noise="noise")

@@ -26,6 +26,8 @@ class Observations(TorchCollector):
         """`observer` may have been started earlier, so that it has seen the first backward pass."""
         self.loop, self._observer = loop, observer
         self._environment_step = 0
+        self._taken = Collected()
+        self._old_gradient_rows: list[Row] = []  # from the last backward pass, which may serve several updates
         self._observed: StepObservations | None = None
         observer.is_wanted, observer.old_gradients = is_wanted, self._old_gradients
         self._find_modules()
@@ -56,9 +58,15 @@ class Observations(TorchCollector):
 
     def before_update(self, step: Step, inputs: UpdateInputs) -> None:
         taken, names, self._observed = self._taken, self._observer.names or {}, None
-        rows, side_modules = _rows_that_matter(taken, names)
+        rows, side_modules, has_other_calls = _rows_that_matter(taken, names)
         taken.rows.clear()  # the rows and their calls refer to each other
-        if not self._observer.keeps_inputs or not (rows or taken.gap):
+        if taken.backward_passes:
+            self._old_gradient_rows = [row for row in rows if row.kind == "old gradient"]
+        else:
+            rows += self._old_gradient_rows
+        # Another optimizer's gradients may yet be cleared before its own backward pass, as in a GAN.
+        rows = [row for row in rows if row.kind != "old gradient" or row.name in inputs.gradients]
+        if not self._observer.keeps_inputs or not (rows or taken.incomplete_reason):
             return
         at_update = switches.read()
         in_forward = {name: value for name, value in taken.switches.items() if (name, value) not in at_update.items()}
@@ -66,7 +74,14 @@ class Observations(TorchCollector):
         compiled = sorted(names[each] for each in taken.compiled if each in names)
         detaching = [names[each] for each in taken.detaching if each in names]
         self._observed = observed = StepObservations(
-            [], self._observer.keeps_modules, in_forward, side_modules, compiled, detaching, taken.gap
+            [],
+            self._observer.keeps_modules,
+            in_forward,
+            side_modules,
+            compiled,
+            detaching,
+            has_other_calls,
+            taken.incomplete_reason,
         )
         labelled = [(row.kind, names.get(row.module), row.name, names.get(row.producer)) for row in rows]  # type: ignore[arg-type]
         measurements = [row.measurement for row in rows]
@@ -84,11 +99,12 @@ class Observations(TorchCollector):
             self._observed.environment_step = self._environment_step
 
 
-def _rows_that_matter(taken: Collected, names: dict[Any, str]) -> tuple[list[Row], list[str]]:
+def _rows_that_matter(taken: Collected, names: dict[Any, str]) -> tuple[list[Row], list[str], bool]:
     """Leave out evaluations: the calls that got no gradient, of a module that has other calls which did.
 
     Any other call without a gradient may have fed a later one, as a frozen backbone does. Of those side calls, the last
-    of each module is kept. Returns the rows in the order of execution, and the side calls' modules.
+    of each module is kept. Returns the rows in the order of execution, the side calls' modules, and whether any call
+    was left out.
     """
     rows = sorted(
         [*taken.rows, *(row for own in taken.without_gradients.values() for row in own)], key=lambda r: r.order
@@ -98,4 +114,5 @@ def _rows_that_matter(taken: Collected, names: dict[Any, str]) -> tuple[list[Row
     trained = {each.module for each in passes if each.is_reached}
     side = {each.module: each for each in passes if each.module not in trained}
     kept = {None, *(each for each in passes if each.is_reached), *side.values()}
-    return [row for row in rows if row.forward_pass in kept], [names[each] for each in side if trained]
+    side_modules = [names[each] for each in side if trained]
+    return [row for row in rows if row.forward_pass in kept], side_modules, not kept.issuperset(passes)

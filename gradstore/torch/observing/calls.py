@@ -44,8 +44,8 @@ class ModuleCall:
         return self.parent.outermost if self.parent else self
 
 
-class _Stack(threading.local):
-    top: ModuleCall | None = None
+class _RunningCall(threading.local):
+    call: ModuleCall | None = None
 
 
 class CallTracker:
@@ -57,7 +57,7 @@ class CallTracker:
     """Whether to note which call made each autograd node."""
 
     def __init__(self) -> None:
-        self._stack, self._numbers, self._key = _Stack(), count(), object()
+        self._thread, self._numbers, self._key = _RunningCall(), count(), object()
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
@@ -81,6 +81,8 @@ class CallTracker:
     def on_backward(self, roots: list[torch.Tensor]) -> None:
         """Not called for the nested backward passes of activation checkpointing."""
 
+    def on_backward_end(self) -> None: ...
+
     def on_node(self, node: Any, call: ModuleCall, leaving: list[int]) -> None:
         """`call` has made this node. `leaving` indexes those of its edges that lead to a leaf, or out of the call."""
 
@@ -88,14 +90,14 @@ class CallTracker:
 
     @property
     def running(self) -> ModuleCall | None:
-        return self._stack.top
+        return self._thread.call
 
     def maker_of(self, node: Any) -> ModuleCall | None:
         """The call whose own code made this autograd node. Requires `follows_graph`."""
         return node.metadata.get(self._key) if node else None
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModuleCall | None:
-        module, parent = inner_model(module), self._stack.top
+        module, parent = inner_model(module), self._thread.call
         is_known = module in self.names if self.names is not None else parent or any(True for _ in module.parameters())
         if not is_known or (parent and parent.module is module):  # the latter is the call inside DDP's own
             return None
@@ -151,22 +153,28 @@ def _on_module_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[
     entered = []
     for tracker in _active_trackers():
         if call := tracker.guarded(tracker._enter, args[0], args[1:], kwargs):
-            entered.append((tracker, call, tracker._stack.top))
+            entered.append((tracker, call, tracker._thread.call))
     for tracker, call, _ in entered:
-        tracker._stack.top = call
+        tracker._thread.call = call
     return partial(_on_module_return, entered)
 
 
 def _on_module_return(entered: list[tuple[CallTracker, ModuleCall, Any]], has_returned: bool, result: Any) -> None:
     for tracker, _, before in entered:
-        tracker._stack.top = before
+        tracker._thread.call = before
     for tracker, call, _ in entered if has_returned else ():
         tracker.guarded(tracker._exit, call, result)
 
 
-def _on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _on_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[bool, Any], None] | None:
     for tracker in _active_trackers():
         tracker.guarded(tracker._begin_backward, args[0] if args else kwargs.get("tensors"))
+    return None if compat.running_node() else _on_backward_return
+
+
+def _on_backward_return(_has_returned: bool, _result: Any) -> None:
+    for tracker in _active_trackers():
+        tracker.guarded(tracker.on_backward_end)
 
 
 if hasattr(os, "register_at_fork"):  # a data loader's worker must not collect what nobody will read

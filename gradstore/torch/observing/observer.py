@@ -23,6 +23,7 @@ from gradstore.torch.observing.tensors import (
     SCALARS,
     Measurement,
     Measurer,
+    is_code,
     leaves_of,
     short_digest,
     tensors_of,
@@ -57,37 +58,36 @@ class Collected:
     switches: dict[str, Any] = field(default_factory=dict)
     compiled: set[nn.Module] = field(default_factory=set)
     detaching: dict[nn.Module, None] = field(default_factory=dict)
-    gap: str = ""
+    incomplete_reason: str = ""
     backward_passes: int = 0
 
 
 class Observer(CallTracker):
-    """The attributes below are for its owner to set."""
-
-    is_wanted: Callable[[], bool] = staticmethod(lambda: True)
-    devices: frozenset[torch.device] = frozenset()
-    on_batch: Callable[[ModuleCall | None, str, torch.Tensor], None] | None = None
-    """Gets each tensor of a batch, with the outermost call that it is an input of. A loss's target has none."""
-    old_gradients: Callable[[], dict[str, torch.Tensor]] = staticmethod(dict)
+    """Its owner sets the public attributes."""
 
     def __init__(self, keeps_inputs: bool, keeps_modules: bool, serves_tape: bool) -> None:
         super().__init__()
         self.keeps_inputs, self.keeps_modules = keeps_inputs or keeps_modules, keeps_modules
         self.follows_graph = keeps_modules or serves_tape
-        self._orders, self._measure = count(), Measurer()
+        self.is_wanted: Callable[[], bool] = lambda: True
+        self.devices = frozenset[torch.device]()
+        self.on_batch: Callable[[ModuleCall | None, str, torch.Tensor], None] | None = None
+        """Gets each tensor of a batch, with the outermost call that it is an input of. A loss's target has none."""
+        self.old_gradients: Callable[[], dict[str, torch.Tensor]] = dict
         self.collected = Collected()
-        self.take()
-
-    def take(self) -> Collected:
-        """End an update's observations, and begin those of the next."""
-        self.guarded(self._note_draws, bool(self.collected.backward_passes))
-        taken, self.collected = self.collected, Collected()
+        self._orders, self._measure = count(), Measurer()
         self._generators: tuple[int, dict[str, bytes]] | None = None
         self._switches_read = 0
         self._has_called = False  # since the last backward pass
+
+    def take(self) -> Collected:
+        """End an update's observations, and begin those of the next."""
+        self.guarded(self._note_draws, bool(self.collected.backward_passes), None, "late draw")
+        taken, self.collected = self.collected, Collected()
+        self._generators, self._switches_read, self._has_called = None, 0, False
         self._measure.clear()
         if len(taken.rows) == MAX_ROWS:
-            taken.gap = f"the step has more than {MAX_ROWS:,} observations"
+            taken.incomplete_reason = f"the step has more than {MAX_ROWS:,} observations"
         return taken
 
     def place(self) -> tuple[nn.Module | None, Phase | None]:
@@ -100,13 +100,13 @@ class Observer(CallTracker):
         return None, "loss" if node or self._has_called else None
 
     def on_error(self, error: Exception) -> None:
-        self.collected.gap = f"observing the step failed ({error!r:.200})"
+        self.collected.incomplete_reason = f"observing the step failed ({error!r:.200})"
 
     def on_compiled_call(self) -> None:
         if self.running:
             self.collected.compiled.add(self.running.module)
         elif torch.is_grad_enabled():
-            self.collected.gap = "the loop calls a compiled function, and no input inside that is seen"
+            self.collected.incomplete_reason = "the loop calls a compiled function, and no input inside that is seen"
 
     def on_enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if call.is_recomputation:
@@ -139,7 +139,7 @@ class Observer(CallTracker):
             elif self.keeps_modules or not self._has_called:  # later ones come from the calls before
                 self._add("argument", call, name, None, leaf)
         if len(leaves) > MAX_LEAVES:
-            self._note_gap(call, f"the model gets more than {MAX_LEAVES} inputs")
+            self._note_incomplete(call, f"the model gets more than {MAX_LEAVES} inputs")
         self._note_draws(bool(computed), call)
         self._has_called |= torch.is_grad_enabled()
 
@@ -149,12 +149,12 @@ class Observer(CallTracker):
         if isinstance(leaf, (*SCALARS, list, tuple)):
             text = ascii(leaf)
             self._append("option", call, name, None, _constant(text[:40], short_digest(text.encode())))
-        elif not callable(leaf) and not self._add("input", call, name, None, leaf):
-            self._note_gap(call, f"the model's input {name!r} is a {type(leaf).__name__} that cannot be hashed")
+        elif not is_code(leaf) and not self._add("input", call, name, None, leaf):
+            self._note_incomplete(call, f"the model's input {name!r} is a {type(leaf).__name__} that cannot be hashed")
 
-    def _note_gap(self, call: ModuleCall, gap: str) -> None:
+    def _note_incomplete(self, call: ModuleCall, reason: str) -> None:
         if self._has_gradients(call):
-            self.collected.gap = gap
+            self.collected.incomplete_reason = reason
 
     def on_exit(self, call: ModuleCall, result: Any) -> None:
         is_outermost = call.rows is not None
@@ -222,7 +222,10 @@ class Observer(CallTracker):
         self.collected.backward_passes += 1
         self._has_called = False
 
-    def _note_draws(self, matter: bool, call: ModuleCall | None = None) -> None:
+    def on_backward_end(self) -> None:
+        self._note_draws(bool(self.collected.backward_passes))
+
+    def _note_draws(self, matter: bool, call: ModuleCall | None = None, kind: Kind = "draw") -> None:
         """If the draws since the last call of this method `matter`, add a row for each generator that has advanced.
 
         A generator that the step never uses gets no row, so that it may differ between runs that are otherwise equal.
@@ -234,7 +237,7 @@ class Observer(CallTracker):
             if now.get(name, state) != state:
                 half = DIGEST_BYTES // 2
                 measurement = _constant("", state[:half] + now[name][:half])
-                self._append("draw", call, name, None, measurement, before and before[0])
+                self._append(kind, call, name, None, measurement, before and before[0])
 
     def _add_tensors(self, kind: Kind, call: ModuleCall, value: Any, producer: nn.Module) -> None:
         for name, tensor in tensors_of(value):

@@ -1,8 +1,10 @@
 """Find the tensors among a module's arguments and results, and measure them without waiting for a GPU."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -31,7 +33,8 @@ Measurement = Callable[[], tuple[Any, ...]]
 def leaves_of(value: Any, opens_objects: bool = False, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """What nested containers and dataclasses hold, by paths such as "0.input_ids". A list of scalars is one leaf.
 
-    With `opens_objects`, any other object gives the tensors and arrays among its attributes, if it has some.
+    With `opens_objects`, any other object gives the tensors, arrays and scalars among its attributes, if it has
+    a tensor or array.
     """
     items: Any = None
     if isinstance(value, torch.Tensor) or depth == MAX_DEPTH:
@@ -42,15 +45,20 @@ def leaves_of(value: Any, opens_objects: bool = False, path: str = "", depth: in
         items = value.items()
     elif is_dataclass(value) and not isinstance(value, type):
         items = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__)
-    elif opens_objects and not callable(value) and not isinstance(value, (*SCALARS, ModuleType)):
-        inside = leaves_of(getattr(value, "__dict__", {}), depth < 2, path, depth + 1)
-        if arrays := [each for each in inside if isinstance(each[1], torch.Tensor | np.ndarray)]:
-            yield from arrays
+    elif opens_objects and not is_code(value) and not isinstance(value, SCALARS):
+        inside = list(leaves_of(getattr(value, "__dict__", {}), depth < 2, path, depth + 1))
+        if any(isinstance(each, torch.Tensor | np.ndarray) for _, each in inside):
+            yield from (each for each in inside if isinstance(each[1], (torch.Tensor, np.ndarray, *SCALARS)))
             return
     if items is None:
         yield path, value
     for key, each in items or ():
         yield from leaves_of(each, opens_objects, f"{path}.{key}" if path else str(key), depth + 1)
+
+
+def is_code(value: Any) -> bool:
+    """Unlike `callable`, this is false for a batch that can be called, such as a graph of PyTorch Geometric."""
+    return inspect.isroutine(value) or isinstance(value, type | ModuleType | partial | torch.nn.Module)
 
 
 def tensors_of(value: Any) -> list[tuple[str, torch.Tensor]]:
@@ -67,7 +75,7 @@ class Measurer:
     """A tensor is usually seen twice, as one module's output and the next one's argument. It is summed only once."""
 
     def __init__(self) -> None:
-        self._statistics: dict[bytes, tuple[float, float, float, int]] = {}
+        self._statistics: dict[bytes, tuple[float, float, float, bool, int]] = {}
 
     def clear(self) -> None:
         self._statistics.clear()
@@ -96,9 +104,10 @@ class Measurer:
         if (statistics := self._statistics.get(digest)) is None:
             flat.setflags(write=False)  # or the kernel would be compiled a second time
             found = measure(flat, spec.dtype) if flat.size else (0.0, 0.0, 0.0, 0, 0)
-            statistics = self._statistics[digest] = (*found[:3], found[4])
+            has_nan = bool(found[4]) and bool(np.isnan(flat.view(spec.dtype.numpy)).any())
+            statistics = self._statistics[digest] = (*found[:3], has_nan, found[4])
         return str(spec), digest[:DIGEST_BYTES], BLAKE3 if is_portable else XXH3, *statistics
 
 
 def _fields_from_device(found: Any) -> tuple[Any, ...]:
-    return str(found.spec), found.digest[:DIGEST_BYTES], BLAKE3, *found.statistics[:3], found.statistics[4]
+    return str(found.spec), found.digest[:DIGEST_BYTES], BLAKE3, *found.statistics[:3], False, found.statistics[4]

@@ -41,7 +41,9 @@ class _Values:
 
     def __init__(self, tape: LoadedTape) -> None:
         self.tape, self.calls = tape, tape.program.calls
-        stretches = (repeat((module, phase), length) for length, module, phase in tape.program.places)
+        stretches = (
+            repeat((module, phase), min(length, len(self.calls))) for length, module, phase in tape.program.places
+        )
         self.places = list(islice(chain(*stretches, repeat((None, None))), len(self.calls)))
         self.reads: list[list[_Value]] = []
         self.digests: set[Hashable] = set()
@@ -85,6 +87,18 @@ class _Values:
         is_copy = operator.name == "aten.clone.default" or (operator.reads_only_shape and not operator.is_random)
         return not is_copy and any(each.depends_on_weights for each in self.reads[position])
 
+    def reads_new_input(self, position: int, other: "_Values") -> bool:
+        """Whether a call depends, other than through weights, on an input that the other tape does not have."""
+        pending, seen = list(self.reads[position]), set()
+        while pending:
+            if (value := pending.pop()).depends_on_weights or value.digest in other.digests or value in seen:
+                continue
+            if value.position is None:
+                return True
+            seen.add(value)
+            pending += self.reads[value.position]
+        return False
+
     def positions_by_role(self) -> dict[Hashable, list[int]]:
         roles = defaultdict[Hashable, list[int]](list)
         for position, (call, place) in enumerate(zip(self.calls, self.places, strict=False)):
@@ -114,7 +128,8 @@ def first_difference(a: LoadedTape, b: LoadedTape, inputs_are_equal: bool) -> Op
         operators: tuple[str | None, str | None] = names
     else:
         operators = names[0] if is_only_x or not is_only_y else None, names[1] if own is y else None
-    found = OperatorDifference(own.calls[new[0]].operator.name, operators, *own.places[new[0]])
+    has_other_input = names[0] == names[1] and x.reads_new_input(new_x[0], y) and y.reads_new_input(new_y[0], x)
+    found = OperatorDifference(own.calls[new[0]].operator.name, operators, *own.places[new[0]], has_other_input)
 
     # Two calls correspond if their module makes equally many calls with that operator and shape in both runs.
     roles, others_roles = own.positions_by_role(), other.positions_by_role()
