@@ -48,7 +48,8 @@ def find_checkpoints(paths: Iterable[FilePath], store_path: FilePath) -> list[Ch
         raise InvalidInputError("name a file or folder to store")
     checkpoints, store_folder = [], os.path.realpath(os.path.expanduser(store_path))
     if _is_folder_listing(named):
-        checkpoints.append(Checkpoint(named[0].parent, {path.name: InputFile(path) for path in sorted(named)}, []))
+        files = {path.name: InputFile(path) for path in sorted(named)}
+        checkpoints.append(Checkpoint(named[0].parent, files, [], _step_of(named[0].parent)))
     else:
         groups: dict[object, list[Path]] = defaultdict(list)
         for position, path in enumerate(named):
@@ -171,8 +172,12 @@ def _of_folder(folder: Path, store_folder: str, may_be_empty: bool = False) -> C
     add(folder, (os.path.realpath(folder),))
     if not files and not may_be_empty:
         raise InvalidInputError(f"the folder {folder} holds no files")
+    return Checkpoint(folder, files, empty_folders, _step_of(folder))
+
+
+def _step_of(folder: Path) -> int | None:
     numbered = _STEP.fullmatch(os.path.basename(os.path.abspath(folder)))
-    return Checkpoint(folder, files, empty_folders, int(numbered[2]) if numbered else None)
+    return int(numbered[2]) if numbered else None
 
 
 def _in_order(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -163,6 +163,7 @@ def test_the_final_model_beside_a_run_is_named_and_can_be_put_by_its_files(store
     out, _ = write("out"), write("out/checkpoint-1")
     with pytest.warns(UserWarning, match="and not model.safetensors, optimizer.pt, trainer_state.json"):
         files.put(store, out, ref="run")
+    assert files.put(store, (out / "checkpoint-1").iterdir(), ref="run").skipped == (1,)
     files.put(store, paths := sorted(out.glob("*.*")), ref="run")
     files.get(store, "run@2", back := tmp_path / "back")
     assert [(back / path.name).read_bytes() for path in paths] == [path.read_bytes() for path in paths]
