@@ -11,12 +11,12 @@ from typing import IO, Any, cast
 
 import numpy as np
 
+from gradstore.files import compat
 from gradstore.runtime.text import as_text
 from gradstore.values.scalars import as_scalar
 from gradstore.values.schema import MAX_KEY_LENGTH, MAX_NESTING, MAX_TOKENS, check_token_count
 
 _MAX_DEPTH = MAX_NESTING - 2  # leaves room for the file's name above its tree
-_MODULES = {"__builtin__": "builtins", "pathlib._local": "pathlib", "numpy._core": "numpy.core"}
 _MAPPINGS = {"collections.OrderedDict": OrderedDict, "collections.Counter": Counter, "collections.defaultdict": dict}
 _RECORDS = ("argparse.Namespace", "types.SimpleNamespace")
 
@@ -52,7 +52,7 @@ class Call:
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Call]:
-        for alias, usual in _MODULES.items():
+        for alias, usual in compat.MODULE_ALIASES.items():
             module = module.replace(alias, usual)
         return type("Call", (Call,), {"name": f"{module}.{name}"})
 
@@ -118,7 +118,7 @@ class PlainData:
 
     def convert_call(self, call: Call) -> Any:
         match call.name, *call.args:
-            case "_codecs.encode", str(text), "latin1":
+            case compat.ENCODE_TEXT, str(text), "latin1":
                 return text.encode("latin1")
             case ("builtins.bytes" | "builtins.bytearray", *data):
                 return self.convert(data[0]) if data else b""
@@ -138,8 +138,9 @@ class PlainData:
                 given = args[0] if args and isinstance(args[0], dict | list) else []
                 pairs = [*(given.items() if isinstance(given, dict) else given), *call.items]
                 mapping = _MAPPINGS[name](self._mapping(pairs))
-                if isinstance(mapping, OrderedDict) and isinstance(call.state, dict) and "_metadata" in call.state:
-                    vars(mapping)["_metadata"] = self.convert(call.state["_metadata"])
+                attributes = call.state if isinstance(call.state, dict) else {}
+                if isinstance(mapping, OrderedDict) and compat.MODULE_VERSIONS in attributes:
+                    setattr(mapping, compat.MODULE_VERSIONS, self.convert(attributes[compat.MODULE_VERSIONS]))
                 return mapping
         if call.name not in _RECORDS:
             self.unknown.add(call.name)
@@ -171,9 +172,9 @@ class PlainData:
 
     def _numpy_array(self, call: Call) -> Any:
         match call.name.rpartition(".")[2], call.args, call.state:
-            case "_reconstruct", _, (_, shape, dtype, is_fortran, data):
+            case compat.NUMPY_ARRAY, _, (_, shape, dtype, is_fortran, data):
                 order: Any = "F" if is_fortran else "C"
-            case "_frombuffer", (data, dtype, shape, "C" | "F" as order), _:
+            case compat.NUMPY_ARRAY_FROM_BUFFER, (data, dtype, shape, "C" | "F" as order), _:
                 pass
             case "scalar", (dtype, data), _:
                 shape, order = (), "C"

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from gradstore.errors import CorruptError, InvalidInputError, natural, typed
+from gradstore.files import compat
 from gradstore.files.archives import data_offset
 from gradstore.files.inputs import FileTensor, InputFile, Region
 from gradstore.files.pickles import Call, PlainData, unpickle
@@ -124,7 +125,7 @@ def _dtype(name: str) -> DType:
 
 
 class _TorchData(PlainData):
-    """Adds rules for the functions with which PyTorch's pickles rebuild tensors. Their names are part of the format."""
+    """Adds rules for the functions with which PyTorch's pickles rebuild tensors."""
 
     def __init__(self, region_of: Callable[[_Storage], Region]) -> None:
         super().__init__()
@@ -134,30 +135,29 @@ class _TorchData(PlainData):
         return self._dense(node, 0, (node.length,), (1,)) if isinstance(node, _Storage) else super().convert_node(node)
 
     def convert_call(self, call: Call) -> Any:
-        words: list[Any] = [call.name.rpartition(".")[2] if call.name.startswith("torch.") else "", *call.args]
+        function = call.name.rpartition(".")[2] if call.name.startswith("torch.") else ""
+        words: list[Any] = [compat.TORCH_BUILDERS.get(function, function), *call.args]
         match words:
             case "Size", tuple(shape):
                 return self.convert(shape)
             case "device", *parts:
                 return ":".join(str(self.convert(part)) for part in parts)
-            case "_get_layout", str(layout):
+            case "layout", str(layout):
                 return layout
-            case "_rebuild_tensor" | "_rebuild_tensor_v2", _Storage() as storage, first, shape, strides, *rest:
+            case "tensor", _Storage() as storage, first, shape, strides, *rest:
                 return _resolved(self._dense(storage, first, shape, strides), *rest[2:3])
-            case "_rebuild_tensor_v3", _Storage() as storage, first, shape, strides, _, _, dtype, *rest:
+            case "tensor with dtype", _Storage() as storage, first, shape, strides, _, _, dtype, *rest:
                 typed_storage = _Storage(storage.key, _dtype(dtype.name), 0)
                 return _resolved(self._dense(typed_storage, first, shape, strides), *rest[:1])
-            case "_rebuild_parameter" | "_rebuild_parameter_with_state", tensor, *_:
+            case "wrapped tensor", tensor, *_:
                 return self.convert(tensor)
-            case "_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy", tensor, *_:
-                return self.convert(tensor)
-            case "_rebuild_from_type" | "_rebuild_from_type_v2", rebuild, _, args, state:
+            case "tensor subclass", rebuild, _, args, state:
                 inner = rebuild(*args)
                 inner.state = state  # a subclass such as DTensor keeps its data in attributes
                 return self.convert(inner)
-            case "_rebuild_qtensor", _Storage() as storage, first, shape, strides, quantizer, *_:
+            case "quantized tensor", _Storage() as storage, first, shape, strides, quantizer, *_:
                 return self._quantized(storage, first, tuple(shape), strides, *self.convert(quantizer)[1:])
-            case "_rebuild_sparse_tensor", layout, parts:
+            case "sparse tensor", layout, parts:
                 return _sparse(self.convert(layout), *self.convert(parts))
         return super().convert_call(call)
 

@@ -48,10 +48,11 @@ def test_no_other_file_uses_a_private_name_of_pytorch():
     found = {
         name: private
         for name, source in sources.items()
-        if name.startswith("torch/") or re.search(r"^\s*(import|from) torch\b", source, re.MULTILINE)
+        if name.startswith(("torch/", "files/")) or re.search(r"^\s*(import|from) torch\b", source, re.MULTILINE)
         if (private := private_names(source))
     }
     assert {"_buffers", "_orig_mod", "_get_default_store"} <= found.pop("torch/compat.py")
+    assert "_rebuild_tensor_v2" in found.pop("files/compat.py")
     assert found == {}
 
 
