@@ -12,6 +12,7 @@ import gradstore
 from gradstore import ConflictError, CorruptError, FormatVersionError, InvalidInputError, NoPayloadError, files
 from gradstore.files.layout import ATTACHMENT
 from tests.helpers import assert_same, block_key, first_block, flip, gradient
+from tests.reference.reader import Reader
 
 pytestmark = pytest.mark.usefixtures("no_warnings")
 
@@ -262,3 +263,19 @@ def test_only_one_large_tensor_is_in_memory_at_a_time(store, tmp_path, monkeypat
         assert tracemalloc.get_traced_memory()[1] < 1.9 * size
     finally:
         tracemalloc.stop()
+
+
+def test_the_format_page_is_enough_to_write_a_folder_again(store, write):
+    torch.save({"t": (tied := torch.randn(3, 4, 5).permute(2, 0, 1)), "u": tied}, (folder := write("model")) / "t.pt")
+    files.put(store, folder, ref="run")
+    store.close()
+    [node] = (reader := Reader(store.path)).history("run")
+    value, layout = reader.value(node["value"]), reader.value(node["attachments"]["gradstore.files"])
+    tensors = {"w": value["w"], "optimizer.pt/state/0": value["optimizer.pt"]["state"][0], "t.pt/t": value["t.pt"]["t"]}
+    written = {}
+    for name, (_, size, placements) in json.loads(layout["index"].tobytes())["files"].items():
+        data = written[name] = bytearray(layout[f"0/{name}"].tobytes())
+        for offset, _, tensor, _, axes in placements:
+            data[offset:offset] = tensors[tensor].transpose(axes or (0, 1)).tobytes()
+        assert len(data) == size
+    assert written == {path.name: path.read_bytes() for path in folder.iterdir()}
