@@ -10,6 +10,7 @@ from multiformats import CID
 from gradstore.blocks.database import Database
 from gradstore.blocks.lmdb.compaction import CompactReport, compact
 from gradstore.blocks.lmdb.local import LocalDatabase, local
+from gradstore.blocks.remote.objects import Storage
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import InvalidInputError, NotFoundError
@@ -17,7 +18,7 @@ from gradstore.history import commit, refs
 from gradstore.history.ancestry import line, oldest_where
 from gradstore.history.arguments import check_step_range
 from gradstore.history.following import follow
-from gradstore.history.revisions import Revision, Revisions, label, locate, resolve
+from gradstore.history.revisions import Revision, Revisions, find_root, label, locate, resolve
 from gradstore.history.usage import Stats, count_usage
 from gradstore.history.version import Version, loaded_version
 from gradstore.history.walk import Progress
@@ -41,7 +42,7 @@ from gradstore.values.frameworks import Framework, builder
 
 DEFAULT_CACHE_BYTES = 1 << 30
 
-Mode = Literal["r", "a"]
+Mode = Literal["r", "r+", "a"]
 
 
 class Store:
@@ -248,7 +249,18 @@ class Store:
         return recompress(self._context, head, label(revision), to, codec, feedback, progress).cid()
 
     def drop(self, *names: Revision, heads: bool = False, dry_run: bool = False) -> DropReport:
-        """Remove refs by name, unnamed heads by CID, or with `heads=True` all heads. `gc` frees their blocks."""
+        """Remove refs by name, unnamed heads by CID, or with `heads=True` all heads. `gc` frees their blocks.
+
+        `drop`, `expire` and `gc` also work on a remote in a folder or a bucket, if it was opened with mode "r+".
+
+        Example: `gradstore.open("s3://bucket/runs", "r+").drop("old-run")`
+        """
+        if not names and not heads:
+            raise InvalidInputError("name a ref or an unnamed head to drop, or ask for all unnamed heads")
+        if objects := self._remote_objects(dry_run):
+            from gradstore.retention.remote.drop import drop as drop_on_remote
+
+            return drop_on_remote(objects, [self._ref_name(name, "drop") for name in names], dry_run)
         return drop(local(self._database), names, heads, dry_run)
 
     def expire(
@@ -261,11 +273,38 @@ class Store:
 
         Example: `store.expire("run", keep_last=100, keep_every=1000)`
         """
+        if objects := self._remote_objects(dry_run):
+            from gradstore.retention.remote.expire import expire as expire_on_remote
+
+            return expire_on_remote(objects, self._ref_name(name, "expire"), keep_last, keep_every, dry_run)
         return expire(local(self._database), name, keep_last, keep_every, dry_run)
 
-    def gc(self, *, dry_run: bool = False, progress: Progress | None = None) -> GcReport:
-        """Delete the blocks of dropped versions, expired payloads and failed puts. Writers can run meanwhile."""
+    def gc(self, *, grace: float | None = None, dry_run: bool = False, progress: Progress | None = None) -> GcReport:
+        """Delete the blocks of dropped versions, expired payloads and failed puts. Writers can run meanwhile.
+
+        On a remote, objects that were written in the last `grace` seconds (by default 3600) stay, so that a running
+        push need not upload them again. Even 0 is safe. Raises ConflictError if another gc of the remote starts.
+
+        Example: `gradstore.open("s3://bucket/runs", "r+").gc(grace=0).freed_bytes`
+        """
+        if objects := self._remote_objects(dry_run):
+            from gradstore.retention.remote.gc import gc as gc_on_remote
+
+            return gc_on_remote(objects, grace, dry_run, progress)
+        if grace:
+            raise InvalidInputError("grace is for remotes; a local store keeps no times, and its gc deletes at once")
         return gc(local(self._database), dry_run, progress)
+
+    def _remote_objects(self, dry_run: bool) -> Storage | None:
+        """The objects of a remote, after checking that this handle may shrink it; None for a local store."""
+        if isinstance(self._database, LocalDatabase):
+            return None
+        from gradstore.transfer.connect import objects_to_shrink
+
+        return objects_to_shrink(self._database, may_write=dry_run or self.mode == "r+")
+
+    def _ref_name(self, revision: Revision, verb: str) -> str:
+        return refs.root_name(find_root(self._database, revision, verb))
 
     def compact(self, *, dry_run: bool = False) -> CompactReport:
         """Shrink the data file after a `gc`. Raises ConflictError if another process has the store open."""
@@ -388,9 +427,10 @@ def open(
 ) -> Store:
     """Open the store in the folder `path`. Mode "a" reads and adds, and creates the store if needed; "r" only reads.
 
-    Mode "r" also opens a remote or a CAR file, and fetches blocks as they are needed. `cache_bytes` bounds the decoded
-    bases that are kept between calls. `threads` defaults to one per core, up to 16. Raises NotFoundError if mode "r"
-    finds no store, and FormatVersionError if a newer release wrote it.
+    Mode "r" also opens a remote or a CAR file, and fetches blocks as they are needed. Mode "r+" changes a store that
+    must exist, and on a remote allows `drop`, `expire` and `gc`. `cache_bytes` bounds the decoded bases that are kept
+    between calls. `threads` defaults to one per core, up to 16. Raises NotFoundError if mode "r" or "r+" finds no
+    store, and FormatVersionError if a newer release wrote it.
 
     `trust_tapes` lets reads rebuild taped steps, which runs the tensor operators that the store lists. If such a run
     has an optimizer from outside `torch.optim`, pass its class as `optimizer`, or a list of them.
@@ -415,7 +455,7 @@ def optimizer_of(store: Store) -> Any:
 
 def _open_database(address: Address, mode: Mode, may_create: bool) -> Database:
     if folder := store_folder(address, writable=mode == "a"):
-        return LocalDatabase(folder, writable=mode != "r", may_create=may_create)
+        return LocalDatabase(folder, writable=mode != "r", may_create=may_create and mode == "a")
     from gradstore.transfer.connect import open_in_place
 
     return open_in_place(address)
@@ -424,8 +464,8 @@ def _open_database(address: Address, mode: Mode, may_create: bool) -> Database:
 def _check_options(mode: object, cache_bytes: object, threads: object, trust_tapes: object) -> None:
     if not isinstance(trust_tapes, bool):
         raise InvalidInputError(f"trust_tapes must be True or False, not {trust_tapes!r}")
-    if mode not in ("r", "a"):
-        raise InvalidInputError(f"mode must be 'r' (read) or 'a' (read and add), not {mode!r}")
+    if mode not in ("r", "r+", "a"):
+        raise InvalidInputError(f"mode must be 'r' (read), 'r+' (change) or 'a' (change or create), not {mode!r}")
     if not isinstance(cache_bytes, int) or cache_bytes < 0:
         raise InvalidInputError(f"cache_bytes must be an integer from 0 up, not {cache_bytes!r}")
     if threads is not None and (not isinstance(threads, int) or threads < 1):

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-SECTIONS = ("model", "kills", "faults", "full", "crowd", "flips", "payloads", "fuzz", "tapes", "scaling")
+SECTIONS = ("model", "kills", "faults", "full", "crowd", "shrinking", "flips", "payloads", "fuzz", "tapes", "scaling")
 CHECKS_BOUNDS = ("payloads", "fuzz")
 
 

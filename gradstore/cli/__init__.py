@@ -49,7 +49,7 @@ class _LazyGroup(click.Group):
     show_default=True,
     show_envvar=True,
     metavar="STORE",
-    help="The store's folder. Verbs that only read also accept a remote's URL or a CAR file.",
+    help="The store's folder. Verbs that read also take a remote or a CAR file; drop, expire and gc take a remote.",
 )
 @click.option("--trust-tapes", is_flag=True, help="Rebuild taped steps, which runs the operators that they list.")
 @optimizer_option

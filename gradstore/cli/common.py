@@ -6,11 +6,13 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 import gradstore
+from gradstore.blocks.lmdb.local import LocalDatabase
+from gradstore.store import Mode, context_of
 
 PROBLEM_FOUND, WRONG_CALL, FAILED = 1, 2, 3
 
@@ -60,22 +62,25 @@ optimizer_option = click.option(
 )
 
 
-def _open(path: str, mode: Literal["r", "a"]) -> gradstore.Store:
+def _open(path: str, mode: Mode) -> gradstore.Store:
     context = click.get_current_context()
     given = context.find_root().params
     store = gradstore.open(path, mode, trust_tapes=given.get("trust_tapes", False), optimizer=given.get("optimizer"))
     return context.with_resource(store)
 
 
-def open_store(mode: Literal["r", "a"] = "r") -> gradstore.Store:
+def open_store(mode: Mode = "r") -> gradstore.Store:
     """Open the store that `-s` names, until the verb ends. Mode "a" creates a missing store."""
     return _open(click.get_current_context().obj, mode)
 
 
 def open_existing(dry_run: bool = False) -> gradstore.Store:
     """Open the store for writing, or read-only for a dry run, but never create it."""
-    store = open_store()
-    return store if dry_run else open_store("a")
+    return open_store("r" if dry_run else "r+")
+
+
+def is_remote(store: gradstore.Store) -> bool:
+    return not isinstance(context_of(store).database, LocalDatabase)
 
 
 def open_other(path: str | None) -> gradstore.Store | None:

@@ -1,6 +1,6 @@
 import click
 
-from gradstore.cli.common import dry_run_option, open_existing
+from gradstore.cli.common import command_line, dry_run_option, is_remote, open_existing
 from gradstore.cli.output import json_option, print_result, progress_bar
 from gradstore.runtime.text import counted, listed, size
 
@@ -19,13 +19,16 @@ def command(name: str, keep_last: int | None, keep_every: int | None, dry_run: b
     """
     if keep_last is None and keep_every is None:
         raise click.UsageError("say what to keep: give --keep-last, --keep-every or both")
+    store = open_existing(dry_run)
     with progress_bar("Expiring"):
-        report = open_existing(dry_run).expire(name, keep_last=keep_last, keep_every=keep_every, dry_run=dry_run)
+        report = store.expire(name, keep_last=keep_last, keep_every=keep_every, dry_run=dry_run)
     versions = f"{counted(report.expired, 'version')} of {name}"
     if dry_run:
         lines = [f"would expire {versions}; gc would then free {size(report.freed_bytes or 0)}"]
     else:
-        lines = [f"expired {versions}" + ("; `gradstore gc` frees the space" if report.expired else "")]
+        lines = [f"expired {versions}" + (f"; `{command_line('gc')}` frees the space" if report.expired else "")]
+    if report.expired and is_remote(store):
+        lines.append("a push from a store that still has these payloads sends them again")
     if report.replayed:
         lines.append(f"kept {counted(report.replayed, 'older version')} from which the kept steps are restored")
     if report.spared:

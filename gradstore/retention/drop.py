@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from multiformats import CID
 
 from gradstore.blocks.lmdb.local import LocalDatabase, View
-from gradstore.errors import InvalidInputError
 from gradstore.history import refs
 from gradstore.history.revisions import Revision, find_root
 from gradstore.ipld.link import Link
@@ -30,8 +29,6 @@ class DropReport:
 
 def drop(database: LocalDatabase, revisions: Sequence[Revision], heads: bool, dry_run: bool) -> DropReport:
     database.check_writable(dry_run)
-    if not revisions and not heads:
-        raise InvalidInputError("name a ref or an unnamed head to drop, or ask for all unnamed heads")
 
     def remove(view: View) -> dict[bytes, Link]:
         records = view.txn_records

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from gradstore.blocks.database import Database
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.errors import ConflictError, InvalidInputError
 from gradstore.history import refs
@@ -47,18 +48,13 @@ def expire(
     database: LocalDatabase, revision: Revision, keep_last: int | None, keep_every: int | None, dry_run: bool
 ) -> ExpireReport:
     database.check_writable(dry_run)
-    if keep_last is None and keep_every is None:
-        raise InvalidInputError("say what to keep: give keep_last, keep_every or both")
-    last = checked_count("keep_last", 1 if keep_last is None else keep_last, 0, MAX_STEP) or 0
-    every = checked_count("keep_every", keep_every, 1, MAX_STEP) or 0
+    last, every = checked_policy(keep_last, keep_every)
 
     def prepare(view: View) -> _Expiry | None:
         root = find_root(view, revision, "expire")
         view.txn_records.check()  # a ref that damage has hidden would lose the payloads it needs
         tip = Node(view, refs.read_roots(view.txn_records)[root])
-        if last > tip.height - first_height(tip):
-            return None
-        return _Expiry(view, root, tip.link, _Policy(at_height(tip, tip.height - last).link, every))
+        return _Expiry(view, root, tip.link, policy) if (policy := Policy.of(tip, last, every)) else None
 
     if not (expiry := database.read(prepare)):
         return ExpireReport(0, 0, (), 0, 0 if dry_run else None)
@@ -70,18 +66,33 @@ def expire(
     return expiry.report({link for start in starts for link in database.change(partial(expiry.apply, start))}, None)
 
 
-class _Policy(NamedTuple):
+def checked_policy(keep_last: int | None, keep_every: int | None) -> tuple[int, int]:
+    """The arguments of `expire` with their defaults. A `keep_every` of 0 keeps no step."""
+    if keep_last is None and keep_every is None:
+        raise InvalidInputError("say what to keep: give keep_last, keep_every or both")
+    last = checked_count("keep_last", 1 if keep_last is None else keep_last, 0, MAX_STEP) or 0
+    return last, checked_count("keep_every", keep_every, 1, MAX_STEP) or 0
+
+
+class Policy(NamedTuple):
     """Releases `newest` and its ancestors, except the steps that are multiples of `keep_every` (unless that is 0)."""
 
     newest: Link
     keep_every: int
 
+    @staticmethod
+    def of(tip: Node, last: int, every: int) -> "Policy | None":
+        """None if the history is no longer than `last`."""
+        if last > tip.height - first_height(tip):
+            return None
+        return Policy(at_height(tip, tip.height - last).link, every)
+
     def to_bytes(self) -> bytes:
         return self.newest.binary + self.keep_every.to_bytes(8, "little")
 
     @staticmethod
-    def from_bytes(data: bytes | None) -> "_Policy | None":
-        return _Policy(Link(data[:LINK_BYTES]), int.from_bytes(data[LINK_BYTES:], "little")) if data else None
+    def from_bytes(data: bytes | None) -> "Policy | None":
+        return Policy(Link(data[:LINK_BYTES]), int.from_bytes(data[LINK_BYTES:], "little")) if data else None
 
     def keeps(self, step: int) -> bool:
         return bool(self.keep_every) and step % self.keep_every == 0
@@ -97,7 +108,7 @@ class _Vertex(NamedTuple):
 class _Graph:
     """Caches the shape of the DAG across transactions. `view` must be set to the current transaction."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: Database) -> None:
         self.view = view
         self.vertices: dict[Link, _Vertex] = {}
 
@@ -118,11 +129,11 @@ class _Graph:
                 yield link
 
 
-class _Needs:
+class Needs:
     """The versions whose payloads are needed by the roots that share one policy. The set only grows."""
 
-    def __init__(self, graph: _Graph, policy: _Policy | None) -> None:
-        self._graph, self._seen = graph, set[Link]()
+    def __init__(self, graph: _Graph, policy: Policy | None) -> None:
+        self._graph, self._policy, self._seen = graph, policy, set[Link]()
         self.versions: set[Link] = set()
         self.old = list(graph.walk(policy.newest, self._seen)) if policy else []
         """The versions that the policy covers, newest first."""
@@ -130,9 +141,24 @@ class _Needs:
             if policy and policy.keeps(graph.vertices[link].step):
                 self._need(link)
 
+    @staticmethod
+    def of(tip: Node, policy: Policy | None) -> "Needs":
+        """The needs of a single history."""
+        (needs := Needs(_Graph(tip.database), policy)).add_root(tip.link)
+        return needs
+
     def add_root(self, tip: Link) -> list[Link]:
         """Add the history of `tip`, and return the versions that were not needed before."""
         return [added for link in self._graph.walk(tip, self._seen) for added in self._need(link)]
+
+    def released(self) -> list[Link]:
+        """The old versions that are not needed, oldest first."""
+        return [link for link in reversed(self.old) if link not in self.versions]
+
+    def replayed(self) -> int:
+        """How many old versions are needed only because restoring a kept step replays them."""
+        steps = (self._graph.vertices[link].step for link in self.versions.intersection(self.old))
+        return sum(not self._policy.keeps(step) for step in steps) if self._policy else 0
 
     def _need(self, link: Link) -> list[Link]:
         added = []
@@ -147,15 +173,14 @@ class _Needs:
 class _Expiry:
     """One `expire` call. Roots may move between its transactions, so each transaction reads them again."""
 
-    def __init__(self, view: View, root: bytes, tip: Link, policy: _Policy) -> None:
+    def __init__(self, view: View, root: bytes, tip: Link, policy: Policy) -> None:
         self._root, self._tip, self._policy = root, tip, policy
         self._graph = _Graph(view)
-        self._own = _Needs(self._graph, policy)
+        self._own = Needs(self._graph, policy)
         self._own.add_root(tip)
-        released = (link for link in reversed(self._own.old) if link not in self._own.versions)
-        self.candidates = [link for link in released if not EXPIRED.get(view.txn_records, link)]
+        self.candidates = [link for link in self._own.released() if not EXPIRED.get(view.txn_records, link)]
         self._candidate_set = set(self.candidates)
-        self._others: dict[_Policy | None, _Needs] = {}
+        self._others: dict[Policy | None, Needs] = {}
         self._seen_roots: set[tuple[bytes, Link]] = set()
         self._spared: set[Link] = set()
         self._spared_for: dict[str, None] = {}
@@ -173,8 +198,7 @@ class _Expiry:
         return expired
 
     def report(self, expired: set[Link], freed_bytes: int | None) -> ExpireReport:
-        kept = self._own.versions.intersection(self._own.old)
-        replayed = sum(not self._policy.keeps(self._graph.vertices[link].step) for link in kept)
+        replayed = self._own.replayed()
         return ExpireReport(len(expired), len(self._spared - expired), tuple(self._spared_for), replayed, freed_bytes)
 
     def _read_roots(self, view: View) -> None:
@@ -186,11 +210,11 @@ class _Expiry:
         for root, link in roots.items():
             if (root, link) not in self._seen_roots:
                 self._seen_roots.add((root, link))
-                self._spare_for(root, link, _Policy.from_bytes(view.txn_records.get(refs.POLICY_PREFIX + root)))
+                self._spare_for(root, link, Policy.from_bytes(view.txn_records.get(refs.POLICY_PREFIX + root)))
 
-    def _spare_for(self, root: bytes, tip: Link, policy: _Policy | None) -> None:
+    def _spare_for(self, root: bytes, tip: Link, policy: Policy | None) -> None:
         is_new = policy not in self._others
-        needs = self._others[policy] = self._others.get(policy) or _Needs(self._graph, policy)
+        needs = self._others[policy] = self._others.get(policy) or Needs(self._graph, policy)
         added = needs.add_root(tip)
         if spared := self._candidate_set.intersection(needs.versions if is_new else added) - self._spared:
             self._spared |= spared

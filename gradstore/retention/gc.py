@@ -41,8 +41,12 @@ class GcReport:
     """What `Store.gc` deleted. New versions reuse the freed space; `Store.compact` returns it to the file system."""
 
     versions: int
+    """How many dropped versions were deleted. On a remote they are not counted, and this is 0."""
     blocks: int
+    """How many blocks were deleted or, on a remote, how many objects."""
     freed_bytes: int
+    spared_bytes: int = 0
+    """On a remote, the unneeded bytes that were left because they are younger than `grace`."""
 
     __repr__ = short_repr
 

@@ -91,6 +91,8 @@ def is_remote(path: Path) -> bool:
         return True
     if not (path / "packs").is_dir():
         return False
+    if (path / "gc" / "1").is_file():  # a gc has deleted the packs of an unfinished first push
+        return True
     is_only_empty_packs = contents(path) == ["packs"]  # check this first, since a push may be adding files
     with os.scandir(path / "packs") as files:
         for file in files:

@@ -9,7 +9,7 @@ from gradstore.blocks.lmdb.folder import contents
 from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.blocks.remote.bucket import VARIABLE_PREFIXES, Bucket
 from gradstore.blocks.remote.kubo import Kubo, local_api
-from gradstore.blocks.remote.objects import Folder
+from gradstore.blocks.remote.objects import Folder, Storage
 from gradstore.errors import InvalidInputError, NotFoundError, StorageError
 from gradstore.ipld.link import Link
 from gradstore.transfer.addresses import Address, as_path, is_obstore, is_remote, is_store
@@ -26,6 +26,18 @@ def open_in_place(address: Address) -> Database:
     if isinstance(database, ObjectStoreRemote) and not database.exists():
         raise NotFoundError(f"nothing has been pushed to {database.where}")
     return database
+
+
+def objects_to_shrink(database: Database, may_write: bool) -> Storage:
+    """The objects of a database that was opened in place, for `drop`, `expire` and `gc`."""
+    database.records(lambda _: None)  # raises if the handle is closed
+    if not isinstance(database, ObjectStoreRemote):
+        raise InvalidInputError(
+            f"{database.where} can only be read in place; drop, expire and gc need a store, a folder or a bucket"
+        )
+    if not may_write:
+        raise InvalidInputError(f"with mode='r', {database.where} can only be read in place; open it with mode='r+'")
+    return database.objects
 
 
 def connect(address: Address, to_push: bool = False, to_pull: bool = False) -> Database:

@@ -19,6 +19,7 @@ from gradstore.transfer.selection import Outgoing
 T = TypeVar("T")
 
 CACHE_BYTES = 256 << 20
+MAX_RACES = 8  # how often a push or pull starts again because others have changed the remote
 
 
 class ExternalDatabase(Database):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from gradstore.blocks.database import Database
 from gradstore.blocks.lmdb.local import LocalDatabase, local
-from gradstore.errors import InvalidInputError
+from gradstore.errors import ConflictError, CorruptError, InvalidInputError
 from gradstore.history.arguments import checked_count
 from gradstore.history.node import node_or_outline
 from gradstore.history.revisions import Revision, Revisions
@@ -15,7 +16,7 @@ from gradstore.ipld.link import Link
 from gradstore.transfer.addresses import Address
 from gradstore.transfer.commit_versions import commit_versions
 from gradstore.transfer.connect import connect
-from gradstore.transfer.external import Remote
+from gradstore.transfer.external import MAX_RACES, Remote
 from gradstore.transfer.manifest import ManifestDatabase
 from gradstore.transfer.receive_blocks import receiving
 from gradstore.transfer.repair import repair_blocks
@@ -56,16 +57,34 @@ def copy_histories(
     """Copy one history after another, each in a transaction of its own."""
     check_new_name(to, len(revisions))
     totals = Totals()
-    for revision in revisions:
-        if isinstance(source, Remote):
-            source.reset()
+
+    def copy(revision: Revision) -> None:
         name, tip = resolve_named(source, revision, to)
         with receiving(store, source, totals) as receiver:
             receiver.check_required(source.requires if isinstance(source, ManifestDatabase) else ())
             selection = select(receiver, [tip.link], _stop_condition(store, source, depth), depth)
             names, heads = ({name: tip.link}, []) if name else ({}, [tip.link])
             commit_versions(receiver, selection, names, heads, progress, revive=depth is not None, force=force)
+
+    for revision in revisions:
+        if isinstance(source, Remote):
+            _despite_gc(source, partial(copy, revision))
+        else:
+            copy(revision)
     return totals.report()
+
+
+def _despite_gc(remote: Remote, copy: Callable[[], None]) -> None:
+    """Start again if the remote's ref was expired or repacked meanwhile. The blocks that have arrived are kept."""
+    for _ in range(MAX_RACES):
+        remote.reset()
+        sweeps = remote.sweeps()
+        try:
+            return copy()
+        except CorruptError:
+            if remote.sweeps() == sweeps:
+                raise
+    raise ConflictError(f"gcs keep moving the blocks of {remote.where}; pull again to go on")
 
 
 def _stop_condition(store: LocalDatabase, source: Database, depth: int | None) -> Callable[[Link], bool]:

@@ -16,7 +16,7 @@ from gradstore.ipld.link import Link
 from gradstore.runtime.lazy import lazy
 from gradstore.transfer.addresses import Address
 from gradstore.transfer.connect import connect
-from gradstore.transfer.external import RefPush, Remote, RemoteRef
+from gradstore.transfer.external import MAX_RACES, RefPush, Remote, RemoteRef
 from gradstore.transfer.pull import copy_histories
 from gradstore.transfer.report import Totals, TransferReport
 from gradstore.transfer.selection import (
@@ -31,7 +31,6 @@ from gradstore.transfer.selection import (
     select,
 )
 
-MAX_RACES = 8
 COMPARISONS = 4096  # between histories in one push, to find related refs
 FEWEST_COMPARISONS = 8  # for each new ref, however many there are
 
@@ -67,18 +66,23 @@ def _push_ref(
 ) -> None:
     for _ in range(MAX_RACES):
         remote.reset()
+        sweeps = remote.sweeps()
         if (old := remote.read_ref(name)) and not force and not descends(tip, old.tip):
             raise ConflictError(
                 f"the ref {name!r} of {remote.where} is at {old.tip}, which is not an ancestor of {tip.link}; "
                 "pull it first, push under another name with `to`, or use `force`"
             )
-        prepared = _prepare(remote, name, old, tip, None if old else related.nearest(name, tip))
-        if old and old.tip == tip.link and not prepared.outgoing.versions:
-            return remote.confirm(old, totals)
-        if remote.send(prepared, totals, progress):
-            totals.versions += len(prepared.outgoing.versions)
-            return None
-    raise ConflictError(f"other pushes keep moving the ref {name!r} of {remote.where}; try again")
+        try:
+            prepared = _prepare(remote, name, old, tip, None if old else related.nearest(name, tip))
+            if old and old.tip == tip.link and not prepared.outgoing.versions:
+                return remote.confirm(old, totals)
+            if remote.send(prepared, totals, progress):
+                totals.versions += len(prepared.outgoing.versions)
+                return None
+        except CorruptError:
+            if remote.sweeps() == sweeps:
+                raise
+    raise ConflictError(f"other pushes or gcs keep changing the ref {name!r} of {remote.where}; try again")
 
 
 def _prepare(remote: Remote, name: str, old: RemoteRef | None, tip: Node, related_ref: str | None) -> RefPush:

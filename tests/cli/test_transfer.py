@@ -61,8 +61,27 @@ def test_a_remote_serves_as_the_store_of_the_verbs_that_read(run, here, tmp_path
     url = (tmp_path / "remote").as_uri()
     for verb in ("log", "show", "refs", "verify", "scan run", "explain run"):
         assert run(f"-s {url} {verb}") == run(verb)
-    for verb in ("gc", "gc -n", "drop run", "pull remote"):
+    for verb in ("compact", "rescue", "pull remote"):
         assert run(f"-s {url} {verb}").status == 2
+
+
+def test_drop_expire_and_gc_shrink_a_remote(run, here, tmp_path):
+    run("push remote run")
+    run("push remote run --to old")
+    assert "`gradstore -s remote gc` frees the space\n" in run("-s remote drop old").out
+    assert run("-s remote expire run --keep-last 1").out.startswith("expired ")
+    assert run("-s remote gc").out.endswith("written too recently; --grace 0 frees that too\n")
+    assert json.loads(run("-s remote gc --grace 0 --json").out)["freed_bytes"] > 0
+    assert run("-s remote gc --grace 0") == (0, "there is nothing to free\n", "")
+    assert run("-s remote verify --deep").status == 0
+    for line, named in [
+        ("gc --grace 60", "grace is for remotes"),
+        ("-s remote gc --grace nan", "seconds"),
+        ("-s remote drop old", "no ref or version 'old'"),
+        ("-s remote expire run~0 --keep-last 1", "name the ref 'run'"),
+    ]:
+        status, _, err = run(line)
+        assert (status, named in err) == (2, True)
 
 
 def test_push_names_a_conflict_and_pull_repairs(run, here):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -97,6 +97,18 @@ class Bucket:
             found = _call(self._client.list_with_delimiter, folder)
         paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
         return [path.rpartition("/")[2] for path in paths]
+
+    def listing(self, folder: str) -> list[tuple[str, int, float]]:
+        with self._translating_errors("list"):
+            found = _call(self._client.list_with_delimiter, folder)["objects"]
+        return [
+            (f"{folder}/{each['path'].rpartition('/')[2]}", each["size"], each["last_modified"].timestamp())
+            for each in found
+        ]
+
+    def delete(self, name: str) -> None:
+        with self._translating_errors("delete from"), suppress(FileNotFoundError):
+            _call(self._client.delete, name)
 
     def write(self, name: str, data: bytes) -> None:
         self._put(name, data, "overwrite")

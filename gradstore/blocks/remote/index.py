@@ -11,14 +11,12 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from blake3 import blake3
-
+from gradstore.blocks.remote.generations import NAME_BYTES, content_name
 from gradstore.blocks.remote.objects import RangeReader
 from gradstore.errors import CorruptError
 from gradstore.ipld.link import MAX_BLOCK_BYTES, Link
 from gradstore.runtime.threads import overlapped
 
-NAME_BYTES = 16
 MAX_SEGMENT_ROWS = 1 << 20  # bounds the memory and the time of a merge
 WINDOW_ROWS = 12  # per range read
 SMALL_SEGMENT_BYTES = 1 << 13
@@ -53,12 +51,7 @@ class Segment(NamedTuple):
         return self.rows * 3 // 2 * _ROW_BYTES
 
 
-def content_name(data: bytes | memoryview) -> bytes:
-    """The hash by which a segment, a pack or a list of expired versions is named."""
-    return blake3(data).digest(NAME_BYTES)
-
-
-def _key(link: Link) -> bytes:
+def key_of(link: Link) -> bytes:
     """The CID's last 16 bytes, reversed, so that a lookup by CID suffix is a prefix search."""
     return link.binary[:-17:-1]
 
@@ -84,7 +77,7 @@ class Index:
         self.segments: list[Segment] = []
 
     def find(self, link: Link) -> Location | None:
-        key, found = _key(link), None
+        key, found = key_of(link), None
         for segment in (segments := self.segments):
             for found in self._matches(segment, key):
                 if not found.expired:  # otherwise go on, since a later push may have added the payload
@@ -112,7 +105,7 @@ class Index:
         """The blocks whose binary CID ends in `ending`, which must have at least four bytes."""
         return [location for segment in self.segments for location in self._matches(segment, ending[::-1])]
 
-    def extend(self, segments: Sequence[Segment], new: Mapping[Link, Location]) -> list[Segment]:
+    def extend(self, segments: Sequence[Segment], new: Mapping[Link, Location], generation: int = 0) -> list[Segment]:
         """Write segments for the `new` blocks, and return the ref's new list of segments.
 
         If three old segments have similar sizes, they are merged in. That keeps the number of segments
@@ -123,19 +116,23 @@ class Index:
             small, middle, large = (each.rows for each in kept[at : at + 3])
             if large <= 2 * (small + middle) and small + middle + large + len(new) <= MAX_SEGMENT_ROWS:
                 for segment in kept[at : at + 3]:
-                    locations |= {
-                        key: row for key, row in self._rows(segment) if not (row.expired and key in locations)
-                    }
+                    locations |= {key: row for key, row in self.rows(segment) if not (row.expired and key in locations)}
                 del kept[at : at + 3]
                 break
         for link, location in new.items():
-            if not location.expired or _key(link) not in locations:
-                locations[_key(link)] = location
+            if not location.expired or key_of(link) not in locations:
+                locations[key_of(link)] = location
         rows = iter(locations.items())
         while part := dict(islice(rows, MAX_SEGMENT_ROWS)):
-            kept.append(segment := Segment(content_name(table := _table(part)), len(part)))
+            kept.append(segment := Segment(content_name(table := _table(part), generation), len(part)))
             self._reader.objects.write(segment.path, table)
         return kept
+
+    def rows(self, segment: Segment) -> Iterator[tuple[bytes, Location]]:
+        """Every key of a segment with its location, after the whole segment has been checked."""
+        table = self._whole(segment)
+        rows = (self._row(segment, table[at : at + _ROW_BYTES]) for at in range(0, len(table), _ROW_BYTES))
+        return filter(None, rows)
 
     def faults(self) -> Iterator[str]:
         for segment in self.segments:
@@ -150,18 +147,13 @@ class Index:
 
     def _whole(self, segment: Segment) -> memoryview:
         def check(data: memoryview) -> None:
-            if content_name(data) != segment.name:
+            if content_name(data) != segment.name[:NAME_BYTES]:
                 raise self._damaged(segment)
 
         return self._reader.read_whole(segment.path, check)
 
-    def _rows(self, segment: Segment) -> Iterator[tuple[bytes, Location]]:
-        table = self._whole(segment)
-        rows = (self._row(segment, table[at : at + _ROW_BYTES]) for at in range(0, len(table), _ROW_BYTES))
-        return filter(None, rows)
-
     def _first(self, segment: Segment, link: Link) -> Location | None:
-        return next(self._matches(segment, _key(link)), None)
+        return next(self._matches(segment, key_of(link)), None)
 
     def _matches(self, segment: Segment, key_prefix: bytes) -> Iterator[Location]:
         position, last = _home(key_prefix, segment.rows) * _ROW_BYTES, b""

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -34,6 +34,20 @@ class Objects(Protocol):
         """Write the object only if it does not exist, and return whether it was written. This must be atomic."""
 
 
+class Storage(Objects, Protocol):
+    """Objects that a gc can work on: those in a folder or a bucket."""
+
+    def listing(self, folder: str) -> list[tuple[str, int, float]]:
+        """The path, size and time of writing of each object directly inside `folder`, even an unfinished one."""
+
+    def delete(self, name: str) -> None:
+        """Delete the object if it exists."""
+
+
+class LostObjectError(CorruptError):
+    """An object that a ref names is gone. That is damage, unless the ref has changed and a gc has run since."""
+
+
 class Folder:
     """Objects as files. It takes no locks, so it works on network file systems.
 
@@ -61,6 +75,19 @@ class Folder:
         with self._translating_errors("list"):
             names = os.listdir(path) if (path := self._path / folder).exists() else []
         return [name for name in names if not name.startswith(".")]
+
+    def listing(self, folder: str) -> list[tuple[str, int, float]]:
+        found = []
+        with self._translating_errors("list"):
+            for name in os.listdir(path) if (path := self._path / folder).exists() else []:
+                with suppress(FileNotFoundError):  # a temporary file may have been renamed meanwhile
+                    status = (path / name).stat()
+                    found.append((f"{folder}/{name}", status.st_size, status.st_mtime))
+        return found
+
+    def delete(self, name: str) -> None:
+        with self._translating_errors("delete from"):
+            (self._path / name).unlink(missing_ok=True)
 
     def write(self, name: str, data: bytes) -> None:
         with self._staged(name, data) as temp:
@@ -119,7 +146,7 @@ class RangeReader:
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> memoryview:
         if (data := self.objects.read(name, start, length)) is None:
-            raise CorruptError(f"{self.objects.where} has lost its object {name}")
+            raise LostObjectError(f"{self.objects.where} has lost its object {name}")
         return data
 
     def read_cached(self, name: str, start: int, length: int, read_ahead: bool = False) -> memoryview:

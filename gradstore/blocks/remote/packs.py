@@ -1,10 +1,11 @@
 """Packs: CAR files of about 16 MiB that hold a remote's blocks. Several are uploaded or downloaded at a time."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from gradstore.blocks.database import Database, verify_block
-from gradstore.blocks.remote.index import Location, content_name
+from gradstore.blocks.database import verify_block
+from gradstore.blocks.remote.generations import content_name, generation_bytes
+from gradstore.blocks.remote.index import Location
 from gradstore.blocks.remote.objects import Objects, RangeReader
 from gradstore.ipld import car
 from gradstore.ipld.link import Block, Link
@@ -15,7 +16,11 @@ PROBED_BYTES = 1 << 20  # sending a smaller pack again is as fast as asking whet
 GAP_BYTES = 1 << 18  # the most unwanted bytes between two blocks of one request
 FIRST_REQUEST_BYTES = 1 << 20  # requests grow from this size, so that writing starts before whole packs have arrived
 
+HEADER_BYTES = len(car.header([Link.to_raw(b"")]))
+
 Sizes = Mapping[Link, int]
+Borrow = Callable[[Sequence[Link], Callable[[list[memoryview]], bytes]], bytes]
+"""Reads blocks, as `Database.borrow` does."""
 
 
 def path_of(pack: bytes) -> str:
@@ -43,21 +48,28 @@ def group(kinds: Iterable[Sizes], limit: int) -> list[dict[Link, int]]:
     return [*packs, rest] if rest else packs
 
 
-def upload(objects: Objects, source: Database, kinds: Iterable[Sizes]) -> Iterator[tuple[dict[Link, Location], bool]]:
+def section_bytes(link: Link, size: int) -> int:
+    """The room that a block takes in a pack."""
+    return len(car.block_start(link, size)) + size
+
+
+def upload(
+    objects: Objects, borrow: Borrow, kinds: Iterable[Sizes], generation: int
+) -> Iterator[tuple[dict[Link, Location], bool]]:
     """For each pack, yield its blocks' locations, and False if an interrupted push had already uploaded it."""
-    return overlapped(partial(_upload, objects, source), group(kinds, PACK_BYTES))
+    return overlapped(partial(_upload, objects, borrow, generation), group(kinds, PACK_BYTES))
 
 
-def _upload(objects: Objects, source: Database, sizes: Sizes) -> tuple[dict[Link, Location], bool]:
+def _upload(objects: Objects, borrow: Borrow, generation: int, sizes: Sizes) -> tuple[dict[Link, Location], bool]:
     links = list(sizes)
-    name = content_name(b"".join(link.binary for link in links))
-    locations, end = {}, len(car.header(links[:1]))
+    name = content_name(b"".join(link.binary for link in links) + generation_bytes(generation))
+    locations, end = {}, HEADER_BYTES
     for link, size in sizes.items():
-        locations[link] = Location(name, end := end + len(car.block_start(link, size)), size)
-        end += size
+        end += section_bytes(link, size)
+        locations[link] = Location(name, end - size, size)
     if end >= PROBED_BYTES and objects.size(path_of(name)) == end:
         return locations, False
-    data = source.borrow(links, lambda blocks: b"".join(car.pieces(links[0], zip(links, blocks, strict=True))))
+    data = borrow(links, lambda blocks: b"".join(car.pieces(links[0], zip(links, blocks, strict=True))))
     objects.write(path_of(name), data)
     return locations, True
 

@@ -2,7 +2,7 @@
 
 So compare-and-swap needs only create-if-absent, which buckets, shared folders and Kubo's files all offer.
 `log/NAME/N` is update N. `refs/NAME` is a copy of a recent update, from which readers search forward.
-docs/format.md gives the layout of an update, as a "log record".
+An update without a value says that the ref does not exist. docs/format.md calls an update a "log record".
 """
 
 import re
@@ -16,9 +16,12 @@ from gradstore.blocks.records import CHECK_BYTES, seal
 from gradstore.blocks.remote.objects import Objects
 from gradstore.errors import CorruptError, StorageError, natural, parsing, typed
 from gradstore.ipld import dagcbor
+from gradstore.runtime.threads import overlapped
 
 _MAX_FILE_NAME = 200
 _SHORTENED = "=="  # in a file name, separates the start of a long ref name from its hash
+_DROPPED = "=dropped"  # ends the name of an empty object in `refs/`, for a ref that may have no value
+_ANNOUNCED = "new"
 _SEAL_KEY = b"entry"
 
 
@@ -37,14 +40,33 @@ class RefLog:
         self._copies: dict[str, RefUpdate | None] = {}
         self._newest: dict[str, RefUpdate | None] = {}
 
-    def names(self) -> list[str]:
+    def names(self, with_dropped: bool = False) -> list[str]:
         """The names of all refs. A ref may have a log but no copy in `refs/`, if a push was killed or is running."""
         copies, logs = set(self._objects.names("refs")), set(self._objects.names("log"))
-        first_updates = (self._load(f"log/{file}/0", None) for file in logs - copies)
-        names = [*map(self._ref_name, copies), *(update.name for update in first_updates if update)]
-        return sorted({name for name in names if name})
+        first_updates = (
+            self._load(f"log/{file}/0", None) or self._load(f"log/{file}/{_ANNOUNCED}", None) for file in logs - copies
+        )
+        uncopied = {update.name for update in first_updates if update}
+        names = uncopied.union(filter(None, map(self._ref_name, (f for f in copies if not f.endswith(_DROPPED)))))
+        unsure = [name for name in names if name in uncopied or _file_name(name) + _DROPPED in copies]
+        if not with_dropped:
+            names -= {name for name, exists in zip(unsure, overlapped(self._exists, unsure), strict=True) if not exists}
+        return sorted(names)
+
+    def check(self) -> None:
+        """Raise CorruptError if a lost update hides later ones, whose objects would look like garbage."""
+        for file in self._objects.names("log"):
+            numbers = [int(each) for each in self._objects.names(f"log/{file}") if each.isascii() and each.isdigit()]
+            if numbers and (last := self._load(f"log/{file}/{max(numbers)}", None)):
+                is_listed = min(numbers) == 0 or self._objects.size(f"refs/{file}")
+                if not is_listed or not (newest := self.newest(last.name)) or newest.number < last.number:
+                    raise CorruptError(f"log/{file} in {self._objects.where} has lost a record")
 
     def read(self, name: str) -> RefUpdate | None:
+        """The newest update of a ref that exists."""
+        return update if (update := self.newest(name)) and update.value is not None else None
+
+    def newest(self, name: str) -> RefUpdate | None:
         if not self._newest.get(name):
             self._newest[name] = self._copies[name] = self._load(f"refs/{_file_name(name)}", name)
         newest = self._newest[name]
@@ -54,22 +76,20 @@ class RefLog:
             self._newest[name] = newest = following
         return newest
 
+    def announce(self, name: str) -> None:
+        """Make the name of a ref that has no log yet visible, so that a gc can fence it."""
+        self._objects.write(f"log/{_file_name(name)}/{_ANNOUNCED}", RefUpdate(name, 0, None).to_bytes())
+
+    def last_read(self, name: str) -> RefUpdate | None:
+        """What `newest` returned last, without a request."""
+        return self._newest[name]
+
     def swap(self, name: str, old: RefUpdate | None, value: Any) -> bool:
         """Set the ref to `value` if its newest update is still `old`, and return whether that happened."""
-        update = RefUpdate(name, old.number + 1 if old else 0, value)
-        path, data = _log_name(name, update.number), update.to_bytes()
-        try:
-            # If the request was retried, the object that already exists may be our own.
-            if not self._objects.create(path, data) and bytes(self._objects.read(path) or b"") != data:
-                return False
-        except StorageError as error:
-            found = None
-            with suppress(StorageError):
-                found = self._objects.read(path)
-            if found is None:
-                raise StorageError(f"{error}; the ref may or may not have moved, so push again") from None
-            if bytes(found) != data:
-                return False
+        if value is None:
+            self._objects.write(f"refs/{_file_name(name)}{_DROPPED}", b"")
+        if not self._create(update := RefUpdate(name, old.number + 1 if old else 0, value)):
+            return False
         self._newest[name] = update
         self.publish(name)
         return True
@@ -79,6 +99,25 @@ class RefLog:
         if (newest := self._newest[name]) and newest != self._copies.get(name):
             self._objects.write(f"refs/{_file_name(name)}", newest.to_bytes())
             self._copies[name] = newest
+
+    def _create(self, update: RefUpdate) -> bool:
+        path, data = _log_name(update.name, update.number), update.to_bytes()
+        try:
+            # If the request was retried, the object that already exists may be our own.
+            return self._objects.create(path, data) or bytes(self._objects.read(path) or b"") == data
+        except StorageError as error:
+            found = None
+            with suppress(StorageError):
+                found = self._objects.read(path)
+            if found is None:
+                raise StorageError(f"{error}; the ref may or may not have moved, so try again") from None
+            return bytes(found) == data
+
+    def _exists(self, name: str) -> bool:
+        """A damaged ref counts, so that `verify` finds it."""
+        with suppress(CorruptError):
+            return self.read(name) is not None
+        return True
 
     def _ref_name(self, file: str) -> str | None:
         """The inverse of `_file_name`; None if no ref name maps to `file`."""
