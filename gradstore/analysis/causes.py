@@ -67,6 +67,13 @@ def with_operator(a: RunStep, b: RunStep, origin: Origin) -> tuple[Origin, Opera
         return origin._replace(advice=f"The operator is unknown, because the tapes cannot be replayed: {error}"), None
     if found and found.has_other_input and found.phase == "loss":
         return Origin("data", "a tensor that goes straight into the loss differs, such as its labels"), None
+    if found and found.has_other_input:  # a tape leaves out what involves no weight, as it does the data pipeline
+        where = "" if found.module is None else f" in {module_text(found.module)}"
+        advice = (
+            f"The operator is unknown: {found.operator}{where} reads a tensor that differs, and that is stored in the "
+            "model or computed without any weight"
+        )
+        return origin._replace(advice=advice), None
     return (_placed_by(found, origin) if found else origin), found
 
 

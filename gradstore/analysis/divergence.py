@@ -103,7 +103,7 @@ def _summary(found: Divergence, reason: str = "", mode: Mode = "exact", hides_te
         text += "" if hides_tensors else f", in {names}"
     if reason:
         text += f", because {reason}" if found.rank is None else f", because on rank {found.rank} {reason}"
-    if changes and found.cause != "settings":
+    if found.settings.keys() - {"called"} and found.cause != "settings":  # a skipped update has its own sentence
         text += f"; the settings differ too: {changes}"
     if found.agreed is not None and found.agreed < found.step - 1:
         text += f"; the last earlier step that both runs have is {found.agreed}"
@@ -111,10 +111,13 @@ def _summary(found: Divergence, reason: str = "", mode: Mode = "exact", hides_te
 
 
 def _tensor_names(found: Divergence) -> str:
-    ratios = {
-        name: f" ({ratio:,.0f} times its tolerance)" for name, ratio in found.ratios.items() if math.isfinite(ratio)
-    }
-    return listed([repr(name) + ratios.get(name, "") for name in found.tensors])
+    return listed([repr(name) + _ratio_text(found.ratios.get(name)) for name in found.tensors])
+
+
+def _ratio_text(ratio: float | None) -> str:
+    if ratio is None:
+        return ""
+    return f" ({ratio:,.0f} times its tolerance)" if math.isfinite(ratio) else " (beyond any tolerance, as a NaN is)"
 
 
 def operator_sentence(found: OperatorDifference, runs: tuple[str, str]) -> str:
@@ -128,8 +131,6 @@ def operator_sentence(found: OperatorDifference, runs: tuple[str, str]) -> str:
         text += f", in the {found.phase} pass of {module_text(found.module)}"
     elif found.phase == "loss":
         text += ", in the loss"
-    if found.has_other_input:
-        text += ", and it reads a tensor from outside the step that differs"
     if found.measured_at:
         whose = (
             "its results"

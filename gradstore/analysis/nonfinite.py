@@ -14,11 +14,12 @@ def first_nonfinite(observed: StepObservations, healthy: StepObservations | None
         healthy = None
     normal = {_pattern(row) for row in healthy.rows if row.nonfinite} if healthy else set()
     affected = {row.module for row in observed.rows if row.nonfinite and row.kind == "output"}
+    has_finite_loss = not any(row.nonfinite for row in observed.rows if row.kind == "loss")
     for position, row in enumerate(observed.rows):
         if not row.nonfinite or row.kind == "old gradient":
             continue
         is_absorbed = row.kind == "argument" and row.module not in affected
-        is_normal = _pattern(row) in normal if healthy else _looks_like_mask(row)
+        is_normal = _pattern(row) in normal if healthy else _looks_like_mask(row, has_finite_loss)
         if not (is_absorbed or is_normal) and (origin := _origin_of(row, observed)):
             return origin._replace(position=position)
     if observed.has_modules and any(row.phase == "backward" for row in observed.rows):
@@ -31,9 +32,11 @@ def _pattern(row: Observation) -> Hashable:
     return row.label, row.has_nan, bool(row.max_abs)
 
 
-def _looks_like_mask(row: Observation) -> bool:
-    is_passed_on = row.kind in ("argument", "input") and not row.has_nan
-    return is_passed_on and ("mask" in row.name or (row.name != "0" and not row.max_abs))
+def _looks_like_mask(row: Observation, has_finite_loss: bool) -> bool:
+    if row.has_nan or row.phase != "forward":
+        return False
+    is_passed_on = row.kind in ("argument", "input")
+    return has_finite_loss or (is_passed_on and ("mask" in row.name or (row.name != "0" and not row.max_abs)))
 
 
 def _origin_of(row: Observation, observed: StepObservations) -> Origin | None:

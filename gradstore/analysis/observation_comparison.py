@@ -10,7 +10,11 @@ from gradstore.runtime.text import counted
 
 RECORD_MODULES = "Record both runs with modules=True to name the module"
 
-_UNSEEN_LABELS = 'Labels that go straight into a loss of your own are seen only with codec="tape", and may differ too'
+_UNSEEN_LABELS = 'Labels that go straight into this loss function are seen only with codec="tape", and may differ too'
+_MODEL_NOT_CALLED = (
+    "The loop calls only parts of the model, as model.forward(x) or a training_step does. Code before those calls "
+    "counts as data, and code after them as the loss"
+)
 _RESULTS = {
     "output": "gives {} output",
     "argument": "passes {} argument {row.name!r} to {row.module!r}",
@@ -65,8 +69,11 @@ class ObservationComparison:
         first = next(
             (each for each in self._pairs if each.kind not in ("loss", "late draw") and each not in side), None
         )
+        loss = next((each for each in self._pairs if each.kind == "loss" and self._is_exact), None)
+        if first and loss and loss.position < first.position and first.row.phase == "backward":
+            first = first if first.kind == "old gradient" else None  # it only passes on a new term, such as a penalty
         if first and first.kind in INPUT_KINDS:
-            return self._from_input(first)._replace(position=first.position)
+            return self._with_scope(self._from_input(first))._replace(position=first.position)
         if first and first.kind == "draw":
             return self._from_draw(first)._replace(position=first.position)
         if first and first.kind == "old gradient":
@@ -77,10 +84,16 @@ class ObservationComparison:
             return Origin(advice=f"The source is unknown, because {incomplete}")
         if missing and _trainable_count(self._a) != _trainable_count(self._b):
             return self._from_frozen(missing)
-        origin = self._from_module(first)._replace(position=first.position) if first else self._from_elimination()
-        return self._with_doubts(origin)
+        origin = self._from_module(first)._replace(position=first.position) if first else self._from_elimination(loss)
+        return self._with_scope(self._with_doubts(origin, loss))
 
-    def _with_doubts(self, origin: Origin) -> Origin:
+    def _with_scope(self, origin: Origin) -> Origin:
+        is_outside = origin.source == "data" or origin.phase == "loss"
+        if is_outside and all(row.module != "" for row in self._a.rows):
+            return origin._replace(advice=". ".join(filter(None, [origin.advice, _MODEL_NOT_CALLED])))
+        return origin
+
+    def _with_doubts(self, origin: Origin, loss: Pair | None) -> Origin:
         """Tell of the inputs that differ too, although they are not known to reach a gradient."""
         side_input = next((each for each in self._side_pairs if each.kind in INPUT_KINDS), None)
         if side_input and origin.phase in (None, "loss"):
@@ -91,13 +104,19 @@ class ObservationComparison:
             for each in self._harmless[:1]
             if each.kind == "option"
         ]
-        if origin.phase == "loss" and not any(row.kind == "target" for row in self._a.rows):
+        if (origin.phase == "loss" or (loss and not origin.phase)) and not any(
+            row.kind == "target" for row in self._a.rows
+        ):
             doubts.append(_UNSEEN_LABELS)
         return origin._replace(advice=". ".join(filter(None, [*doubts, origin.advice])))
 
     def _from_input(self, pair: Pair) -> Origin:
         if not self._is_exact and not (pair.a and pair.b and pair.a.spec == pair.b.spec):
             return Origin(advice="The source is unknown, because the runs' batches have different shapes or dtypes")
+        counts = [sum(row.label == pair.row.label for row in rows) for rows in self._rows]
+        if counts[0] != counts[1] and (self._a, self._b)[counts.index(min(counts))].has_calls_without_gradients:
+            reason = f"the number of the model's calls that get a gradient is {self._each(*map(str, counts))}"
+            return Origin(None, reason, advice="A call may be missing, or its output may be detached")
         if side := next((each for each in self._side_pairs if each.position < pair.position), None):
             explain = {"draw": self._from_draw, "output": self._from_module}.get(side.kind)
             return explain(side) if explain else Origin("data", self._input_text(side))
@@ -162,6 +181,9 @@ class ObservationComparison:
             run = self._runs[1 if pair.a else 0]
             reason = f"in {run} the output of {module_text(detaching)} is detached from the graph"
             return Origin("computation", reason, detaching, "backward")
+        if caller := self._detaching_caller(pair):
+            reason = f"in {self._runs[1 if pair.a else 0]} the input of {module!r} is detached from the graph"
+            return Origin("computation", reason, caller.producer, "backward")
         reason = f"the {row.phase} pass of {module_text(module)} {self._result_text(pair)}{pair.call_text}"
         if module not in (*self._a.compiled, *self._b.compiled):
             return Origin("computation", reason, module, row.phase)
@@ -190,8 +212,16 @@ class ObservationComparison:
         inside = (each for each in detaching if f"{each}.".startswith(f"{pair.row.module}."))
         return next(inside) if pair.row.module in detaching else None
 
-    def _from_elimination(self) -> Origin:
-        loss = next((each for each in self._pairs if each.kind == "loss" and self._is_exact), None)
+    def _detaching_caller(self, pair: Pair) -> Observation | None:
+        """If a module gives a gradient to its input in one run only: its argument, if that had no graph in the other."""
+        having, lacking = (self._a, self._b) if pair.a else (self._b, self._a)
+        module = pair.row.module
+        if pair.kind != "input gradient" or (pair.a and pair.b) or module in having.without_input_graph:
+            return None
+        arguments = (row for row in lacking.rows if row.kind == "argument" and row.module == module)
+        return next(arguments, None) if module in lacking.without_input_graph else None
+
+    def _from_elimination(self, loss: Pair | None) -> Origin:
         position = loss.position if loss else NOWHERE
         if not loss and (draw := next((each for each in self._pairs if each.kind == "late draw"), None)):
             origin = self._from_draw(draw)
@@ -204,7 +234,7 @@ class ObservationComparison:
                 "computation", reason + self._losses() if loss else reason, None, None, self._advice(), position
             )
         if loss:
-            reason = f"the modules agree, but the loss has another term{self._losses()}"
+            reason = f"the modules' outputs agree, but the loss has another term{self._losses()}"
             return Origin("computation", reason, None, "loss", position=position)
         reason = "they were changed outside the modules' backward pass, as by clipping, a hook or an all-reduce"
         return Origin("computation", reason)

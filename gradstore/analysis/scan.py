@@ -137,7 +137,7 @@ class _Scanner:
         self._chance = FALSE_ALARM_RATE / max(count * len(tensors.rows), 1)
         # Skipped, non-finite and empty steps say nothing about the size of a healthy gradient.
         is_nonfinite, is_empty = (tensors["nonfinite"] > 0).any(axis=0), np.isnan(tensors["norm"]).all(axis=0)
-        self._is_usable = ~(self._skipped | is_nonfinite | is_empty)
+        self._is_finite, self._is_usable = ~is_nonfinite, ~(self._skipped | is_nonfinite | is_empty)
         self._largest_norms = np.fmax.reduce(tensors["norm"], axis=0, initial=0.0)
         self._total_spiked = np.zeros(count, bool)
         for total in _norms_to_check(series.backward.total_norm(), tensors.total_norm()).values():
@@ -146,12 +146,17 @@ class _Scanner:
 
     def _origin_at(self, column: int) -> tuple[Origin, int | None]:
         """Where a step's observations say that its non-finite values began, and in which rank."""
+        if column and not self._is_finite[column - 1] and not self._skipped[column - 1]:
+            return Origin(), None  # they come from the weights that the step before has spoiled
         if column not in self._origins:
             earlier = np.flatnonzero(self._is_usable[:column])
             healthy = self._observations_at(earlier[-1])[0] if len(earlier) else None
             ranks = self._observations_at(column)
             origins = [first_nonfinite(each, healthy) if each else Origin() for each in ranks]
-            self._origins[column] = earliest(origins, None if all(ranks) else Origin())
+            origin, rank = earliest(origins, None if all(ranks) else Origin())
+            if origin.source != "data" and column and np.diff(self._series.steps[column - 1 : column + 1]) > 1:
+                origin, rank = Origin(reason="they may have begun in an earlier step that is not recorded"), None
+            self._origins[column] = origin, rank
         return self._origins[column]
 
     def _observations_at(self, column: int) -> list[StepObservations | None]:

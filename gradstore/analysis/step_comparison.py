@@ -25,6 +25,7 @@ from gradstore.runs.attachments import (
 )
 
 _SCALER_SETTINGS = ("given/grad_scale", "given/found_inf")
+_GROUP_WEIGHTS = r"given/groups/\d+/params"
 
 
 class StepComparison:
@@ -86,6 +87,8 @@ class StepComparison:
         cause: Cause | None
         if previous_agreed and (edited := self._differing_edits(0, has_all_gradients)):
             cause, tensors = "edit", edited
+        elif settings_differ and self._follow_update(tensors, updates, min(settings)[0]):
+            cause, tensors = "settings", weights
         elif tensors or (not self._noise and any(re.match("closure/.*/gradients/", name) for _, name in differing)):
             cause, tensors = "gradients" if can_tell else None, tensors or weights
         elif settings_differ or (settings and weights):
@@ -108,6 +111,12 @@ class StepComparison:
             for a, b in [updates[call]]
         }
         return Divergence(self._step, tensors, cause, values, agreed, ratios=self._ratios)
+
+    def _follow_update(self, gradients: list[str], updates: list[list[StoredValue]], call: int) -> bool:
+        """Whether all these gradients are for later updates of the step, and so may come from this one's weights."""
+        settings = (own[0] for own in updates[: call + 1])
+        groups = (each.scalar(name) for each in settings for name in each.names if re.fullmatch(_GROUP_WEIGHTS, name))
+        return call + 1 < len(updates) and set("\0".join(map(str, groups)).split("\0")).isdisjoint(gradients)
 
     def _differing_gradients(self) -> list[str]:
         a, b = self._values

@@ -102,6 +102,8 @@ class StepObservations:
     """The modules that ran compiled code, so that the modules inside them were not seen."""
     detaching: list[str] = field(default_factory=list)
     """The modules whose results had no graph although gradients were enabled, in the order in which they returned."""
+    without_input_graph: list[str] = field(default_factory=list)
+    """The inner modules that were called with no argument that requires a gradient."""
     has_calls_without_gradients: bool = False
     """Whether the loop made further calls of a trained module, such as an evaluation, which `rows` leaves out."""
     incomplete_reason: str = ""
@@ -130,6 +132,7 @@ def read_observations(node: Node) -> StepObservations | None:
         joined.side_modules += each.side_modules
         joined.compiled += each.compiled
         joined.detaching += each.detaching
+        joined.without_input_graph += each.without_input_graph
         joined.switches = each.switches | joined.switches
         joined.has_calls_without_gradients |= each.has_calls_without_gradients
         joined.incomplete_reason = joined.incomplete_reason or each.incomplete_reason
@@ -153,6 +156,7 @@ def _unpack(labels: Any, records: Any) -> StepObservations:
         _texts(fields["side_modules"]),
         _texts(fields["compiled"]),
         _texts(fields["detaching"]),
+        _texts(fields["without_input_graph"]),
         typed(fields["has_calls_without_gradients"], bool),
         typed(fields["incomplete_reason"], str),
         natural(fields["environment_step"]),

@@ -321,6 +321,63 @@ def test_old_gradients_count_only_for_the_optimizer_whose_backward_pass_follows(
     assert ("bad did not clear" in tl.diverge(store, "good", "bad").message) == forgets
 
 
+def test_another_rate_of_the_first_optimizer_is_not_blamed_on_the_modules_that_it_trains(store):
+    for ref in ("good", "bad"):
+        torch.manual_seed(0)
+        model = Net()
+        optimizers = [torch.optim.SGD(each.parameters()) for each in (model.last, model.first)]
+        optimizers[0].param_groups[0]["lr"] = 0.2 if ref == "bad" else 0.1
+        with record(store, ref, model, optimizers, modules=True):
+            for optimizer in optimizers:
+                model.zero_grad(), plain(model, 1, False), optimizer.step()
+    found = tl.diverge(store, "good", "bad")
+    assert (found.cause, found.module, list(found.settings)) == ("settings", None, ["groups/0/lr"])
+
+
+def test_a_detached_branch_is_not_called_data(store):
+    def body(model, step, is_bad):
+        left, right = model(batch(step)), model(batch(step + 9))
+        ((left.detach() if is_bad else left) * right).sum().backward()
+
+    assert verdict(store, body) == (None, None, None)
+    assert "is 2 in good and 1 in bad" in tl.diverge(store, "good", "bad").message
+
+
+def test_an_input_that_the_caller_detaches_is_blamed_on_the_caller(store):
+    class Branching(Net):
+        def forward(self, x):
+            h = self.first(x)
+            return self.last(h + self.shared(h.detach() if self.detaches else h))
+
+    def body(model, step, is_bad):
+        model.detaches = is_bad
+        plain(model, step, is_bad)
+
+    assert verdict(store, body, Branching, modules=True) == ("computation", "", "backward")
+
+
+def test_another_gradient_penalty_is_blamed_on_the_loss(store):
+    def body(model, step, is_bad):
+        output = model(x := batch(step).requires_grad_()).sum()
+        (output + (1 + is_bad) * torch.autograd.grad(output, x, create_graph=True)[0].square().sum()).backward()
+
+    assert verdict(store, body, modules=True) == ("computation", None, "loss")
+
+
+def test_tapes_do_not_blame_the_first_layer_for_what_happened_to_its_input(tmp_path):
+    class Scaling(Net):
+        def forward(self, x):
+            return super().forward(x / self.scale)
+
+    def body(model, step, is_bad):
+        model.scale = 2 + is_bad
+        model(torch.from_numpy(np.full((5, 4), step, np.float32))).sum().backward()
+
+    with gradstore.open(tmp_path, trust_tapes=True) as store:
+        assert verdict(store, body, Scaling, codec="tape") == ("computation", None, None)
+        assert tl.diverge(store, "good", "bad").operator is None
+
+
 def test_a_gradient_changed_after_the_backward_pass_blames_no_module(store):
     def body(model, step, is_bad):
         plain(model, step, is_bad)
@@ -418,6 +475,23 @@ def test_masked_logits_that_get_a_nan_are_where_it_began(store):
 
     run(store, "bad", body, modules=True)
     assert (tl.scan(store, "bad")[0].module, tl.scan(store, "bad")[0].phase) == ("last", "forward")
+
+
+def test_at_the_first_step_infinities_that_leave_the_loss_finite_are_passed_over(store):
+    def body(model, step, is_bad):
+        model.first.fault = lambda y: WrongBackward.apply(y, torch.nan)
+        model.last.fault = lambda y: y + torch.tensor([0, -torch.inf])
+        model(batch(step)).softmax(-1).sum().backward()
+
+    run(store, "run", body, steps=1, modules=True)
+    assert (tl.scan(store, "run")[0].module, tl.scan(store, "run")[0].phase) == ("first", "backward")
+
+
+def test_a_nan_from_a_step_that_is_not_recorded_gets_no_module(store):
+    body = with_fault("last", lambda y: WrongBackward.apply(y, torch.nan))
+    run(store, "bad", body, every=3, modules=True)
+    first = tl.scan(store, "bad")[0]
+    assert (first.step, first.module, first.phase) == (3, None, None)
 
 
 def test_a_keyword_input_of_nothing_but_nans_is_not_taken_for_a_mask(store):

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
 from gradstore.recording.capture import Captured
 from gradstore.recording.loop import UpdateInputs
 from gradstore.recording.run import State
@@ -14,9 +12,9 @@ from gradstore.runs.attachments import ENVIRONMENT, OBSERVATIONS
 from gradstore.runs.observations import Observation, StepObservations
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.torch import compat, switches
+from gradstore.torch.live import LiveModel
 from gradstore.torch.loop import TorchCollector, TorchLoop
 from gradstore.torch.observing.observer import Collected, Observer, Row
-from gradstore.torch.optimizers import weights_of
 
 
 class Observations(TorchCollector):
@@ -27,6 +25,7 @@ class Observations(TorchCollector):
         self.loop, self._observer = loop, observer
         self._environment_step = 0
         self._taken = Collected()
+        self._known_model: LiveModel | None = None
         self._old_gradient_rows: list[Row] = []  # from the last backward pass, which may serve several updates
         self._observed: StepObservations | None = None
         observer.is_wanted, observer.old_gradients = is_wanted, self._old_gradients
@@ -44,16 +43,21 @@ class Observations(TorchCollector):
         self._find_modules()
 
     def _find_modules(self) -> None:
+        if self._known_model is self.loop.live:
+            return
+        self._known_model = self.loop.live
         names = {each: compat.without_wrapper_parts(name) for name, each in self.loop.live.model.named_modules()}
         self._observer.names, self._observer.devices = names, frozenset(self.loop.rules.devices)
 
     def _old_gradients(self) -> dict[str, Any]:
         """For each optimizer, the smallest gradient that exists already. It shows whether the loop clears them."""
-        found, names = {}, self.loop.live.names
-        for optimizer in self.loop.optimizers:
-            if weights := [each for each in weights_of(optimizer) if id(each) in names and each.grad is not None]:
-                weight = min(weights, key=torch.numel)
-                found[names[id(weight)]] = weight.grad
+        found = {}
+        for optimizer in self.loop.live.optimizers:
+            if gradients := {
+                name: grad for name, each in optimizer.own_weights.items() if (grad := each.grad) is not None
+            }:
+                smallest = min(gradients, key=lambda name: gradients[name].numel())
+                found[smallest] = gradients[smallest]
         return found
 
     def before_update(self, step: Step, inputs: UpdateInputs) -> None:
@@ -70,18 +74,16 @@ class Observations(TorchCollector):
             return
         at_update = switches.read()
         in_forward = {name: value for name, value in taken.switches.items() if (name, value) not in at_update.items()}
-        in_forward["trainable weights"] = sum(each.requires_grad for each in self.loop.live.weights.values())
-        compiled = sorted(names[each] for each in taken.compiled if each in names)
-        detaching = [names[each] for each in taken.detaching if each in names]
+        in_forward["trainable weights"] = len(self.loop.live.trainable)
         self._observed = observed = StepObservations(
-            [],
-            self._observer.keeps_modules,
-            in_forward,
-            side_modules,
-            compiled,
-            detaching,
-            has_other_calls,
-            taken.incomplete_reason,
+            has_modules=self._observer.keeps_modules,
+            switches=in_forward,
+            side_modules=side_modules,
+            compiled=sorted(names[each] for each in taken.compiled if each in names),
+            detaching=[names[each] for each in taken.detaching if each in names],
+            without_input_graph=sorted(names[each] for each in taken.without_input_graph if each in names),
+            has_calls_without_gradients=has_other_calls,
+            incomplete_reason=taken.incomplete_reason,
         )
         labelled = [(row.kind, names.get(row.module), row.name, names.get(row.producer)) for row in rows]  # type: ignore[arg-type]
         measurements = [row.measurement for row in rows]

@@ -58,6 +58,7 @@ class Collected:
     switches: dict[str, Any] = field(default_factory=dict)
     compiled: set[nn.Module] = field(default_factory=set)
     detaching: dict[nn.Module, None] = field(default_factory=dict)
+    without_input_graph: set[nn.Module] = field(default_factory=set)
     incomplete_reason: str = ""
     backward_passes: int = 0
 
@@ -115,6 +116,8 @@ class Observer(CallTracker):
             self._enter_model(call, {**dict(enumerate(args)), **kwargs})
         elif self._sees_inside(call):
             self._add_tensors("argument", call, {**dict(enumerate(args)), **kwargs}, call.parent.module)
+            if not any(each.requires_grad for _, each in tensors_of((args, kwargs))):
+                self.collected.without_input_graph.add(call.module)
         # A trainer may enter autocast inside the model's `forward`, so the first inner call has the last word.
         if self._switches_read < 1 + bool(call.parent) and self._has_gradients(call):
             self._switches_read += 1
