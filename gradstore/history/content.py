@@ -1,10 +1,12 @@
 """Write and read one stored value, which is a version's main value or an attachment.
 
 A stored value is a digest and four stored lists: the schema, the scalars, and a summary and a payload entry per array.
+Long scalars may have a fifth list, of patches.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from gradstore.blocks.database import Database
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.errors import CorruptError, parsing, typed
 from gradstore.history.lists import StoredList, write_bytes, write_list
+from gradstore.history.patches import MAX_PATCHES, PATCHED_SIZES, apply_patches, make_patch
 from gradstore.history.payload import Entry, Loss
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
@@ -27,7 +30,7 @@ from gradstore.values.scalars import Scalar
 from gradstore.values.schema import Schema
 
 PARSED_TOKEN_BYTES = 1000  # the memory that one schema token takes once it is parsed
-LISTS = ("schema", "summary", "payload", "scalars")
+LISTS = ("schema", "summary", "payload", "scalars", "patches")
 _SUMMARY = struct.Struct("<32s3d2Q")
 
 SUMMARY_DTYPE = np.dtype(
@@ -103,6 +106,7 @@ def write_content(
     values: Sequence[Scalar],
     summaries: Sequence[Summary],
     entries: Sequence[Entry],
+    base: "Content | None",
 ) -> dict[str, Any]:
     """Write a value's lists, and return the field that stands for the value in a version node."""
     field = {
@@ -112,7 +116,8 @@ def write_content(
         "payload": write_list(batch, [entry.to_node() for entry in entries]),
     }
     if values:
-        field["scalars"] = write_bytes(batch, dagcbor.encode([scalars.encode(value) for value in values]))
+        data = dagcbor.encode([scalars.encode(value) for value in values])
+        field |= (base and base.patched_to(data, batch)) or {"scalars": write_bytes(batch, data)}
     return field
 
 
@@ -144,10 +149,32 @@ class Content:
     @lazy
     def scalars(self) -> list[Scalar]:
         with parsing("a list of scalars"):
-            values = dagcbor.decode_own(self.stored_list("scalars").joined()) if "scalars" in self._field else []
+            values = dagcbor.decode_own(self.scalar_bytes()) if "scalars" in self._field else []
             if len(typed(values, list)) != len(self.schema.scalars):
                 raise ValueError("its length does not match the schema")
             return [scalars.decode(value) for value in values]
+
+    def scalar_bytes(self) -> bytes:
+        data = self.stored_list("scalars").joined()
+        if "patches" not in self._field:
+            return data
+        if len(patches := self.stored_list("patches")) > MAX_PATCHES:
+            raise CorruptError(f"a value's scalars have more than {MAX_PATCHES} patches")
+        with parsing("a patch of scalars"):
+            return apply_patches(data, patches.items())
+
+    def patched_to(self, data: bytes, batch: Batch) -> dict[str, Any] | None:
+        """The fields of a later value whose scalars are `data`, if those differ little from this value's."""
+        if len(data) not in PATCHED_SIZES or "scalars" not in self._field:
+            return None
+        with suppress(CorruptError):  # a damaged parent costs only the patch
+            fields: dict[str, Any] = {key: self._field[key] for key in ("scalars", "patches") if key in self._field}
+            if (before := self.scalar_bytes()) == data:
+                return fields
+            patches = StoredList(self._database, fields.get("patches", []))
+            if len(patches) < MAX_PATCHES and len(before) in PATCHED_SIZES and (patch := make_patch(before, data)):
+                return fields | {"patches": patches.appended(batch, patch)}
+        return None
 
     def entry(self, array: int) -> Entry:
         return Entry.from_node(self._checked_payload[array])

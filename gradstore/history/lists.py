@@ -107,6 +107,12 @@ class StoredList:
         """The blocks that hold the list."""
         return self._links + (self._index.links() if self._index is not None else [])
 
+    def appended(self, batch: BlockWriter, item: Any) -> Any:
+        """The field of a list that shares this one's pages, and has one more for `item`."""
+        page = dagcbor.encode([*self._inline, item])
+        index = [] if self._index is None else self._index.items()
+        return {"pages": write_list(batch, [*index, [len(self._inline) + 1, batch.add(Link.to_node(page), page)]])}
+
     def _page(self, page: int) -> list[Any]:
         if self._index is None:
             return self._inline

@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import cbor2
@@ -24,6 +25,16 @@ def encode(node: Any) -> bytes:
         return cbor2.dumps(node, canonical=True, encoders=_ENCODERS)
     except UnicodeEncodeError as error:
         raise InvalidInputError(f"DAG-CBOR cannot hold {error.object!r:.80}, which is not valid Unicode") from None
+
+
+def encode_bytes_by_name(items: Mapping[str, bytes]) -> bytes:
+    """The same as `encode`, and much quicker for a large map that has had the same keys before."""
+    return cbor2.dumps({key: items[key] for key in _in_canonical_order(tuple(items))})
+
+
+@lru_cache(maxsize=4)
+def _in_canonical_order(keys: tuple[str, ...]) -> list[str]:
+    return list(decode_own(encode(dict.fromkeys(keys))))
 
 
 def decode(data: bytes) -> Any:

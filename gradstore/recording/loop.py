@@ -37,6 +37,17 @@ class Part:
         return self.entries is None or entry in self.entries
 
 
+class Watch:
+    """Tells which of some named values may have changed, more quickly than their digests can. This one cannot tell."""
+
+    def suspects(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that may differ from those at the last call of `remember`."""
+        return dict(values)
+
+    def remember(self, values: Mapping[str, Any], suspects: Mapping[str, Any]) -> None:
+        """`suspects` must include those that the method of that name would return."""
+
+
 class Loop:
     """The training loop that is being recorded, and which parts of it to record.
 
@@ -44,6 +55,7 @@ class Loop:
     loop between updates overrides `has_new_gradients` and the `read_` methods.
     """
 
+    new_watch: Callable[[], Watch] = Watch
     has_new_gradients = False
     """Whether a backward pass has run since the last update."""
     is_known_inexact = False
@@ -70,7 +82,9 @@ class Loop:
         return self._names is None or name in self._names
 
     def selected(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: each for name, each in tensors.items() if self._names is None or name in self._names}
+        if self._names is None:
+            return dict(tensors)
+        return {name: each for name, each in tensors.items() if name in self._names}
 
     def gradients_to_record(self, gradients: Mapping[str, Any]) -> dict[str, Any]:
         return {} if self.is_replica else self.selected(gradients)
@@ -134,6 +148,10 @@ class Loop:
     def runs_user_code(self, settings: Any) -> bool:
         """Whether this update may do anything, such as draw from a global random generator."""
         return True
+
+    def updated_entries(self, inputs: UpdateInputs) -> set[str] | None:
+        """The only entries of the optimizer's state that this update can change, apart from settings; or None."""
+        return None
 
     # The remaining methods serve the self-check.
 

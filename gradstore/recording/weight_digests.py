@@ -3,7 +3,7 @@
 A digest tells whether a replayed tensor is identical. If it is not, a few sampled values tell rounding from forgery.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,7 +46,7 @@ class WeightDigest(NamedTuple):
 
 def pack_weight_digests(digests: Mapping[str, WeightDigest]) -> bytes:
     """All digests as one bytes value, because a put spends more time on each leaf than on hashing a small tensor."""
-    return dagcbor.encode({name: each.digest + each.samples for name, each in digests.items()})
+    return dagcbor.encode_bytes_by_name({name: each.digest + each.samples for name, each in digests.items()})
 
 
 def read_weight_digests(version: Version) -> dict[str, dict[str, WeightDigest]]:
@@ -54,11 +54,25 @@ def read_weight_digests(version: Version) -> dict[str, dict[str, WeightDigest]]:
     return {part: {name: WeightDigest(*each) for name, each in digests.items()} for part, digests in stored.items()}
 
 
-def digest_weights(tensors: Mapping[str, Any], measure: Measure) -> Mapping[str, WeightDigest]:
-    """If a GPU hashes some of the tensors, the first read of a value from the result waits for it."""
+def digest_weights(
+    tensors: Mapping[str, Any], measure: Measure, before: Mapping[str, WeightDigest] | None = None
+) -> Mapping[str, WeightDigest]:
+    """If a GPU hashes some of the tensors, the first read of a value from the result waits for it.
+
+    A tensor on the host that still has its checksum from `before` keeps that digest.
+    """
     on_device = measure(tensors, False)
-    on_host = _hash_each({name: tensors[name] for name in tensors if name not in on_device}, _digest_dense, _digest_any)
+    known = {each.checksum: each for name in tensors if (each := before.get(name))} if before else {}
+    on_host = {name: tensors[name] for name in tensors if name not in on_device}
+    on_host = _hash_each(on_host, partial(_digest_dense, known), _digest_any)
+    if not on_device:
+        return on_host
     return PendingMapping(tensors, lambda: on_host | {name: _from_device(each) for name, each in on_device.items()})
+
+
+def with_unchanged(names: Collection[str], before: Mapping[str, T], changed: Mapping[str, T]) -> dict[str, T]:
+    joined = {**before, **changed}
+    return joined if len(joined) == len(names) else {name: joined[name] for name in names}
 
 
 def changed_names(before: Mapping[str, WeightDigest], now: Mapping[str, WeightDigest | Measured]) -> list[str]:
@@ -106,8 +120,11 @@ def _checksum(flat: Array, spec: Spec) -> bytes:
     return words.digest_header(spec) + xxh3_128_digest(flat.data)
 
 
-def _digest_dense(flat: Array, spec: Spec) -> WeightDigest:
-    return WeightDigest(words.digest(flat, spec), _as_float32(sampled(flat, spec), spec), _checksum(flat, spec))
+def _digest_dense(known: Mapping[bytes | None, WeightDigest], flat: Array, spec: Spec) -> WeightDigest:
+    checksum = _checksum(flat, spec)
+    return known.get(checksum) or WeightDigest(
+        words.digest(flat, spec), _as_float32(sampled(flat, spec), spec), checksum
+    )
 
 
 def _digest_any(value: Any) -> WeightDigest:

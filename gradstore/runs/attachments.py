@@ -81,7 +81,10 @@ def pack_backward(norms: Mapping[str, float]) -> dict[str, Any]:
 def backward_list(node: Node) -> Any:
     """The stored bytes of a recorded step's backward statistics, if it has any."""
     attachments = node.fields.get("attachments", {})
-    return attachments[BACKWARD]["scalars"] if BACKWARD in attachments and is_recorded(node) else None
+    if BACKWARD not in attachments or not is_recorded(node):
+        return None
+    field = attachments[BACKWARD]
+    return [node.attachments[BACKWARD].scalar_bytes()] if "patches" in field else field["scalars"]
 
 
 def unpack_backward(data: bytes) -> tuple[list[str], bytes]:

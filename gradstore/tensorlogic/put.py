@@ -226,7 +226,7 @@ def _encode_value(
     arrays = [encoder.finish(batch, written) for encoder in encoders]
     encoding.raw_bytes, encoding.coded_bytes = sum(sizes), sum(encoder.coded_bytes for encoder in encoders)
     summaries, entries = [summary for summary, _ in arrays], [entry for _, entry in arrays]
-    field = write_content(batch, schema, draft.flat.scalars, summaries, entries)
+    field = write_content(batch, schema, draft.flat.scalars, summaries, entries, base)
     return field | {"chained": True} if draft.chained else field
 
 

@@ -15,6 +15,9 @@ from gradstore.torch.device.measuring import measure
 from gradstore.torch.objects import tensor_bytes
 from gradstore.torch.optimizers import ATTRIBUTES_ENTRY, SETTINGS_ENTRY, parameter_names, weights_of
 
+MAX_IDLE_WEIGHTS = 500
+"""With more weights than this that have no gradient, replaying them all would take far longer than the step."""
+
 
 def part_to_check(inputs: UpdateInputs, sample_bytes: int | None, limit: int, turn: int) -> Part | None:
     """The update of some weights: a sample of each group, which differs at each `turn`, or else the first weights."""
@@ -29,8 +32,10 @@ def part_to_check(inputs: UpdateInputs, sample_bytes: int | None, limit: int, tu
         expected_state = [weights[name]] * 2 * (name in gradients)
         return tensor_bytes([weights[name], gradients.get(name), entries.get(entry_name(number, name), expected_state)])
 
-    sizes = {name: size(name) for group in groups for name in group}
-    if is_whole := sum(sizes.values()) <= min(sample_bytes or limit, limit):
+    has_many_idle = sum(name not in gradients for group in groups for name in group) > MAX_IDLE_WEIGHTS
+    is_sampled = bool(sample_bytes and gradients) and has_many_idle
+    sizes = {name: size(name) for group in groups for name in group if name in gradients or not is_sampled}
+    if is_whole := not is_sampled and sum(sizes.values()) <= min(sample_bytes or limit, limit):
         chosen = set(sizes)
     else:
         groups = [[name for name in group if name in gradients] for group in groups]

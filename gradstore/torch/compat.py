@@ -123,6 +123,11 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {f"{path}.{key}".lstrip("."): (module, key) for path, module in modules for key in module._buffers}
 
 
+def registries_of(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    """The dicts in which modules keep their parameters, buffers, children and state-dict hooks."""
+    return [own for m in modules for own in (m._parameters, m._buffers, m._modules, m._state_dict_hooks)]
+
+
 def is_checkpoint_init_step(stack: Iterable[FrameType]) -> bool:
     """Whether `torch.distributed.checkpoint` is stepping at learning rate 0, only to create the optimizer's state."""
     return any(frame.f_code.co_name == "_init_optim_state" for frame in stack)
@@ -143,7 +148,7 @@ def is_compiled_call(stack: Iterable[FrameType]) -> bool:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else `model` itself."""
-    return dict(model.named_children()).get("_orig_mod", model)
+    return model if (inner := model._modules.get("_orig_mod")) is None else inner
 
 
 def without_wrapper_prefixes(name: str) -> str:

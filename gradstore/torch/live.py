@@ -10,10 +10,13 @@ from torch.nn.parameter import is_lazy
 
 from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.recording.run import State
+from gradstore.runtime.lazy import lazy
 from gradstore.torch import compat, shards
 from gradstore.torch.compat import without_wrapper_prefixes
+from gradstore.torch.device import placement
 from gradstore.torch.objects import TorchObjects, is_plain
 from gradstore.torch.optimizers import LiveOptimizer, weights_of
+from gradstore.torch.watching import Structure
 from gradstore.values.tree import flatten
 
 OPTIMIZER_ONLY = "optimizer:"
@@ -31,7 +34,7 @@ def inner_model(model: Any) -> nn.Module:
 
 
 class LiveModel:
-    """A model's and its optimizers' tensors by name, as of now. Make a new one once the parameters may have changed.
+    """A model's and its optimizers' tensors by name, as of now. Make a new one unless it `is_current`.
 
     `state` and `gradients` return what can be stored: this rank's shard of a DTensor, and the description of any other
     tensor subclass that has its own operators.
@@ -66,13 +69,43 @@ class LiveModel:
         self.buffers = {name: each for name, each in self._state_dict.items() if id(each) not in self.names}
         self.left_out: dict[str, list[str]] = {}
         """For each name, the types of the values in it that could not be described."""
+        self._structure: Structure | None = None
+
+    def watch_structure(self) -> None:
+        """Let `is_current` be true, if all of the model's state is ordinary tensors that it has registered."""
+        tensors = [*self.weights.values(), *self.buffers.values()]
+        if all(is_plain(each) and each.layout == torch.strided for each in tensors):
+            structure = Structure(self.model, tensors, [each.optimizer for each in self.optimizers])
+            self._structure = structure if structure.has_registered(self._state_dict.values()) else None
+
+    @property
+    def has_only_plain_tensors(self) -> bool:
+        """False also if that is not known."""
+        return bool(self._structure)
+
+    def is_current(self, optimizers: Sequence[Any]) -> bool:
+        """Whether nothing but the tensors' values has changed. This is much quicker than reading the model again."""
+        return bool(self._structure and self._structure.is_unchanged(optimizers))
 
     def devices(self) -> dict[str, torch.device]:
         return {name: shards.local(each).device for name, each in self.weights.items()}
 
+    @lazy
     def trained_devices(self) -> set[torch.device]:
         """The devices of the optimizers' parameters."""
         return {shards.local(weight).device for each in self.optimizers for weight in weights_of(each.optimizer)}
+
+    @lazy
+    def layouts(self) -> dict[str, placement.Layout]:
+        """Those of the weights that are not contiguous on the CPU."""
+        found = {
+            name: placement.layout_of(shards.local(each)) for name, each in self.weights.items() if not is_lazy(each)
+        }
+        return {name: each for name, each in found.items() if each != placement.PLAIN}
+
+    @lazy
+    def trainable(self) -> dict[str, torch.Tensor]:
+        return {name: each for name, each in self.weights.items() if each.requires_grad}
 
     def optimizer_state(self, gradient_attribute: str | None = None) -> dict[str, Any]:
         entries: dict[str, Any] = {}
@@ -84,6 +117,8 @@ class LiveModel:
 
     def model_state(self) -> State:
         """The parameters of a lazy module are left out until its first forward pass."""
+        if self.has_only_plain_tensors:
+            return {"weights": dict(self.weights), "buffers": dict(self.buffers)}
         return {"weights": self._storable(self.weights), "buffers": self._storable(self.buffers)}
 
     def _storable(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,12 +144,20 @@ class LiveModel:
 
     def gradients(self, numbers: Sequence[int], source: GradientSource = None) -> dict[str, Any]:
         """The gradients of the parameters of some optimizers."""
-        trained = {id(weight) for number in numbers for weight in weights_of(self.optimizers[number].optimizer)}
-        found = raw_gradients({name: each for name, each in self.weights.items() if id(each) in trained}, source)
+        if len(numbers) == 1:
+            trained = self.optimizers[numbers[0]].own_weights
+        else:
+            trained = {
+                n: each
+                for n, each in self.weights.items()
+                if any(n in self.optimizers[at].own_weights for at in numbers)
+            }
+        found = raw_gradients(trained, source)
         if self.sharded:
             found = {n: shards.local_like(each, self.weights[n], f"the gradient of {n!r}") for n, each in found.items()}
         return self._storable(found)
 
+    @lazy
     def aliases(self) -> dict[str, str]:
         """Maps each second name of a tied weight, and each buffer that the optimizer trains, to its recorded name."""
         pairs = ((alias, self.names.get(id(each))) for alias, each in self._state_dict.items())

@@ -15,7 +15,7 @@ from gradstore.recording.options import Options
 from gradstore.recording.run import Rules, State
 from gradstore.recording.step import Collector
 from gradstore.recording.surroundings import Surroundings
-from gradstore.runs.attachments import numbered
+from gradstore.runs.attachments import entry_name, numbered
 from gradstore.runs.ranks import Rank
 from gradstore.torch import checking, compat, shards, switches
 from gradstore.torch.device import generators, placement
@@ -23,10 +23,12 @@ from gradstore.torch.live import GradientSource, LiveModel, raw_gradients
 from gradstore.torch.objects import TorchObjects, is_plain
 from gradstore.torch.optimizers import class_name, has_narrow_numpy_setting, is_built_in, plain_defaults, weights_of
 from gradstore.torch.rules import GRADIENT_ATTRIBUTE, TorchRules
+from gradstore.torch.watching import TensorWatch
 
 
 class TorchLoop(Loop):
     rules: TorchRules
+    new_watch = TensorWatch
 
     def __init__(
         self, model: nn.Module, optimizers: list[Any], options: Options, rank: Rank | None, gradients: GradientSource
@@ -37,18 +39,21 @@ class TorchLoop(Loop):
         self._gradient_source = gradients
         self._gradient_attribute = gradients if isinstance(gradients, str) else None
         rules = TorchRules(optimizers, self.live.devices())
-        rules.devices = self.live.trained_devices()
+        rules.devices = self.live.trained_devices
         super().__init__({"weights": self.live.weights}, rules, options, rank)
         self._defaults: dict[int, tuple[list[Any], dict[str, Any]]] = {}
         self._trained: dict[str, None] = {}
+        self._training: tuple[LiveModel, str, list[int]] | None = None
         self._checks = 0
         self.autocast: dict[int, dict[str, str]] = {}
         """For each optimizer, the `autocast` within which it made its last update."""
 
     def refresh(self) -> None:
         """Pick up parameters that have been added, replaced or moved since the last update."""
-        self.live = LiveModel(self.live.model, self.optimizers, self.live.sharded)
-        self.rules.devices = self.live.trained_devices()
+        if not self.live.is_current(self.optimizers):
+            self.live = LiveModel(self.live.model, self.optimizers, self.live.sharded)
+            self.live.watch_structure()
+            self.rules.devices = self.live.trained_devices
 
     def optimizer_state(self) -> dict[str, Any]:
         return self.live.optimizer_state(self._gradient_attribute)
@@ -82,14 +87,9 @@ class TorchLoop(Loop):
         return extras.random_state() | generators.read(set(self.live.devices().values()))
 
     def read_environment(self) -> dict[str, Any]:
-        weights = {name: shards.local(each) for name, each in self.live.weights.items() if not is_lazy(each)}
-        layouts = {name: placement.layout_of(each) for name, each in weights.items()}
-        is_on_device = any(device != "cpu" for device, _ in layouts.values())
+        is_on_device = any(device != "cpu" for device, _ in self.live.layouts.values())
         first, *more = (self._describe_optimizer(number, is_on_device) for number in range(len(self.optimizers)))
-        names = self.live.names
-        trained = [names[id(each)] for own in self.optimizers for each in weights_of(own) if each.requires_grad]
-        self._trained |= dict.fromkeys(trained)  # it only grows, so that freezing in turns does not change it each time
-        on_cpu = [weights[name].numel() for name in self._trained if name in weights and weights[name].is_cpu]
+        trained, on_cpu = self._read_trained()
         optional = {
             "more optimizers": more,
             "shards": bool(self.live.sharded),
@@ -98,12 +98,25 @@ class TorchLoop(Loop):
         }
         return first | {
             "threads": torch.get_num_threads(),
-            "layouts": {name: layout for name, layout in layouts.items() if layout != placement.PLAIN},
-            "aliases": self.live.aliases(),
-            "trained": "\0".join(self._trained),
+            "layouts": self.live.layouts,
+            "aliases": self.live.aliases,
+            "trained": trained,
             "switches": switches.read(),
             **{key: value for key, value in optional.items() if value},
         }
+
+    def _read_trained(self) -> tuple[str, list[int]]:
+        """The joined names of the weights that have been trained so far, and the sizes of those on the CPU."""
+        if not self._training or self._training[0] is not self.live:
+            live = self.live
+            trained = [
+                live.names[id(each)] for own in self.optimizers for each in weights_of(own) if each.requires_grad
+            ]
+            self._trained |= dict.fromkeys(trained)  # it only grows, so that freezing in turns does not change it
+            weights = (live.weights[name] for name in self._trained if name in live.weights)
+            on_cpu = [own.numel() for each in weights if not is_lazy(each) and (own := shards.local(each)).is_cpu]
+            self._training = live, "\0".join(self._trained), on_cpu
+        return self._training[1:]
 
     def _describe_optimizer(self, number: int, is_on_device: bool) -> dict[str, Any]:
         live = self.live.optimizers[number]
@@ -118,7 +131,7 @@ class TorchLoop(Loop):
             self._defaults[number] = raw, plain_defaults(live.optimizer)
         description: dict[str, Any] = {"optimizer": class_name(live.optimizer), "defaults": self._defaults[number][1]}
         if len(self.optimizers) > 1:
-            description["params"] = "\0".join(self.live.names[id(each)] for each in weights_of(live.optimizer))
+            description["params"] = "\0".join(map(self.live.names.__getitem__, map(id, weights_of(live.optimizer))))
         if autocast := self.autocast.get(number):
             description["autocast"] = autocast
         if is_on_device:
@@ -127,8 +140,16 @@ class TorchLoop(Loop):
 
     def runs_user_code(self, settings: Any) -> bool:
         optimizer = self.optimizers[settings.get("optimizer", 0)]
-        is_known = is_built_in(optimizer) and all(is_plain(shards.local(each)) for each in weights_of(optimizer))
+        is_known = is_built_in(optimizer) and (
+            self.live.has_only_plain_tensors or all(is_plain(shards.local(each)) for each in weights_of(optimizer))
+        )
         return bool(settings["called"]) and not is_known
+
+    def updated_entries(self, inputs: UpdateInputs) -> set[str] | None:
+        optimizer = self.optimizers[number := inputs.settings.get("optimizer", 0)]
+        if self._gradient_source or not is_built_in(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+            return None
+        return {entry_name(number, name) for name in inputs.gradients}
 
     @contextmanager
     def calling_before_use(self, extra: object, callback: Callable[[], None]) -> Iterator[None]:

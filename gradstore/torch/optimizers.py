@@ -7,6 +7,8 @@ In a list of optimizers, the entries of the second have the prefix "1:", and so 
 
 import math
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.recording.loop import bytes_in
 from gradstore.recording.objects import MISSING, kind_of
 from gradstore.runs.attachments import entry_name
+from gradstore.runtime.lazy import lazy
 from gradstore.torch import shards
 from gradstore.torch.device.placement import GroupPlacement
 from gradstore.torch.objects import TorchObjects, has_own_dispatch, is_optimizer
@@ -111,6 +114,13 @@ def state_of(optimizer: Any) -> MutableMapping[Any, Any]:
     return state if isinstance(state, MutableMapping) and state is optimizer.state else {}
 
 
+def _has_only_tensors(state: Mapping[Any, Any]) -> bool:
+    """Whether each weight's state is a flat dict of ordinary tensors, which needs no description."""
+    if not set(map(type, state.values())) <= {dict}:
+        return False
+    return set(map(type, chain.from_iterable(map(dict.values, state.values())))) <= {torch.Tensor, type(None)}
+
+
 def parameter_names(*recorded_groups: Mapping[str, Any]) -> list[str]:
     return [name for group in recorded_groups for name in group["params"].split("\0") if name]
 
@@ -140,12 +150,17 @@ class LiveOptimizer:
     def state(self) -> MutableMapping[Any, Any]:
         return self._containers[1] if self._containers else state_of(self.optimizer)
 
+    @lazy
+    def own_weights(self) -> dict[str, torch.Tensor]:
+        own = set(map(id, weights_of(self.optimizer)))
+        return {name: each for name, each in self.weights.items() if id(each) in own}
+
     def stored_groups(self) -> list[dict[str, Any]]:
         """`param_groups` as a step's settings hold them, in which "params" is the weights' names joined by NUL."""
         return [_storable(group | {"params": self._joined_names(group)}) for group in self.groups]
 
     def _joined_names(self, group: Mapping[str, Any]) -> str:
-        return "\0".join(self._names[id(each)] for each in group["params"])
+        return "\0".join(map(self._names.__getitem__, map(id, group["params"])))
 
     def _objects(self) -> TorchObjects:
         shared = {"optimizer": self.optimizer, "groups": self.groups, "state": self.state}
@@ -153,36 +168,41 @@ class LiveOptimizer:
         return TorchObjects(self.optimizer, shared | {f"weight:{name}": each for name, each in self.weights.items()})
 
     def entries(self, with_groups: bool, ignored: str | None = None) -> dict[str, Any]:
-        """`with_groups` asks for "#settings" even from `torch.optim`. `ignored` names an attribute of the weights."""
-        objects, state, entries = self._objects(), self.state, {}
-        for name, weight in self.weights.items():
-            if (own := state.get(weight)) is not None and (not isinstance(own, dict) or own):
-                entries[name] = objects.describe(shards.local_state(own, weight, name))
-        self.left_out = list(objects.left_out)
-        is_foreign = not is_built_in(self.optimizer)
+        """`with_groups` asks for "#settings" even from `torch.optim`. `ignored` names an attribute of the weights.
+
+        An entry may be the live dict of a weight's state.
+        """
+        objects, state, entries, is_foreign = cache(self._objects), self.state, {}, not is_built_in(self.optimizer)
+        self.left_out = []
+        if not is_foreign and _has_only_tensors(state):
+            by_id = dict(zip(map(id, state), state.values(), strict=True))  # hashing a tensor is slow
+            entries = {name: own for key, name in self._names.items() if (own := by_id.get(key))}
+        else:
+            for name, weight in self.weights.items():
+                if (own := state.get(weight)) is not None and (not isinstance(own, dict) or own):
+                    entries[name] = objects().describe(shards.local_state(own, weight, name))
+            self.left_out = list(objects().left_out)
         if with_groups or is_foreign:
-            groups = [objects.describe(group | {"params": self._joined_names(group)}) for group in self.groups]
+            groups = [objects().describe(group | {"params": self._joined_names(group)}) for group in self.groups]
             entries[SETTINGS_ENTRY] = {"groups": groups}
         if is_foreign:
-            attributes = self._described_attributes(objects, ignored)
+            attributes = self._described_attributes(objects(), ignored)
             large = {name: each for name, each in attributes.items() if _is_large(name, each)}
             entries[SETTINGS_ENTRY]["attributes"] = {name: attributes[name] for name in attributes if name not in large}
             entries |= {ATTRIBUTES_ENTRY: large} if large else {}
-            self.left_out += [each for each in objects.left_out if each in ("list", "deque", "set")]
-        return {entry_name(self.number, name): each for name, each in entries.items()}
+            self.left_out += [each for each in objects().left_out if each in ("list", "deque", "set")]
+        return {entry_name(self.number, name): each for name, each in entries.items()} if self.number else entries
 
     def _described_attributes(self, objects: TorchObjects, ignored: str | None) -> dict[str, Any]:
         objects.longest_list = 1000  # a log that grows at each step would be stored at each step
         attributes = objects.attributes_of(self.optimizer)
         if other_state := {key: each for key, each in self.state.items() if id(key) not in self._names}:
             attributes[_OTHER_STATE] = other_state
-        on_weights = {self._names[id(each)]: _public_attributes(each, ignored) for each in self._own_weights()}
+        weights = [weight for group in self.groups for weight in group["params"]]
+        on_weights = {self._names[id(each)]: _public_attributes(each, ignored) for each in weights}
         if on_weights := {name: each for name, each in on_weights.items() if each}:
             attributes[_WEIGHT_ATTRIBUTES] = on_weights
         return {name: objects.describe(each, (id(self.optimizer),)) for name, each in attributes.items()}
-
-    def _own_weights(self) -> list[torch.Tensor]:
-        return [weight for group in self.groups for weight in group["params"]]
 
     def rebuilt_states(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """Each weight's state, on the host. Raises InvalidInputError if that needs a class that is not imported."""
@@ -236,7 +256,7 @@ class LiveOptimizer:
                 state[key] = shards.distribute_like(state[key], weight)
 
     def _load_attributes(self, described: dict[str, Any], objects: TorchObjects, drops_attributes: bool) -> None:
-        objects.device = next((shards.local(each).device for each in self._own_weights()), None)
+        objects.device = next((shards.local(each).device for group in self.groups for each in group["params"]), None)
         self.state.update(objects.rebuild(described.pop(_OTHER_STATE, {})))
         for name, attributes in described.pop(_WEIGHT_ATTRIBUTES, {}).items():
             if name in self.weights:

@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
@@ -36,7 +37,7 @@ from gradstore.torch.collectors.tape import TapeCollector
 from gradstore.torch.collectors.wrappers import WrapperCounters, counters_of
 from gradstore.torch.device import graphs, limits
 from gradstore.torch.intercepting import intercepting
-from gradstore.torch.live import GradientSource
+from gradstore.torch.live import GradientSource, LiveModel
 from gradstore.torch.loop import TorchCollector, TorchLoop
 from gradstore.torch.observing.observer import Observer
 from gradstore.torch.optimizers import (
@@ -153,6 +154,7 @@ class TorchRecorder(Recorder):
         self._running: _RunningUpdate | None = None
         self._update_count = 0
         self._hooked_weights: set[torch.Tensor] = set()
+        self._hooked_model: LiveModel | None = None
         self._optimizer_hooks = ExitStack()
         observer = options.new_observer()
         if options.inputs or options.modules or options.is_tape:
@@ -248,6 +250,9 @@ class TorchRecorder(Recorder):
             self._optimizer_hooks.enter_context(stepping.hooked(optimizer, before, after))
 
     def _hook_new_weights(self) -> None:
+        if self._hooked_model is self._loop.live:
+            return
+        self._hooked_model = self._loop.live
         for name, weight in self._loop.live.weights.items():
             if not is_lazy(weight) and weight.requires_grad and weight.is_leaf and weight not in self._hooked_weights:
                 self._hooked_weights.add(weight)
@@ -324,7 +329,7 @@ class TorchRecorder(Recorder):
             if update.step or loop.is_partial:
                 return None
             with suppress(Exception):  # `_read_inputs` meets the same error, and warns of it
-                return loop.optimizer_state()
+                return {name: copy(each) for name, each in loop.optimizer_state().items()}
             return None
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -7,6 +7,7 @@ import struct
 import cbor2
 import lmdb
 import numpy as np
+import zstandard
 from blake3 import blake3
 
 from tests.reference import chunks, lossy
@@ -90,7 +91,11 @@ class Reader:
 
     def value(self, field):
         tokens, entries = iter(self.stored_list(field["schema"])), iter(self.stored_list(field["payload"]))
-        scalars = iter(cbor2.loads(b"".join(self.stored_list(field["scalars"]))) if "scalars" in field else ())
+        packed = b"".join(self.stored_list(field.get("scalars", [])))
+        for patch in self.stored_list(field.get("patches", [])):
+            before = zstandard.ZstdCompressionDict(packed, zstandard.DICT_TYPE_RAWCONTENT)
+            packed = zstandard.ZstdDecompressor(before).decompress(patch)
+        scalars = iter(cbor2.loads(packed) if packed else ())
         summaries, rows = struct.iter_unpack("<32s3d2Q", b"".join(self.stored_list(field["summary"]))), []
 
         def stored_array(row, dtype, shape):

@@ -48,8 +48,8 @@ class Edits(Collector):
         step.finishers.append(finish)
 
     def _weights_to_compare(self, state: State) -> tuple[Mapping[str, WeightDigest], dict[str, Any]]:
-        """The digests after the last update, and the live weights that have or should have one."""
+        """The digests after the last update, and the live weights that have or should have one, and may differ."""
         if (known := self._digests.weights) is None:
             return {}, {}
-        weights = state["weights"]
+        weights = self._digests.suspects(state["weights"])
         return known, {name: weights[name] for name in weights if name in known or self.loop.is_selected(name)}

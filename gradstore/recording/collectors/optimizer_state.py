@@ -1,11 +1,12 @@
 """Collect digests of the optimizer's state, and any part of that state that was changed outside the optimizer."""
 
+from itertools import filterfalse
 from typing import Any
 
 from gradstore.history.version import Version
 from gradstore.recording.capture import Captured, capture
-from gradstore.recording.entry_digests import EntryDigests, digest_entries, entries_of
-from gradstore.recording.loop import UpdateInputs
+from gradstore.recording.entry_digests import WatchedEntries, entries_of
+from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.run import State
 from gradstore.recording.step import Collector, Step
 from gradstore.runs.attachments import OPTIMIZER, OPTIMIZER_EDITS
@@ -15,39 +16,47 @@ from gradstore.runtime.lazy import PendingMapping
 class OptimizerState(Collector):
     """An entry for which `Rules.is_setting` holds is small, and is stored at every step instead of being digested."""
 
-    _known: EntryDigests | None = None
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self._entries = loop, WatchedEntries(loop.new_watch(), loop.rules.measure)
+        self._changing: set[str] | None = None  # the entries that can differ after this update, if that is known
 
     def start(self, number: int, state: State, head: Version | None) -> None:
         if head and not self.loop.is_replica:
-            self._known = digest_entries(entries_of(state["optimizer"]), self.loop.rules.measure)
+            self._entries.update(entries_of(state["optimizer"]))
 
     def before_update(self, step: Step, inputs: UpdateInputs) -> None:
-        if not self.loop.is_partial and (edits := self.find_edits(inputs.state)):
+        self._changing = None
+        if self.loop.is_partial:
+            return
+        if edits := self.find_edits(inputs.state):
             step.attach_to_call(OPTIMIZER_EDITS, capture(edits, "the optimizer's state"))
+        else:
+            self._changing = self.loop.updated_entries(inputs)
 
     def record_state(self, step: Step, state: State) -> None:
-        loop, self._known = self.loop, None
+        loop = self.loop
         if loop.is_replica or (loop.keeps_only_fingerprints and not step.is_snapshot):
-            return
+            return self.after_unrecorded_update()
         entries = entries_of(state["optimizer"])
-        settings = {name: each for name, each in entries.items() if loop.rules.is_setting(name)}
+        settings = {name: entries[name] for name in filter(loop.rules.is_setting, entries)}
         captured = capture(settings, "the optimizer's settings") if settings else Captured({})
-        self._known = known = digest_entries(entries, loop.rules.measure)
+        only = None if self._changing is None else self._changing | settings.keys()
+        known = self._entries.update(entries, only=only)
 
         def pack() -> dict[str, Any]:
-            digests = EntryDigests(known.uses_blake3, {n: d for n, d in known.by_name.items() if n not in settings})
-            return {"blake3": known.uses_blake3, "digests": digests.packed(), "settings": captured.value}
+            return {"blake3": known.uses_blake3, "digests": known.packed(settings), "settings": captured.value}
 
         step.attach(OPTIMIZER, Captured(PendingMapping(("blake3", "digests", "settings"), pack), captured.nbytes))
+        return None
 
     def after_unrecorded_update(self) -> None:
-        self._known = None
+        self._entries.known = None
 
     def find_edits(self, state: State) -> dict[str, Any]:
         """The entries that are "changed" or "removed" since the last update. Empty if there are none."""
-        if not (known := self._known):
+        if not (known := self._entries.known):
             return {}
         entries = entries_of(state["optimizer"])
-        changed = digest_entries(entries, self.loop.rules.measure, known.uses_blake3).changed(known)
-        removed = [name for name in known.by_name if name not in entries]
+        changed = self._entries.changed(entries)
+        removed = list(filterfalse(entries.__contains__, known.by_name))
         return {"changed": {name: entries[name] for name in changed}, "removed": removed} if changed or removed else {}

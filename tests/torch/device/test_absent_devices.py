@@ -16,7 +16,7 @@ def adamw():
 
 @pytest.mark.parametrize("kind", ["mps", "xpu"])
 def test_an_untested_kind_of_device_is_warned_of_once_at_the_first_step(store, monkeypatch, kind):
-    monkeypatch.setattr(LiveModel, "trained_devices", lambda self: {torch.device(kind, 0)})
+    monkeypatch.setattr(LiveModel, "trained_devices", {torch.device(kind, 0)})
     model, optimizer = adamw()
     with record(store, "run", model, optimizer):
         with pytest.warns(UserWarning, match=f"not been tested on {kind} devices"):
