@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import update_wrapper
 from importlib import import_module
+from itertools import chain
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -125,7 +127,8 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 def registries_of(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
     """The dicts in which modules keep their parameters, buffers, children and state-dict hooks."""
-    return [own for m in modules for own in (m._parameters, m._buffers, m._modules, m._state_dict_hooks)]
+    read = attrgetter("_parameters", "_buffers", "_modules", "_state_dict_hooks", "_state_dict_pre_hooks")
+    return list(chain.from_iterable(map(read, modules)))
 
 
 def is_checkpoint_init_step(stack: Iterable[FrameType]) -> bool:
