@@ -1,5 +1,6 @@
 """What hashing, recording and replay cost on a GPU, for a GPT of 124M parameters at 32,768 tokens a step."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,6 +141,35 @@ def step_times(training: Training, store: gradstore.Store) -> list[Bar]:
     return bars
 
 
+def tape(training: Training, folder: Path) -> Bar:
+    """The eager loop with deterministic algorithms, which a tape needs. A run's first, checked tapes are not timed."""
+    live, steps, pairs = (training.model, training.optimizer), training.setup.stretch, []
+    torch.use_deterministic_algorithms(True)
+    try:
+        with gradstore.open(folder, trust_tapes=True) as store:
+            training.train(3, compiled=False)
+            for round_ in range(training.setup.rounds):
+                plain = stretch(training, store, None, compiled=False)[0]
+                with record(store, ref := f"tape-{round_}", *live, codec="tape") as recorder:
+                    training.train(3, compiled=False)
+                    recorder.flush()
+                    start = training.now()
+                    training.train(steps, compiled=False)
+                pairs.append((plain, (training.now() - start) / steps))
+                if not all(each.taped for each in store.log(ref) if each.step):
+                    raise AssertionError("a step fell back from the tape")
+            restoring, restored = timed(restore, store, ref, *live)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    figures = {
+        "Unrecorded step": median(plain for plain, _ in pairs),
+        "Taped step": median(taped for _, taped in pairs),
+        "Restore, each replayed step": restoring / restored.replayed,
+    }
+    print_table("The tape, in ms", list(figures), [[f"{each * 1e3:.0f}" for each in figures.values()]])
+    return Bar("Step time, tape / unrecorded", median(taped / plain for plain, taped in pairs), at_most=1.1)
+
+
 def payloads(training: Training, store: gradstore.Store) -> None:
     live, steps = (training.model, training.optimizer), training.setup.stretch
     with record(store, "snapshots", *live, codec="fingerprint", snapshot_every=steps):
@@ -167,6 +197,7 @@ def run(traces: Path, scratch: Path, setup: Setup = Setup()) -> list[Bar]:
     if setup.device == "cuda":
         if not torch.cuda.is_available():
             raise SystemExit("the gpu section needs a GPU, and a build of PyTorch for CUDA")
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms ask for
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     torch.manual_seed(0)
     training = Training(setup)
@@ -175,4 +206,4 @@ def run(traces: Path, scratch: Path, setup: Setup = Setup()) -> list[Bar]:
             training.train(2)
         bars = [hashing(training), *step_times(training, store)]
         payloads(training, store)
-    return bars
+    return [*bars, tape(training, scratch / "tapes")]

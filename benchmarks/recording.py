@@ -14,6 +14,7 @@ from gradstore.recording.collectors import OptimizerState, SelfCheck
 
 STEPS, CHECKED_STEPS = 200, 1000
 STRETCH, ROUNDS = 20, 15
+EXPERTS, CHOSEN, EXPERT_WIDTH = 2500, 25, 16
 
 
 def train(optimizer, loss, steps: int) -> None:
@@ -81,6 +82,45 @@ def cost_of_checks(folder: Path) -> Bar:
     return Bar(f"The self-check, percent of a run of {CHECKED_STEPS} steps", replays, at_most=1)
 
 
+def experts():
+    """5,000 tensors, of which 50 get a gradient in a step. All have trained before, so all have AdamW's state."""
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.ModuleList(torch.nn.Linear(EXPERT_WIDTH, EXPERT_WIDTH) for _ in range(EXPERTS))
+    optimizer, layers = torch.optim.AdamW(model.parameters()), list(model)
+
+    def loss(count: int = CHOSEN):
+        batch = torch.randn(32, EXPERT_WIDTH)
+        return sum(layers[each](batch).square().mean() for each in torch.randperm(EXPERTS)[:count].tolist())
+
+    train(optimizer, lambda: loss(EXPERTS), 1)
+    return model, optimizer, loss
+
+
+def cost_of_idle_tensors(folder: Path) -> list[Bar]:
+    """Each recorded stretch is part of one lossless run, whose first snapshot and checks are not counted."""
+    from gradstore.torch import record
+
+    (_, *unrecorded), (model, *recorded) = experts(), experts()
+    with gradstore.open(folder) as store, record(store, "run", model, recorded[0]) as recorder:
+        train(*recorded, 2 * STRETCH)
+        recorder.flush()
+        before = folder_bytes(folder)
+        pairs = [
+            (timed(train, *unrecorded, STRETCH)[0], timed(train, *recorded, STRETCH)[0] + timed(recorder.flush)[0])
+            for _ in range(ROUNDS)
+        ]
+        stored = (folder_bytes(folder) - before) / ROUNDS / STRETCH
+    raw = sum(each.grad.nbytes for each in model.parameters() if each.grad is not None)
+    row = [f"{median(times) / STRETCH * 1e3:.1f}" for times in zip(*pairs, strict=True)]
+    print_table("A step that trains 50 of 5,000 tensors, in ms", ["unrecorded", "lossless"], [row])
+    return [
+        Bar("50 of 5,000 tensors: step time / unrecorded", median(b / a for a, b in pairs), at_most=12),
+        Bar("50 of 5,000 tensors: bytes on disk / raw gradients", stored / raw, at_most=3),
+    ]
+
+
 def share_of_checkpoints(folder: Path, autocast: bool) -> float:
     import torch
 
@@ -99,7 +139,7 @@ def share_of_checkpoints(folder: Path, autocast: bool) -> float:
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
-    times = [*slowdowns(scratch), cost_of_checks(scratch / "checked")]
+    times = [*slowdowns(scratch), cost_of_checks(scratch / "checked"), *cost_of_idle_tensors(scratch / "experts")]
     return times + [
         Bar(
             f"Bytes a restorable step / torch.save, {name}",

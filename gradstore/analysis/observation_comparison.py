@@ -213,7 +213,7 @@ class ObservationComparison:
         return next(inside) if pair.row.module in detaching else None
 
     def _detaching_caller(self, pair: Pair) -> Observation | None:
-        """If a module gives a gradient to its input in one run only: its argument, if that had no graph in the other."""
+        """The module's argument, if it gets a gradient in one run and has no autograd graph in the other."""
         having, lacking = (self._a, self._b) if pair.a else (self._b, self._a)
         module = pair.row.module
         if pair.kind != "input gradient" or (pair.a and pair.b) or module in having.without_input_graph:

@@ -137,7 +137,8 @@ class _Scanner:
         self._chance = FALSE_ALARM_RATE / max(count * len(tensors.rows), 1)
         # Skipped, non-finite and empty steps say nothing about the size of a healthy gradient.
         is_nonfinite, is_empty = (tensors["nonfinite"] > 0).any(axis=0), np.isnan(tensors["norm"]).all(axis=0)
-        self._is_finite, self._is_usable = ~is_nonfinite, ~(self._skipped | is_nonfinite | is_empty)
+        self._is_finite = np.logical_not(is_nonfinite)
+        self._is_usable = ~(self._skipped | is_nonfinite | is_empty)
         self._largest_norms = np.fmax.reduce(tensors["norm"], axis=0, initial=0.0)
         self._total_spiked = np.zeros(count, bool)
         for total in _norms_to_check(series.backward.total_norm(), tensors.total_norm()).values():

@@ -8,5 +8,5 @@ from benchmarks import gpu
 def test_the_gpu_benchmark_reports_every_figure(kernels, device, tmp_path, capsys):
     tiny = gpu.Setup(device.type, 3, 2, layers=1, heads=1, batch=1, length=2, stretch=2, rounds=1, compiler="eager")
     bars = gpu.run(tmp_path, tmp_path, tiny)
-    assert [math.isfinite(bar.value) and bar.value > 0 for bar in bars] == [True] * 4
-    assert capsys.readouterr().out.count("###") == 3
+    assert [math.isfinite(bar.value) and bar.value > 0 for bar in bars] == [True] * 5
+    assert capsys.readouterr().out.count("###") == 4
