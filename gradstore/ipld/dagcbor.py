@@ -94,6 +94,7 @@ def _encode_link(encoder: cbor2.CBOREncoder, link: Link) -> None:
     encoder.encode_semantic(_LINK_TAG, b"\0" + link.binary)
 
 
+@lru_cache(maxsize=256)  # the chunks of small tensors share a block, and a run's versions share their schema
 def _decode_link(value: object, _immutable: bool) -> Link:
     if type(value) is not bytes or value[:2] not in (b"\x00\x01", b"\x00\x12"):
         raise ValueError("a link is not a zero byte and a CID")

@@ -61,14 +61,14 @@ class Link(NamedTuple):
     @staticmethod
     def checked(binary: bytes) -> "Link":
         """Validate a link that was read from a block. Raises ValueError if it is not a CID."""
-        if not Link(binary).is_native:
+        if not (link := tuple.__new__(Link, (binary,))).is_native:
             try:
                 is_cid = len(binary) <= MAX_FOREIGN_LINK_BYTES and bytes(CID.decode(binary)) == binary
             except Exception:  # as in `_parsed`
                 is_cid = False
             if not is_cid:
                 raise ValueError("a link is not a CID")
-        return Link(binary)
+        return link
 
     @property
     def is_native(self) -> bool:
@@ -89,7 +89,7 @@ class Link(NamedTuple):
 
     def matches(self, data: bytes | memoryview) -> bool:
         """Whether `data` is the block that this link names."""
-        return self.is_native and HASHES[self.binary[2]](data).digest() == self.digest
+        return self.is_native and HASHES[self.binary[2]](data).digest() == self.binary[4:]
 
     def cid(self) -> CID:
         """The link as a `multiformats.CID`, for the public API."""

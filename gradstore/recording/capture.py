@@ -27,6 +27,7 @@ from gradstore.values.words import digest, from_words
 
 SAMPLES = 8
 """How many values of a weight are stored beside its digest."""
+LONG_WORK_BYTES = 64 << 20
 
 
 class Captured(NamedTuple):
@@ -60,8 +61,12 @@ def measure_nothing(tensors: Mapping[str, Any], with_statistics: bool) -> Mappin
 
 
 def run_on_spare_cores(jobs: list[Job]) -> None:
-    """Use half of the cores, because the framework's own threads keep spinning on the others after each operator."""
-    run(jobs, max(default_threads() // 2, 1))
+    """Use half of the cores, because the framework's own threads keep spinning on the others after each operator.
+
+    They do so for some milliseconds, so long work gets all the cores.
+    """
+    is_long = sum(job.size for job in jobs) >= LONG_WORK_BYTES
+    run(jobs, default_threads() if is_long else max(default_threads() // 2, 1))
 
 
 def capture(value: Any, what: str, is_fingerprint: Callable[[str], bool] = lambda name: False) -> Captured:

@@ -103,6 +103,7 @@ class _SizeCounter:
         has_expired = nodes[0].database.records(EXPIRED.may_exist)
         uses: Counter[_Layout] = Counter()
         payloads: list[tuple[_Layout, Any]] = []
+        chunks: list[int] = []
         with parsing("a payload at or after version", nodes[0].link):
             for node in (each for each in nodes if not (has_expired and each.is_expired())):
                 for attachment, field in (*node.fields.get("attachments", {}).items(), (None, node.fields["value"])):
@@ -111,12 +112,13 @@ class _SizeCounter:
                         if field["payload"] != layout.latest_payload:
                             layout.latest_payload = field["payload"]
                             payloads.append((layout, layout.latest_payload))
-            database, chunks = nodes[0].database, self._chunks
+            database = nodes[0].database
             for (layout, _), entries in zip(payloads, read_lists(database, [row[1] for row in payloads]), strict=True):
                 for owner, entry in zip(layout.owners, entries, strict=True):
-                    rows = entry.get("chunks", [])
-                    for block, offset, length in rows if type(rows) is list else StoredList(database, rows).items():
-                        chunks.fromlist([owner, hash((owner, block, offset, length)), length])
+                    rows = entry.get("chunks", ())
+                    for block, offset, length in StoredList(database, rows).items() if type(rows) is dict else rows:
+                        chunks += owner, hash((owner, block, offset, length)), length
+            self._chunks.fromlist(chunks)
         for layout, count in uses.items():
             for owner, raw in zip(layout.owners, layout.raw, strict=True):
                 self._raw[owner] += count * raw

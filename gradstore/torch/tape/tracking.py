@@ -7,6 +7,7 @@ when a recorded call reads it. So it is always correct to stop tracking a storag
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ class Tracks:
 
     def add(self, storage: Any, slot: Slot, depends_on_weights: bool = False) -> Track:
         key, by_id = id(storage), self._by_id
-        reference = weakref.ref(storage, lambda _: by_id.pop(key, None))
+        reference = weakref.ref(storage, partial(by_id.pop, key))  # `pop` takes the dead reference as its default
         track = by_id[key] = Track(reference, slot, None, depends_on_weights, storage.resizable())
         return track
 

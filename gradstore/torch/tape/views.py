@@ -1,5 +1,6 @@
 """A tape sees memory, not tensors: each tensor is a view of a storage, so operators that make views need no entry."""
 
+from functools import lru_cache
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -44,7 +45,10 @@ class View(NamedTuple):
 
 def view_of(tensor: torch.Tensor) -> View:
     layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return tuple.__new__(View, (tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg()))
+    return _shared_view(tensor.dtype, *layout, tensor.is_conj(), tensor.is_neg())
+
+
+_shared_view = lru_cache(4096)(View)  # fewer new objects in a trace mean fewer runs of Python's garbage collector
 
 
 def flat_view(dtype: torch.dtype, length: int, offset: int = 0) -> View:
