@@ -1,9 +1,9 @@
 """Tell quickly that most of a model is unchanged, so that a step stays cheap even with thousands of idle tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
-from operator import attrgetter
-from typing import Any, NamedTuple
+from itertools import chain, compress, count, filterfalse, starmap
+from operator import attrgetter, eq, ne
+from typing import Any
 
 import torch
 from torch import nn
@@ -42,40 +42,73 @@ class Structure:
             yield list(map(read, self._tensors))
 
 
-class _Seen(NamedTuple):
-    place: int | None
-    checksum: int
-    memory: tuple[memoryview, ...]
-    """It may be read only while `place` is unchanged. It keeps the storages alive, so no other can take their place."""
-
-
 class TensorWatch(Watch):
     """It knows a small, contiguous tensor on the host, or a dict of those. Any other value may always have changed.
 
     Every byte is read each time, since no counter sees every write. But the usual path to a tensor's memory costs far
-    more than hashing a few kilobytes, so its result is kept for as long as the tensor stays where it is.
+    more than hashing a few kilobytes, so its result is kept for as long as the tensor stays where it is. Each tensor
+    has a row in a few lists, so that built-in loops do the work.
     """
 
     def __init__(self) -> None:
-        self._seen: dict[str, _Seen] = {}
+        self._clear()
+
+    def _clear(self) -> None:
+        self._rows: dict[str, range] = {}
+        self._dict_keys: dict[str, tuple[Any, ...]] = {}
+        self._names: list[str] = []
+        self._places: list[int | None] = []
+        self._checksums: list[int] = []
+        self._memory: list[memoryview | bytes] = []
+        """It may be read only while the place is unchanged. It keeps each storage alive, so no other gets its place."""
 
     def suspects(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: value
-            for (name, value), seen in zip(values.items(), map(self._seen.get, values), strict=True)
-            if not seen or seen.place != _place_of(value) or seen.checksum != _checksum(seen.memory)
-        }
+        try:
+            places = self._read_places(values)
+        except (KeyError, TypeError, RuntimeError):  # a value has gone, or is no longer the kind that is watched
+            self._clear()
+            return dict(values)
+        for row in list(compress(count(), map(ne, places, self._places))):
+            self._places[row], self._memory[row], self._checksums[row] = None, b"", -1
+        changed = set(compress(self._names, map(ne, map(xxh3_64_intdigest, self._memory), self._checksums)))
+        if len(values) > len(self._rows):
+            changed.update(filterfalse(self._rows.__contains__, values))
+        return {name: values[name] for name in filter(changed.__contains__, values)} if changed else {}
+
+    def _read_places(self, values: Mapping[str, Any]) -> list[int]:
+        watched = list(map(values.__getitem__, self._rows))
+        if not self._dict_keys:
+            return _places_of(watched)
+        if not all(map(eq, map(tuple, map(dict.keys, watched)), self._dict_keys.values())):
+            raise KeyError("a dict has other keys")
+        return _places_of(list(chain.from_iterable(map(dict.values, watched))))
 
     def remember(self, values: Mapping[str, Any], suspects: Mapping[str, Any]) -> None:
-        for name, value in suspects.items():
-            seen, tensors = self._seen.pop(name, None), value.values() if type(value) is dict else [value]
-            if seen and seen.place == _place_of(value):
-                self._seen[name] = _Seen(seen.place, _checksum(seen.memory), seen.memory)
-            elif all(map(_is_watchable, tensors)):
-                memory = tuple(pytorch.source(each).load()[0].data for each in tensors)
-                self._seen[name] = _Seen(_place_of(value), _checksum(memory), memory)
-        for name in self._seen.keys() - values.keys():
-            del self._seen[name]
+        if not all(map(values.__contains__, self._rows)) or not all(starmap(self._update, suspects.items())):
+            self._clear()
+            for name, value in values.items():
+                self._update(name, value)
+
+    def _update(self, name: str, value: Any) -> bool:
+        """False if the value no longer fits its rows. The first value decides whether tensors or dicts are watched."""
+        keys, tensors = (tuple(value), list(value.values())) if type(value) is dict else (None, [value])
+        rows, is_same_kind = self._rows.get(name), not self._rows or bool(keys) == bool(self._dict_keys)
+        if rows and keys != self._dict_keys.get(name):
+            return False
+        if not (tensors and is_same_kind and all(map(_is_watchable, tensors))):
+            return not rows
+        if not rows:
+            rows = self._rows[name] = range(len(self._names), len(self._names) + len(tensors))
+            self._dict_keys |= {name: keys} if keys else {}
+            self._names += [name] * len(rows)
+            self._places += [None] * len(rows)
+            self._memory += [b""] * len(rows)
+            self._checksums += [-1] * len(rows)
+        for row, tensor, place in zip(rows, tensors, _places_of(tensors), strict=True):
+            if place != self._places[row]:
+                self._places[row], self._memory[row] = place, pytorch.source(tensor).load()[0].data
+            self._checksums[row] = xxh3_64_intdigest(self._memory[row])
+        return True
 
 
 def _is_watchable(value: Any) -> bool:
@@ -84,17 +117,9 @@ def _is_watchable(value: Any) -> bool:
     return bool(pytorch.dense_spec(value)) and pytorch.is_flat(value) and not value.is_complex()
 
 
-def _checksum(memory: tuple[memoryview, ...]) -> int:
-    return xxh3_64_intdigest(b"".join(memory))
-
-
-def _place_of(value: Any) -> int | None:
-    """A hash of where and how the tensors lie in memory. None if they are not the kind that is watched."""
-    try:
-        if type(value) in _TENSORS:
-            return hash((value.data_ptr(), value.shape, value.dtype, value.is_contiguous()))
-        if type(value) is dict and _TENSORS.issuperset(map(type, value.values())):
-            return hash((*value, *[(t.data_ptr(), t.shape, t.dtype, t.is_contiguous()) for t in value.values()]))
-    except RuntimeError:  # it has become sparse, for example
-        pass
-    return None
+def _places_of(tensors: list[Any]) -> list[int]:
+    """For each tensor, a hash of where and how it lies in memory."""
+    if not _TENSORS.issuperset(map(type, tensors)):
+        raise TypeError("not an ordinary tensor")
+    readers = torch.Tensor.data_ptr, attrgetter("shape", "dtype"), torch.Tensor.is_contiguous
+    return list(map(hash, zip(*(map(read, tensors) for read in readers), strict=True)))
