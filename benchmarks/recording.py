@@ -86,13 +86,16 @@ def experts():
     """5,000 tensors, of which 50 get a gradient in a step. All have trained before, so all have AdamW's state."""
     import torch
 
+    class Experts(torch.nn.ModuleList):
+        def forward(self, batch, chosen):
+            return sum(self[each](batch).square().mean() for each in chosen.tolist())
+
     torch.manual_seed(0)
-    model = torch.nn.ModuleList(torch.nn.Linear(EXPERT_WIDTH, EXPERT_WIDTH) for _ in range(EXPERTS))
-    optimizer, layers = torch.optim.AdamW(model.parameters()), list(model)
+    model = Experts(torch.nn.Linear(EXPERT_WIDTH, EXPERT_WIDTH) for _ in range(EXPERTS))
+    optimizer = torch.optim.AdamW(model.parameters())
 
     def loss(count: int = CHOSEN):
-        batch = torch.randn(32, EXPERT_WIDTH)
-        return sum(layers[each](batch).square().mean() for each in torch.randperm(EXPERTS)[:count].tolist())
+        return model(torch.randn(32, EXPERT_WIDTH), torch.randperm(EXPERTS)[:count])
 
     train(optimizer, lambda: loss(EXPERTS), 1)
     return model, optimizer, loss
