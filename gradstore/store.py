@@ -1,6 +1,7 @@
 """The `Store` facade. Each method calls one layer down. The transfer code is imported only when it is used."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import EllipsisType
 from typing import Any, Literal
@@ -73,6 +74,7 @@ class Store:
         self.path, self.mode = path, mode
         self._cache_bytes, self._threads, self._trusts_tapes = cache_bytes, threads, trust_tapes
         self._optimizer, self._resolver = optimizer, Once[Resolver]()
+        self._before_close: list[Callable[[BaseException | None], None]] = []
 
     def _open(self, may_create: bool) -> Context:
         database = _open_database(self.path, self.mode, may_create)
@@ -388,7 +390,10 @@ class Store:
         return pull(self._database, remote, revisions, to, depth, force, repair, progress)
 
     def close(self) -> None:
-        """Close the files and empty the cache. Closing twice is harmless."""
+        """Write the pending steps of this handle's recorders, and close the files. Closing twice is harmless."""
+        self.__exit__(None, None, None)
+
+    def _close_files(self) -> None:
         try:
             self._database.close()
         except NotFoundError:  # an unpickled handle whose store is missing
@@ -400,8 +405,11 @@ class Store:
     def __enter__(self) -> "Store":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        with ExitStack() as closing:
+            closing.callback(self._close_files)
+            while self._before_close:
+                closing.callback(self._before_close.pop(0), error)
 
     def __getstate__(self) -> dict[str, Any]:
         options: dict[str, Any] = {"cache_bytes": self._cache_bytes, "threads": self._threads}
@@ -445,6 +453,16 @@ def context_of(store: Store) -> Context:
     if not isinstance(store, Store):
         raise InvalidInputError(f"expected a store, as `gradstore.open` gives it, not {store!r:.80}")
     return store._context
+
+
+@contextmanager
+def before_close(store: Store, callback: Callable[[BaseException | None], None]) -> Iterator[None]:
+    """Within the block, closing `store` first calls `callback`, with the exception that ended the store's `with`."""
+    store._before_close.append(callback)
+    try:
+        yield
+    finally:
+        store._before_close = [each for each in store._before_close if each is not callback]
 
 
 def optimizer_of(store: Store) -> Any:

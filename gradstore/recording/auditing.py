@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from gradstore.errors import InvalidInputError, NoPayloadError, ReplayError, UntrustedTapeError
 from gradstore.history.revisions import Revision, label
-from gradstore.history.version import Version
+from gradstore.history.version import Version, node_of
 from gradstore.recording import run
 from gradstore.recording.options import Checks
 from gradstore.recording.replay import Replay, optimizer_state_of
 from gradstore.recording.run import OtherMachineError, Rules, State
 from gradstore.recording.weight_digests import differences
+from gradstore.retention.restorable import follows_gap
 from gradstore.runs.attachments import SETTINGS, SNAPSHOT
 from gradstore.store import Store, context_of
 
@@ -106,7 +107,7 @@ def _segments(store: Store, last: Version) -> list[_Segment]:
     for version in takewhile(lambda each: not each.expired, store.log(last)):
         end = end or version
         first = version if SNAPSHOT in version.attachments else first
-        if first is version and SETTINGS not in version.attachments:  # recording started here
+        if first is version and (SETTINGS not in version.attachments or follows_gap(node_of(version))):
             segments.append(_Segment(version, end))
             first = end = None
     return ([_Segment(first, end)] if first and end else []) + segments[::-1]

@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.lossy.encoder import is_lossy
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
+from gradstore.history.arguments import check_seconds
 from gradstore.history.walk import Progress, check_progress
 from gradstore.recording.extras import Extra
 from gradstore.values.names import suggestion
@@ -28,7 +29,9 @@ class Options:
     rewind: bool = False
     extra: Extra = None
     queue_bytes: int = 1 << 30
+    queue_seconds: float = 3.0
     check_bytes: int = 1 << 30
+    on_error: Literal["raise", "warn"] = "raise"
 
     def __post_init__(self) -> None:
         self.keeps_only_fingerprints([])  # raises for an unknown codec, or one that does not fit `window`
@@ -36,6 +39,9 @@ class Options:
             value, least = getattr(self, name), int(name.endswith("every"))
             if not (name == "start_step" and value is None) and not (hasattr(value, "__index__") and value >= least):
                 raise InvalidInputError(f"{name} must be an integer from {least} up, not {value!r}")
+        check_seconds("queue_seconds", self.queue_seconds)
+        if self.on_error not in ("raise", "warn"):
+            raise InvalidInputError(f'on_error must be "raise" or "warn", not {self.on_error!r}')
         if self.is_tape and (self.every > 1 or self.window):
             raise InvalidInputError(
                 "a tape is rebuilt from all steps since a snapshot, so it rules out every= and window="

@@ -16,7 +16,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -29,7 +29,8 @@ from gradstore.recording.resuming import starting_point
 from gradstore.recording.run import State
 from gradstore.recording.step import Collector, Step
 from gradstore.recording.writer import Queue, Writer
-from gradstore.store import Store, context_of
+from gradstore.runtime import sigterm
+from gradstore.store import Store, before_close, context_of
 
 MAX_LOGGED_VALUES = 4096
 """The largest array that `log` turns into a list."""
@@ -52,7 +53,7 @@ class Recorder:
         start, head, restored = starting_point(store, ref, state, loop)
         self.step = start
         """The number of steps so far."""
-        self._queue = Queue(loop.options.queue_bytes)
+        self._queue = Queue(loop.options.queue_bytes, loop.options.queue_seconds)
         self._writer = Writer(store, ref, self.ref.removeprefix(ref), loop.options, head)
         self._current = Step(start)
 
@@ -66,7 +67,10 @@ class Recorder:
                 collector.record_state(first, state)
             self._unqueued.append(first)
             self.flush()
-        atexit.register(self._close)
+        self._endings = ExitStack()
+        self._endings.callback(atexit.unregister, atexit.register(self._close))
+        self._endings.enter_context(sigterm.listening(self._save_at_sigterm, self._queue.is_locked))
+        self._endings.enter_context(before_close(store, self._before_store_closes))
 
     def _before_update(self, read_inputs: Callable[[], UpdateInputs], continues: bool = False) -> Step:
         """Begin an update. The adapter applies it, and then passes the result to `_after_update`.
@@ -75,12 +79,16 @@ class Recorder:
         """
         self._check_open()
         self._queue.check()
-        step = self._current if continues else Step(self.step + 1, breaks_replay=self._has_lost_step)
+        sigterm.install()
         if continues:
+            step = self._current
             step.call, step.closure_calls = step.call + 1, []
             if self._open_step() is step:  # if this update is interrupted, the step must not be written half done
                 self._has_lost_step = True
                 self._unqueued.pop()
+        else:
+            step = Step(self.step + 1, breaks_replay=self._has_lost_step)
+            step.is_snapshot = self._writer.takes_snapshot(step.number)
         with self._collecting(step):
             inputs = read_inputs()
             self._loop.note_gradients(step.number, step.call, inputs.gradients)
@@ -151,10 +159,24 @@ class Recorder:
         while self._unqueued and not (step := self._unqueued[0]).is_open:
             self._queue.add(step.nbytes, partial(self._writer.write, step))
             self._unqueued.popleft()  # only now, because a Ctrl-C may arrive while `add` waits for room
+        self._issue_warnings()
 
     def _write_ended_steps(self) -> None:
         self._queue_ended_steps()
         self._queue.flush()
+        self._issue_warnings()
+
+    def _issue_warnings(self) -> None:
+        while self._writer.warnings:
+            self._loop.options.warn(self._writer.warnings.popleft())
+
+    def _save_at_sigterm(self, is_fatal: bool) -> None:
+        """The signal can interrupt any method, and training may go on after it, so this changes no attribute."""
+        for step in (steps := list(self._unqueued)):
+            self._queue.add(0, partial(self._writer.write_draft if step is steps[-1] else self._writer.write, step))
+        self._queue.flush()
+        if is_fatal:
+            self._issue_warnings()
 
     def log(self, step: int | None = None, **values: Any) -> None:
         """Add values to a step's meta, as in `recorder.log(loss=loss)`.
@@ -212,20 +234,24 @@ class Recorder:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _traceback: object) -> None:
-        try:
+        with _not_hiding(error):
             self._close(cleanly=error is None)
-        except Exception as failure:
-            if error is None:
-                raise
-            if failure is not error:
-                error.add_note(f"gradstore could not write the last steps either: {failure}")
 
     def _close(self, cleanly: bool = False) -> None:
         if self._process_id != os.getpid():  # already closed, or inherited by a forked worker
             return
         self._process_id = None
-        atexit.unregister(self._close)
-        self._hooks.close()
+        with self._endings:
+            self._hooks.close()
+            self._write_last_steps(cleanly)
+
+    def _before_store_closes(self, error: BaseException | None) -> None:
+        """The recorder stays open, so that a further step raises instead of going unrecorded."""
+        if self._process_id == os.getpid():
+            with _not_hiding(error):
+                self._write_last_steps(cleanly=error is None)
+
+    def _write_last_steps(self, cleanly: bool) -> None:
         try:
             if cleanly or self._loop.has_new_gradients:
                 self._end_iteration(resumable=cleanly)
@@ -237,6 +263,18 @@ class Recorder:
     def _check_open(self) -> None:
         if self._process_id is None:
             raise InvalidInputError("the recorder is closed")
+
+
+@contextmanager
+def _not_hiding(error: BaseException | None) -> Iterator[None]:
+    """While `error` is ending the program, a failure of the block becomes a note on it."""
+    try:
+        yield
+    except Exception as failure:
+        if error is None:
+            raise
+        if failure is not error:
+            error.add_note(f"gradstore could not write the last steps either: {failure}")
 
 
 def _listed(value: Any) -> Any:

@@ -1,41 +1,53 @@
-"""Write a run's steps on a background thread, through a queue with a limit in bytes."""
+"""Write a run's steps on a background thread, through a queue with limits in bytes and in time."""
 
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 
 from multiformats import CID
 
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
-from gradstore.errors import InvalidInputError
+from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.history.version import Version
 from gradstore.recording.options import Options
-from gradstore.recording.run import latest_with
+from gradstore.recording.run import latest_with, recorded
 from gradstore.recording.step import Step
-from gradstore.runs.attachments import SNAPSHOT
+from gradstore.runs.attachments import LOST_STEPS, SNAPSHOT
 from gradstore.runtime.mutex import Monitor
 from gradstore.runtime.threads import start_thread
 from gradstore.store import Store
+
+MAX_RETRY_STEPS = 100
+"""The most steps between two attempts to write to a store that has failed. Each attempt copies a snapshot."""
+
+_FAILURES = (GradStoreError, OSError, MemoryError)
 
 
 class Queue:
     """Runs tasks in order on a background thread. Once a task fails, no other runs and every call raises its error."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, max_bytes: int, max_seconds: float) -> None:
+        self._max_bytes, self._max_seconds = max_bytes, max_seconds
         self._monitor = Monitor()  # guards the attributes below
-        self._tasks: deque[tuple[int, Callable[[], object]]] = deque()
+        self._tasks: deque[tuple[int, Callable[[], object], float]] = deque()  # size, task and time of adding
         self._bytes = 0
         self._running = False
         self._error: BaseException | None = None
 
     def add(self, size: int, task: Callable[[], object]) -> None:
-        """Waits until the queue has room for `size` bytes. A task that exceeds the limit waits for an empty queue."""
-        self._wait_for(lambda: not self._tasks or self._bytes + size <= self._limit)
+        """Waits until the queue is empty, or has room for `size` bytes and no task that is overdue."""
+
+        def has_room() -> bool:
+            return self._bytes + size <= self._max_bytes and time.monotonic() - self._tasks[0][2] < self._max_seconds
+
+        self._wait_for(lambda: not self._tasks or has_room())
         with self._monitor:
             self._bytes += size
-            self._tasks.append((size, task))
+            self._tasks.append((size, task, time.monotonic()))
         self._wake()
 
     def flush(self) -> None:
@@ -44,6 +56,10 @@ class Queue:
     def check(self) -> None:
         if self._error:
             raise self._error
+
+    def is_locked(self) -> bool:
+        """Whether the calling thread is in the middle of using the queue, as a signal handler may find."""
+        return self._monitor.is_held_by_this_thread()
 
     def _wait_for(self, is_ready: Callable[[], bool]) -> None:
         self._wake()  # in case a Ctrl-C interrupted `add` before it started the thread
@@ -84,32 +100,93 @@ class Writer:
     """Appends steps to a ref. With `window=N` it writes fingerprints, and holds the last N steps in memory."""
 
     def __init__(self, store: Store, run: str, rank_suffix: str, options: Options, head: Version | None) -> None:
-        self._store, self._run, self._rank_suffix, self._codec = store, run, rank_suffix, options.payload_codec
+        self._store, self._run, self._rank_suffix, self._options = store, run, rank_suffix, options
+        self._ref, self._codec = run + rank_suffix, options.payload_codec
         self._window: deque[tuple[CID, Step]] = deque(maxlen=options.window)  # each step with its parent
         self._was_finite = True
         self._last_number = -1
         snapshot = head and latest_with(store, head, SNAPSHOT)
         self._head, self._last_snapshot = head.cid if head else None, snapshot.cid if snapshot else None
+        self._draft: CID | None = None
+        self._failed_at: int | None = None
+        self._snapshot_from: int | None = None
+        self.warnings: deque[str] = deque()
+        """For the training thread to issue, since a warning filter may turn one into an exception."""
+
+    def takes_snapshot(self, number: int) -> bool:
+        """Called by the training thread: whether the step that now begins must have a snapshot."""
+        first = self._snapshot_from
+        if is_due := first is not None and number >= first and self._options.records_step(number):
+            self._snapshot_from = None
+        return is_due
 
     def write(self, step: Step) -> None:
-        if step.number == self._last_number:  # after a Ctrl-C the recorder may queue a step twice
+        if not self._can_follow(step):
+            self._last_number = max(self._last_number, step.number)
             return
-        self._last_number = step.number
+        self._last_number, parent = step.number, self._head
+        try:
+            self._head, self._draft = self._append(step, self._codec), None
+            if self._failed_at is not None:
+                self._failed_at = None
+                self.warnings.append(f"recording has resumed from a snapshot at step {step.number}")
+            if step.is_snapshot:
+                self._last_snapshot = self._head
+            if self._window.maxlen and parent:
+                self._add_to_window(parent, step)
+        except _FAILURES as error:
+            if self._options.on_error == "raise":
+                raise
+            self._note_failure(step, error)
+
+    def write_draft(self, step: Step) -> None:
+        """Write a copy of a step whose iteration may go on. If it does, `write` replaces that version."""
+        if self._can_follow(step):
+            copy = replace(step, attachments={**step.attachments}, meta={**step.meta}, finishers=[*step.finishers])
+            try:
+                self._draft = self._append(copy, deepcopy(self._codec))  # a Compressor must see each step once
+            except _FAILURES as error:
+                self.warnings.append(f"step {step.number} could not be written at SIGTERM: {error}")
+
+    def _can_follow(self, step: Step) -> bool:
+        """After a signal a step may be queued twice. After a failure only a snapshot can be restored."""
+        return step.number > self._last_number and (self._failed_at is None or step.is_snapshot)
+
+    def _append(self, step: Step, codec: CodecLike | Compressor) -> CID:
         while step.finishers:
             step.finishers.pop(0)(step)
         if step.is_snapshot:
             step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self._last_snapshot)
-        parent, codec = self._head, "fingerprint" if self._window.maxlen else self._codec
-        self._head = self._put(step, parent, self._run + self._rank_suffix, codec)
-        if step.is_snapshot:
-            self._last_snapshot = self._head
-        if self._window.maxlen and parent:
-            step.attachments.pop(SNAPSHOT, None)
-            self._window.append((parent, step))
-            is_finite = not any(tensor.nonfinite for tensor in next(self._store.log(self._head)).tensors.values())
-            if self._was_finite and not is_finite:
-                self.dump()
-            self._was_finite = is_finite
+        if self._failed_at is not None and self._head:
+            step.meta[LOST_STEPS] = step.number - next(self._store.log(self._head)).step - 1
+        codec = "fingerprint" if self._window.maxlen else codec
+        cid = self._put(step, self._head, None if self._draft else self._ref, codec)
+        if self._draft:
+            self._store.set_ref(self._ref, cid, expect=self._draft)
+            if self._draft in self._store.heads:
+                self._store.drop(self._draft)
+        return cid
+
+    def _note_failure(self, step: Step, error: BaseException) -> None:
+        with suppress(*_FAILURES):  # if only the final sync has failed, the ref has moved all the same
+            tip = recorded(self._store, self._ref)
+            if tip.step == step.number and tip.parents == ((self._head,) if self._head else ()) and not self._draft:
+                self._head = tip.cid
+        if self._failed_at is None:
+            self._failed_at = step.number
+            self.warnings.append(
+                f"recording has stopped at step {step.number}: {error}. Training goes on, and recording resumes "
+                "from a snapshot when the store can be written again"
+            )
+        self._snapshot_from = step.number + 1 + min((step.number - self._failed_at) // 4, MAX_RETRY_STEPS)
+
+    def _add_to_window(self, parent: CID, step: Step) -> None:
+        step.attachments.pop(SNAPSHOT, None)
+        self._window.append((parent, step))
+        is_finite = not any(tensor.nonfinite for tensor in next(self._store.log(self._ref)).tensors.values())
+        if self._was_finite and not is_finite:
+            self.dump()
+        self._was_finite = is_finite
 
     def dump(self) -> str:
         """Store the window as a branch of the run, so that its versions have the same steps and history digests."""

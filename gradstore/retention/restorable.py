@@ -34,7 +34,9 @@ def is_replica(node: Node) -> bool:
 
 def follows_gap(node: Node) -> bool:
     """Whether recording started again at this step, after steps that were not recorded."""
-    return bool(node.parents) and names.is_recorded(node) and names.SETTINGS not in node.attachments
+    if not node.parents or not _has_snapshot(node):
+        return False
+    return names.SETTINGS not in node.attachments or names.LOST_STEPS in Version(node).meta
 
 
 def restorable_steps(head: Node, oldest: Node | None = None) -> list[int]:

@@ -22,7 +22,7 @@ DRAWS, ARGUMENTS, GRADIENTS, WRAPPERS = "draws", "arguments", "gradients", "wrap
 STATE_PARTS = ("weights", "buffers")
 """The parts of a state whose tensors have weight digests."""
 
-SKIPPED, LOSS_SCALE = "skipped", "loss_scale"
+SKIPPED, LOSS_SCALE, LOST_STEPS = "skipped", "loss_scale", "lost_steps"
 """Keys of a step's meta."""
 
 

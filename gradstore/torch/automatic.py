@@ -16,10 +16,7 @@ from torch import nn
 
 from gradstore.errors import ConflictError, GradStoreError
 from gradstore.history.refs import check_name
-from gradstore.recording.loop import UpdateInputs
 from gradstore.recording.options import parse_options
-from gradstore.recording.run import State
-from gradstore.recording.step import Step
 from gradstore.runtime.text import counted, listed
 from gradstore.store import Store
 from gradstore.torch import compat, stepping
@@ -148,6 +145,7 @@ class AutomaticRecorder:
         extra = objects.schedulers(optimizers) | ({"scaler": scaler} if scaler else {})
         is_replicated = is_distributed() and not find_membership(model, "auto", None)  # by the program's own all-reduce
         defaults: dict[str, Any] = {"extra": extra, "start_step": 0, "ranks": "replicated" if is_replicated else "auto"}
+        defaults["on_error"] = "warn"
         early: dict[str, Any] = {"observer": self._observer, "tracer": self._tracer}
         options = _GuestOptions(**defaults | self._options | early, notify=self._notify)
         for attempt in count():
@@ -182,17 +180,16 @@ class AutomaticRecorder:
     def _finish_run(self, error: BaseException | None) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder:
-            with self._never_failing(f"the last steps of {recorder.ref!r} are lost", is_told=recorder.has_failed):
+            with self._never_failing(f"the last steps of {recorder.ref!r} are lost"):
                 recorder.close_after(error)
 
     @contextmanager
-    def _never_failing(self, consequence: str, is_told: bool = False) -> Iterator[None]:
+    def _never_failing(self, consequence: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._has_given_up = True
-            if not is_told:
-                self._notify(f"{consequence}: {error}")
+            self._notify(f"{consequence}: {error}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -214,9 +211,7 @@ class _GuestOptions(TorchOptions):
 
 
 class _GuestRecorder(TorchRecorder):
-    """A recorder that adds the optimizers that the program creates later. On an error it warns and stops."""
-
-    has_failed = False
+    """A recorder that adds the optimizers that the program creates later."""
 
     @cached_property
     def _replaced(self) -> MutableMapping[int, Any]:
@@ -251,25 +246,6 @@ class _GuestRecorder(TorchRecorder):
         else:
             self.optimizers.append(optimizer)
         self._hook_optimizers()
-
-    def _before_update(self, read_inputs: Callable[[], UpdateInputs], continues: bool = False) -> Step:
-        with self._stopping_on_failure():
-            if not self.has_failed:
-                return super()._before_update(read_inputs, continues)
-        return Step(self.step + 1, is_lost=True)
-
-    def _after_update(self, step: Step, read_state: Callable[[], State]) -> None:
-        with self._stopping_on_failure():
-            if not self.has_failed:
-                super()._after_update(step, read_state)
-
-    @contextmanager
-    def _stopping_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (GradStoreError, OSError, MemoryError) as error:
-            self.has_failed = True
-            self._loop.warn(f"recording has stopped near step {self.step}, and training goes on: {error}")
 
 
 def _has_gradients(optimizer: Any) -> bool:
