@@ -1,8 +1,10 @@
 import atexit
 import os
+import re
 import sys
 import threading
 from contextlib import ExitStack
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,18 @@ from gradstore.cli.output import print_notice
 from gradstore.cli.scripts import after_import, run_module, run_script, script_frames
 from gradstore.history.refs import check_name
 from gradstore.recording.options import Options
+from gradstore.transfer.addresses import absolute
 
 INTERRUPTED = 130
+
+
+def _parse_size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kmgtp])(i?))?b?", text.lower().replace("_", ""))):
+        raise click.BadParameter(f"{text!r} is not a size; write one such as 500MB, 1.5TB or 64GiB")
+    number, prefix, is_binary = found.groups()
+    return int(Decimal(number) * (1024 if is_binary else 1000) ** " kmgtp".index(prefix or " "))
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -28,6 +40,13 @@ INTERRUPTED = 130
 @click.option(
     "--snapshot-every", type=int, metavar="N", default=1000, show_default=True, help="Steps between snapshots."
 )
+@click.option(
+    "--max-bytes",
+    metavar="SIZE",
+    callback=_parse_size,
+    help="Thin old steps to keep the store within SIZE, as in 200GB.",
+)
+@click.option("--push-to", metavar="REMOTE", help="Push the run to this folder, bucket or IPFS node while it grows.")
 @names_option
 @click.option("--modules", is_flag=True, help="Also record digests of each module's output and gradient.")
 @click.option("--no-inputs", is_flag=True, help="Do not record digests of the model's inputs.")
@@ -53,6 +72,11 @@ def command(
     ref = ref or (script.rpartition(".")[2] if is_module else "-".join(Path(script).resolve().stem.split()))
     check_name(ref)
     Options(**options)  # reports a wrong option before the script starts
+    if options["push_to"] is not None:
+        from gradstore.transfer.connect import connect
+
+        options["push_to"] = absolute(options["push_to"])
+        connect(options["push_to"], to_push=True).close()  # checks the address, and sends no request
     options |= {"modules": modules, "inputs": not no_inputs}
     store = os.path.abspath(os.path.expanduser(click.get_current_context().obj))  # the script may change directory
     process_id, recordings = os.getpid(), []

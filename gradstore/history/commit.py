@@ -15,7 +15,7 @@ from gradstore.history.ancestry import is_on_line
 from gradstore.history.arguments import brief
 from gradstore.history.node import MAX_PARENTS, MAX_STEP, Node, build_node, check_present
 from gradstore.history.revisions import Revision, Revisions, resolve
-from gradstore.history.version_records import EXPIRED, OUTLINES, is_unexpired, notify_gc
+from gradstore.history.version_records import EXPIRED, OUTLINES, is_unexpired, notify_budgets, notify_gc
 from gradstore.history.walk import BlockSet
 from gradstore.ipld.link import Link
 
@@ -96,8 +96,8 @@ def commit_version(batch: Batch, destination: Destination, meta: Any, value: Any
         else:
             refs.move_ref(records, destination.ref, destination.ref_was, link)
         refs.remove_heads(records, [parent.link for parent in destination.parents])
-        EXPIRED.remove(records, link)  # an identical version may have been put before
-        OUTLINES.remove(records, link)
+        if EXPIRED.remove(records, link) | OUTLINES.remove(records, link):  # an identical version was put before
+            notify_budgets(records)
         if records.state.sweeps != destination.sweeps:
             _check_whole(view, link)
         notify_gc(records, link)

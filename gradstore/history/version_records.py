@@ -45,6 +45,7 @@ class VersionRecords:
 
 
 EXPIRED, OUTLINES, JOURNAL = map(VersionRecords, (b"expired:", b"outline:", b"moved:"))
+CENSUS_KEY = b"census"
 
 
 def is_unexpired(records: RecordReader, version: Link) -> bool:
@@ -59,3 +60,8 @@ def notify_gc(records: Records, version: Link) -> None:
     """Tell a running gc, if there is one, that `version` is reachable now."""
     if records.state.collector:
         JOURNAL.add(records, version)
+
+
+def notify_budgets(records: Records) -> None:
+    """Tell the recorders that have a `max_bytes` of a change other than new versions at the end of a history."""
+    records.delete(CENSUS_KEY)

@@ -3,15 +3,17 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, Literal, TypeVar
 
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.lossy.encoder import is_lossy
 from gradstore.codecs.registry import CodecLike, codec_chooser
 from gradstore.errors import InvalidInputError
-from gradstore.history.arguments import check_seconds
+from gradstore.history.arguments import brief, check_seconds
 from gradstore.history.walk import Progress, check_progress
 from gradstore.recording.extras import Extra
+from gradstore.transfer.addresses import Address, absolute
 from gradstore.values.names import suggestion
 
 
@@ -32,6 +34,8 @@ class Options:
     queue_seconds: float = 3.0
     check_bytes: int = 1 << 30
     on_error: Literal["raise", "warn"] = "raise"
+    max_bytes: float | None = None
+    push_to: Address = None
 
     def __post_init__(self) -> None:
         self.keeps_only_fingerprints([])  # raises for an unknown codec, or one that does not fit `window`
@@ -42,6 +46,12 @@ class Options:
         check_seconds("queue_seconds", self.queue_seconds)
         if self.on_error not in ("raise", "warn"):
             raise InvalidInputError(f'on_error must be "raise" or "warn", not {self.on_error!r}')
+        if (most := self.max_bytes) is not None and (
+            isinstance(most, bool) or not isinstance(most, Real) or not 0 <= most < 2**63
+        ):
+            raise InvalidInputError(f"max_bytes must be a number of bytes, such as 200 * 10**9, not {brief(most, 40)}")
+        if self.push_to is not None:
+            absolute(self.push_to)  # raises unless it is a path, a URL or an obstore store
         if self.is_tape and (self.every > 1 or self.window):
             raise InvalidInputError(
                 "a tape is rebuilt from all steps since a snapshot, so it rules out every= and window="

@@ -16,13 +16,14 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
 from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.history.meta import decode_meta, encode_meta
 from gradstore.history.refs import check_name
+from gradstore.recording.budget import Sizes
 from gradstore.recording.capture import PendingNumber
 from gradstore.recording.loop import Loop, UpdateInputs
 from gradstore.recording.resuming import starting_point
@@ -54,7 +55,7 @@ class Recorder:
         self.step = start
         """The number of steps so far."""
         self._queue = Queue(loop.options.queue_bytes, loop.options.queue_seconds)
-        self._writer = Writer(store, ref, self.ref.removeprefix(ref), loop.options, head)
+        self._writer = Writer(store, ref, loop, head, lambda: Sizes.of(state, self._trained_names(state), loop))
         self._current = Step(start)
 
         stored = head if head and head.step == start else None
@@ -66,11 +67,18 @@ class Recorder:
             for collector in collectors:
                 collector.record_state(first, state)
             self._unqueued.append(first)
+        self._writer.start()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._writer.close)
             self.flush()
+            on_failure.pop_all()
         self._endings = ExitStack()
         self._endings.callback(atexit.unregister, atexit.register(self._close))
         self._endings.enter_context(sigterm.listening(self._save_at_sigterm, self._queue.is_locked))
         self._endings.enter_context(before_close(store, self._before_store_closes))
+
+    def _trained_names(self, state: State) -> list[str]:
+        return list(state["weights"])
 
     def _before_update(self, read_inputs: Callable[[], UpdateInputs], continues: bool = False) -> Step:
         """Begin an update. The adapter applies it, and then passes the result to `_after_update`.
@@ -172,10 +180,15 @@ class Recorder:
 
     def _save_at_sigterm(self, is_fatal: bool) -> None:
         """The signal can interrupt any method, and training may go on after it, so this changes no attribute."""
-        for step in (steps := list(self._unqueued)):
-            self._queue.add(0, partial(self._writer.write_draft if step is steps[-1] else self._writer.write, step))
-        self._queue.flush()
+        pusher = self._writer.pusher
+        with pusher.hurrying(sigterm.SAVING_SECONDS / 2) if pusher else nullcontext():
+            for step in (steps := list(self._unqueued)):
+                self._queue.add(0, partial(self._writer.write_draft if step is steps[-1] else self._writer.write, step))
+            self._queue.flush()
         if is_fatal:
+            self._issue_warnings()
+            with pusher.hurrying(sigterm.SAVING_SECONDS / 2) if pusher else nullcontext():
+                self._writer.close()
             self._issue_warnings()
 
     def log(self, step: int | None = None, **values: Any) -> None:
@@ -252,13 +265,13 @@ class Recorder:
                 self._write_last_steps(cleanly=error is None)
 
     def _write_last_steps(self, cleanly: bool) -> None:
-        try:
+        with ExitStack() as ending:
+            for action in (self._issue_warnings, self._writer.close, self._write_ended_steps):  # last one first
+                ending.callback(action)
             if cleanly or self._loop.has_new_gradients:
                 self._end_iteration(resumable=cleanly)
             elif step := self._open_step():  # the exception may have come before the scheduler: no resume point
                 step.is_open = False
-        finally:
-            self._write_ended_steps()
 
     def _check_open(self) -> None:
         if self._process_id is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from multiformats import CID
 
@@ -13,13 +14,19 @@ from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
 from gradstore.errors import GradStoreError, InvalidInputError
 from gradstore.history.version import Version
-from gradstore.recording.options import Options
+from gradstore.recording.budget import Budget, Sizes
+from gradstore.recording.loop import Loop
 from gradstore.recording.run import latest_with, recorded
 from gradstore.recording.step import Step
-from gradstore.runs.attachments import LOST_STEPS, SNAPSHOT
+from gradstore.runs.attachments import BUDGET, LOST_STEPS, SNAPSHOT
+from gradstore.runtime.forks import no_fork
 from gradstore.runtime.mutex import Monitor
 from gradstore.runtime.threads import start_thread
-from gradstore.store import Store
+from gradstore.store import Store, context_of
+from gradstore.tensorlogic.put import Attachment, put
+
+if TYPE_CHECKING:
+    from gradstore.recording.pusher import Pusher
 
 MAX_RETRY_STEPS = 100
 """The most steps between two attempts to write to a store that has failed. Each attempt copies a snapshot."""
@@ -99,9 +106,9 @@ class Queue:
 class Writer:
     """Appends steps to a ref. With `window=N` it writes fingerprints, and holds the last N steps in memory."""
 
-    def __init__(self, store: Store, run: str, rank_suffix: str, options: Options, head: Version | None) -> None:
-        self._store, self._run, self._rank_suffix, self._options = store, run, rank_suffix, options
-        self._ref, self._codec = run + rank_suffix, options.payload_codec
+    def __init__(self, store: Store, run: str, loop: Loop, head: Version | None, sizes: Callable[[], Sizes]) -> None:
+        self._store, self._run, self._options = store, run, (options := loop.options)
+        self._ref, self._codec = loop.rank.ref(run) if loop.rank else run, options.payload_codec
         self._window: deque[tuple[CID, Step]] = deque(maxlen=options.window)  # each step with its parent
         self._was_finite = True
         self._last_number = -1
@@ -112,13 +119,34 @@ class Writer:
         self._snapshot_from: int | None = None
         self.warnings: deque[str] = deque()
         """For the training thread to issue, since a warning filter may turn one into an exception."""
+        warn = self.warnings.append
+        self._budget = None if options.max_bytes is None else Budget(store, run, loop, sizes(), head, warn)
+        self.pusher: Pusher | None = None
+        if options.push_to is not None:
+            from gradstore.recording import pusher
+
+            self.pusher = pusher.Pusher(store, run, self._ref, options.push_to, self._head, warn)
+
+    def start(self) -> None:
+        if self.pusher:
+            self.pusher.start()
+        if self._budget:
+            self._budget.shrink_file(self._head, self.pusher)
+
+    def close(self) -> None:
+        """Wait until the remote has every step that has been written."""
+        if self.pusher:
+            if self._draft:
+                self.pusher.add(self._ref, self._draft)
+            self.pusher.close()
 
     def takes_snapshot(self, number: int) -> bool:
         """Called by the training thread: whether the step that now begins must have a snapshot."""
-        first = self._snapshot_from
-        if is_due := first is not None and number >= first and self._options.records_step(number):
+        if not self._options.records_step(number):
+            return False
+        if is_due := (first := self._snapshot_from) is not None and number >= first:
             self._snapshot_from = None
-        return is_due
+        return is_due or bool(self._budget and self._failed_at is None and self._budget.takes_snapshot(number))
 
     def write(self, step: Step) -> None:
         if not self._can_follow(step):
@@ -126,7 +154,13 @@ class Writer:
             return
         self._last_number, parent = step.number, self._head
         try:
+            if self._budget:
+                self._budget.make_room(step, parent, self.pusher)
             self._head, self._draft = self._append(step, self._codec), None
+            if self.pusher:
+                self.pusher.add(self._ref, self._head)
+            if self._budget:
+                self._budget.add(self._head, step.is_snapshot)
             if self._failed_at is not None:
                 self._failed_at = None
                 self.warnings.append(f"recording has resumed from a snapshot at step {step.number}")
@@ -159,6 +193,8 @@ class Writer:
             step.attachments[SNAPSHOT] = replace(step.attachments[SNAPSHOT], against=self._last_snapshot)
         if self._failed_at is not None and self._head:
             step.meta[LOST_STEPS] = step.number - next(self._store.log(self._head)).step - 1
+        if self._budget:
+            step.attachments[BUDGET] = Attachment(list(self._budget.mark))
         codec = "fingerprint" if self._window.maxlen else codec
         cid = self._put(step, self._head, None if self._draft else self._ref, codec)
         if self._draft:
@@ -192,20 +228,19 @@ class Writer:
         """Store the window as a branch of the run, so that its versions have the same steps and history digests."""
         if not self._window:
             raise InvalidInputError("there is nothing to dump: dump() needs record(window=N) and at least one step")
-        ref, parent = f"{self._run}/window-{self._window[-1][1].number}{self._rank_suffix}", self._window[0][0]
+        ref = f"{self._run}/window-{self._window[-1][1].number}{self._ref.removeprefix(self._run)}"
+        parent = self._window[0][0]
         for _, step in self._window:
             parent = self._put(step, parent, None, self._codec)
         self._store.set_ref(ref, str(parent))
+        if self.pusher:
+            self.pusher.add(ref, parent)
         return ref
 
     def _put(self, step: Step, parent: CID | None, ref: str | None, codec: CodecLike | Compressor) -> CID:
-        parents = [parent] if parent else []
-        return self._store.put(
-            step.gradients,
-            parents,
-            ref=ref,
-            step=step.number,
-            codec=codec,
-            meta=step.meta,
-            attachments=step.attachments,
-        )
+        context, parents = context_of(self._store), [parent] if parent else []
+        deltas = not (self._budget and step.is_snapshot)  # or a kept snapshot would keep a chain of earlier ones
+        with no_fork():
+            return put(
+                context, step.gradients, parents, ref, step.number, codec, None, step.meta, step.attachments, deltas
+            ).cid()

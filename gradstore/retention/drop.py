@@ -8,6 +8,7 @@ from multiformats import CID
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.history import refs
 from gradstore.history.revisions import Revision, find_root
+from gradstore.history.version_records import notify_budgets
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import estimate_freed
 from gradstore.runtime.reprs import short_repr
@@ -37,6 +38,7 @@ def drop(database: LocalDatabase, revisions: Sequence[Revision], heads: bool, dr
         roots = {key: link for key in keys if (link := refs.read_root(records, key))}
         for key in () if dry_run else roots:
             refs.remove_root(records, key)
+            notify_budgets(records)
         return roots
 
     roots = database.read(remove) if dry_run else database.change(remove)

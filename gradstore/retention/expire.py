@@ -17,7 +17,7 @@ from gradstore.history.ancestry import at_height, first_height, is_on_line
 from gradstore.history.arguments import checked_count
 from gradstore.history.node import MAX_STEP, Node, node_or_outline
 from gradstore.history.revisions import Revision, find_root
-from gradstore.history.version_records import EXPIRED
+from gradstore.history.version_records import EXPIRED, notify_budgets
 from gradstore.ipld.link import LINK_BYTES, Link
 from gradstore.retention.marking import estimate_freed
 from gradstore.runs.attachments import is_recorded, is_standalone
@@ -195,6 +195,7 @@ class _Expiry:
         view.txn_records.put(refs.POLICY_PREFIX + self._root, self._policy.to_bytes())
         for link in (expired := self.unneeded(self.candidates[start : start + VERSIONS_AT_ONCE])):
             EXPIRED.add(view.txn_records, link)
+            notify_budgets(view.txn_records)
         return expired
 
     def report(self, expired: set[Link], freed_bytes: int | None) -> ExpireReport:

@@ -21,7 +21,7 @@ from gradstore.blocks.records import STATE_KEY, Records
 from gradstore.errors import ConflictError, CorruptError, FormatVersionError, GradStoreError, StorageError
 from gradstore.history import refs
 from gradstore.history.node import node_or_outline
-from gradstore.history.version_records import EXPIRED, JOURNAL, OUTLINES
+from gradstore.history.version_records import CENSUS_KEY, EXPIRED, JOURNAL, OUTLINES
 from gradstore.history.walk import Progress, check_progress, children_first
 from gradstore.ipld.link import Link
 from gradstore.retention.marking import Marker, versions_among
@@ -33,7 +33,7 @@ MARKING_SECONDS = 0.01
 PAUSE_SECONDS = 0.001  # between transactions; LMDB's write lock is not fair, so writers could starve
 
 _KNOWN_RECORDS = {FORMAT_KEY, STATE_KEY, refs.REF_PREFIX, refs.HEAD_PREFIX, refs.POLICY_PREFIX}
-_KNOWN_RECORDS |= {EXPIRED.prefix, OUTLINES.prefix, JOURNAL.prefix}
+_KNOWN_RECORDS |= {EXPIRED.prefix, OUTLINES.prefix, JOURNAL.prefix, CENSUS_KEY}
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +103,7 @@ def _pop_journal(records: Records) -> list[Link]:
     return versions
 
 
-def _checked_roots(records: Records) -> list[Link]:
+def checked_roots(records: Records) -> list[Link]:
     """All refs and heads. A lost record, or one of an unknown kind, might keep blocks alive, so either is an error."""
     records.check()
     if unknown := records.kinds() - _KNOWN_RECORDS:
@@ -162,7 +162,7 @@ class _Collector:
         return link in self._marker.live or (link in self._marker.skipped_to and link not in self._versions)
 
     def _mark_roots(self) -> None:
-        self._marker.add(root for root in self._database.records(_checked_roots) if root not in self._marker.versions)
+        self._marker.add(root for root in self._database.records(checked_roots) if root not in self._marker.versions)
         self._marker.finish()
 
     def _next_batch(self, start: int, most: int) -> list[Link]:

@@ -6,6 +6,7 @@ from multiformats import CID
 
 from gradstore.blocks.lmdb.local import LocalDatabase, View
 from gradstore.history import refs
+from gradstore.history.version_records import notify_budgets
 from gradstore.retention.marking import versions_among
 from gradstore.runtime.reprs import short_repr
 
@@ -32,6 +33,7 @@ def rescue(database: LocalDatabase) -> RescueReport:
 
         def rebuild(view: View) -> RescueReport:
             removed = view.txn_records.rebuild()
+            notify_budgets(view.txn_records)
             heads = sorted(tips.difference(refs.read_roots(view.txn_records).values()))
             for link in heads:
                 refs.add_head(view.txn_records, link)

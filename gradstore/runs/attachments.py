@@ -1,12 +1,13 @@
 """The attachments that `record` adds to a version, and readers for those that never expire."""
 
+import re
 from collections.abc import Container, Mapping
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradstore.errors import parsing, typed
+from gradstore.errors import natural, parsing, typed
 from gradstore.history.node import TAPE as TAPE
 from gradstore.history.node import TAPE_SHARED as TAPE_SHARED
 from gradstore.history.node import Node
@@ -15,7 +16,7 @@ from gradstore.values import scalars
 
 SETTINGS, WEIGHT_DIGESTS, EDITS, BUFFERS = "settings", "marks", "edits", "buffers"
 SNAPSHOT, RESUME, ENVIRONMENT, BACKWARD = "snapshot", "resume", "environment", "backward"
-RANK, LOCAL, OBSERVATIONS = "rank", "local", "observations"
+RANK, LOCAL, OBSERVATIONS, BUDGET = "rank", "local", "observations", "budget"
 OPTIMIZER, OPTIMIZER_EDITS, UNSELECTED_EDITS = "optimizer", "optimizer_edits", "unselected_edits"
 DRAWS, ARGUMENTS, GRADIENTS, WRAPPERS = "draws", "arguments", "gradients", "wrappers"
 
@@ -48,6 +49,28 @@ def is_recorded(node: Node) -> bool:
     if not set(content.schema.names) == set(content.schema.scalars) == set(STATE_PARTS):
         return False
     return all(type(each) is bytes and b"\xa0" <= each < b"\xbc" for each in content.scalars)  # each begins a CBOR map
+
+
+class BudgetMark(NamedTuple):
+    """The attachment of every step that was recorded with `max_bytes`."""
+
+    ref: str
+    max_bytes: int
+    launch: str
+    """A random token, so that no other recording has the same versions."""
+
+
+def budget_of(node: Node) -> BudgetMark | None:
+    if BUDGET not in node.attachments or not is_recorded(node):
+        return None
+    with parsing("the budget of step", node.step):
+        ref, max_bytes, launch = node.attachments[BUDGET].scalars
+        return BudgetMark(typed(ref, str), natural(max_bytes), typed(launch, str))
+
+
+def is_own_branch(run: str, ref: str) -> bool:
+    """Whether `ref` is one that the recorder of `run` makes itself, for a window or an abandoned attempt."""
+    return bool(re.fullmatch(rf"{re.escape(run)}/(window|attempt)-\d+(/rank\d+)?", ref))
 
 
 def taped_names(node: Node) -> set[str]:

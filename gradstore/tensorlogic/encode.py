@@ -30,6 +30,8 @@ class Predecessor(NamedTuple):
 
     entry: Entry
     summary: Summary
+    may_be_base: bool = True
+    """If not, its payload is only reused for an array that has not changed."""
 
 
 class EncodedTile(NamedTuple):
@@ -85,7 +87,7 @@ class ExactEncoder:
             yield Job(spec.nbytes, partial(self._hash, matrix), background=True)
         if previous and self._codec.wants_base(self._probe, previous.entry.probe, spec.dtype, matrix.size):
             self._caches_tiles = True  # the next step is likely to use this array as its base
-            if previous.entry.cost + FULL_COST <= MAX_CHAIN_COST:
+            if previous.may_be_base and previous.entry.cost + FULL_COST <= MAX_CHAIN_COST:
                 self._base = Operation(self._context.database, spec, previous.entry)
         if self._codec.wants_predictor(spec):
             self._predictor = Once()

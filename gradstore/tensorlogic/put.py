@@ -85,6 +85,7 @@ class _Draft(NamedTuple):
     encoding: EncodingState
     against: Node | None
     chained: bool
+    deltas: bool = True
 
 
 _Drafts = dict[str | None, _Draft]  # by attachment name; None is the version's own value
@@ -100,10 +101,15 @@ def put(
     feedback: Feedback,
     meta: Mapping[Any, Any] | None,
     attachments: Mapping[str, Any] | None,
+    deltas: bool = True,
 ) -> Link:
-    """Tries again if another writer appended to `ref` first, or if a gc deleted a block that the version needs."""
+    """Tries again if another writer appended to `ref` first, or if a gc deleted a block that the version needs.
+
+    Without `deltas`, the exact arrays need no earlier payload, except one that they equal.
+    """
     database = local(context.database)
     drafts = _prepare(context, Attachment(value, codec), feedback, attachments)
+    drafts = {name: draft._replace(deltas=deltas) for name, draft in drafts.items()}
     meta_field = None if meta is None or (isinstance(meta, Mapping) and not meta) else encode_meta(meta)
     conflicts, sweeps, must_encode = 0, 0, True
     with ExitStack() as open_batch:
@@ -215,6 +221,7 @@ def _encode_value(
         exact = codec if isinstance(codec, TileCodec) else Lossless()
         for part, (matrix, spec) in enumerate(zip(matrices, specs, strict=True)):
             previous = _predecessor(base, name, part, spec) if exact.has_payload else None
+            previous = previous if draft.deltas else previous and previous._replace(may_be_base=False)
             measures = measure_composite(source.form, matrices) if part == 0 and len(specs) > 1 else None
             encoders.append(encoder := ExactEncoder(context, decoder, spec, exact, previous, measures))
             yield from encoder.jobs(matrix, small_is_negligible and spec.nbytes < SMALL_BYTES)

@@ -27,6 +27,7 @@ from gradstore.torch.optimizers import inner_optimizer, weights_of
 from gradstore.torch.ranks import find_membership, is_distributed
 from gradstore.torch.recorder import TorchOptions, TorchRecorder
 from gradstore.torch.tape.tracing import Tracer
+from gradstore.transfer.addresses import absolute
 
 MAX_RUNS = 100
 """A program that trains more models than this, as in the inner loop of meta-learning, has only the first recorded."""
@@ -65,6 +66,8 @@ class AutomaticRecorder:
         self.has_seen_training = False
         self._store = store if isinstance(store, Store) else os.path.abspath(os.path.expanduser(store))
         self._ref, self._notify, self._options = ref, notify, options
+        if options.get("push_to") is not None:  # the program may change directory
+            options["push_to"] = absolute(options["push_to"])
         self._recorder: _GuestRecorder | None = None
         self._observer: Observer | None = None
         self._tracer: Tracer | None = None
@@ -170,6 +173,10 @@ class AutomaticRecorder:
     def _free_ref(self, store: Store) -> str:
         """All ranks use the name that the first of them has chosen, before any has created its ref."""
         taken = list(store.refs)
+        if (remote := self._options.get("push_to")) is not None:
+            from gradstore.recording.pusher import remote_refs
+
+            taken += remote_refs(remote)
         names = (self._ref if number == 1 else f"{self._ref}-{number}" for number in count(1))
         name = next(each for each in names if not any(f"{ref}/".startswith(f"{each}/") for ref in taken))
         if not is_distributed():

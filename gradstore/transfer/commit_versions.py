@@ -9,7 +9,7 @@ from gradstore.errors import ConflictError, CorruptError, NotFoundError
 from gradstore.history import refs
 from gradstore.history.ancestry import is_on_line
 from gradstore.history.node import Node, check_lineage, skip_link
-from gradstore.history.version_records import EXPIRED, OUTLINES, notify_gc
+from gradstore.history.version_records import EXPIRED, OUTLINES, notify_budgets, notify_gc
 from gradstore.history.walk import BlockSet, Progress
 from gradstore.ipld.link import Link
 from gradstore.transfer.receive_blocks import MissingPrerequisiteError, Receiver
@@ -146,6 +146,7 @@ def _add_versions(
         is_revived = link not in expired and EXPIRED.remove(records, link)
         if (is_partial and OUTLINES.remove(records, link)) or is_revived:  # a running gc must mark the version again
             notify_gc(records, link)
+            notify_budgets(records)
     for link, node in left_out.items():
         if not view.has(link):
             OUTLINES.add(records, link, node)

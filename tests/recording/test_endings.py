@@ -139,16 +139,16 @@ def test_recording_resumes_from_a_snapshot_after_a_full_disk(store, codec, capsy
         run.train(7, run.recorder.flush)
     stopped, resumed = (str(each.message) for each in warned)
     assert stopped.startswith("recording has stopped at step 6: cannot use the store")
-    assert resumed.endswith("at step 15")
-    assert [version.step for version in store.log("run")][::-1] == [*range(6), *range(15, 21)]
-    assert store.info("run@15").meta == {"lost_steps": 9}
+    assert resumed.endswith("at step 14")
+    assert [version.step for version in store.log("run")][::-1] == [*range(6), *range(14, 21)]
+    assert store.info("run@14").meta == {"lost_steps": 8}
     run.assert_restores(store, steps := store.restorable("run"))
-    assert steps == ([0, 15] if codec == "fingerprint" else [*range(6), *range(15, 21)])
+    assert steps == ([0, 14] if codec == "fingerprint" else [*range(6), *range(14, 21)])
     with pytest.raises(SystemExit):
         main(["-s", str(store.path), "log"])
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "after a gap" in line] == ["15"]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "after a gap" in line] == ["14"]
     if codec == "lossless":
-        assert recording.audit(store, "run", descend, allow_edits=True).edited == (15,)
+        assert recording.audit(store, "run", descend, allow_edits=True).edited == (14,)
 
 
 def test_by_default_a_full_disk_raises(store):

@@ -43,8 +43,7 @@ def compact(database: LocalDatabase, dry_run: bool) -> CompactReport:
 
 
 def _sizes(data: Path, tree: Mapping[str, Any]) -> CompactReport:
-    used = 2 + tree["branch_pages"] + tree["leaf_pages"] + tree["overflow_pages"]  # 2 pages of header
-    return CompactReport(size := data.stat().st_size, min(size, used * tree["psize"]))
+    return CompactReport(size := data.stat().st_size, min(size, pages.used_bytes(tree)))
 
 
 def _replace(file: DataFile) -> CompactReport:

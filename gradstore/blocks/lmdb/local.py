@@ -177,6 +177,10 @@ class LocalDatabase(Database):
     def disk_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.folder.glob("*.mdb"))
 
+    def used_bytes(self) -> int:
+        """What `disk_bytes` would be without the free pages."""
+        return pages.used_bytes(self.transact(lambda txn: txn.stat())) + data_file.MAX_READERS * data_file.READER_BYTES
+
     def _check_format(self) -> None:
         name, _, number = (self.records(lambda records: records.get(FORMAT_KEY)) or b"").partition(b" ")
         if name != b"gradstore" or not number.isdigit():

@@ -6,9 +6,9 @@ If other processes may be writing, call these functions inside a transaction, wh
 import os
 import struct
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from gradstore.errors import CorruptError
 
@@ -95,6 +95,12 @@ def _faults(path: str) -> list[str]:
         if faults in ([], before):
             break
     return faults
+
+
+def used_bytes(tree: Mapping[str, Any]) -> int:
+    """The size of the data file without its free pages, given LMDB's `stat`."""
+    pages = 2 + tree["branch_pages"] + tree["leaf_pages"] + tree["overflow_pages"]  # 2 pages of header
+    return int(pages * tree["psize"])
 
 
 def sizes(path: str, transaction: int | None = None) -> Iterator[tuple[bytes, int]]:
