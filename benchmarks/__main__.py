@@ -19,6 +19,7 @@ DEFAULT = [
     "scale",
     "startup",
     "recording",
+    "unattended",
     "tape",
     "analysis",
     "causes",

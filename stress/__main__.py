@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 SECTIONS = ("model", "kills", "faults", "full", "crowd", "shrinking", "flips", "payloads", "fuzz", "tapes", "scaling")
+SECTIONS += ("soak",)
 CHECKS_BOUNDS = ("payloads", "fuzz")
 
 

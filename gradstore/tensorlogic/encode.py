@@ -85,9 +85,10 @@ class ExactEncoder:
                 return
         elif count > 1:
             yield Job(spec.nbytes, partial(self._hash, matrix), background=True)
+        previous = previous if previous and previous.may_be_base else None
         if previous and self._codec.wants_base(self._probe, previous.entry.probe, spec.dtype, matrix.size):
             self._caches_tiles = True  # the next step is likely to use this array as its base
-            if previous.may_be_base and previous.entry.cost + FULL_COST <= MAX_CHAIN_COST:
+            if previous.entry.cost + FULL_COST <= MAX_CHAIN_COST:
                 self._base = Operation(self._context.database, spec, previous.entry)
         if self._codec.wants_predictor(spec):
             self._predictor = Once()

@@ -45,7 +45,7 @@ import faulthandler, os, signal, sys, time, gradstore
 from tests.recording.descent import Descent
 {before}
 run = Descent()
-run.record(store := gradstore.open(sys.argv[1]))
+run.record(store := gradstore.open(sys.argv[1]), push_to=sys.argv[1] + "-remote")
 run.train(50)
 {after}
 """
@@ -55,7 +55,8 @@ run.train(50)
 def test_sigterm_writes_every_finished_step_and_then_ends_the_process(store):
     in_a_write = "gradstore.store.context_of(store).database.change(lambda _: signal.raise_signal(signal.SIGTERM))"
     assert run_program(store, "", f"{in_a_write}; time.sleep(100)").returncode == -signal.SIGTERM
-    assert store.restorable("run") == list(range(51))
+    with gradstore.open(f"{store.path}-remote", "r") as remote:
+        assert store.restorable("run") == remote.restorable("run") == list(range(51))
 
 
 def test_a_handler_that_c_code_has_set_stays(store):

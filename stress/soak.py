@@ -1,0 +1,152 @@
+"""A long PyTorch run with a budget and a remote on MinIO. The run is killed and resumed, and the remote goes away.
+
+An unrecorded run of the same loop gives the state that each step must restore to.
+"""
+
+import mmap
+import os
+import random
+import re
+import signal
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from blake3 import blake3
+
+import gradstore
+from gradstore.torch import audit, record, restore
+from stress import servers
+from stress.common import Child
+
+REMOTE = f"s3://{servers.BUCKET}/soak"
+KILLS, CHECKPOINT_EVERY, SECONDS = 8, 50, 3600
+OUTAGES = ((0.2, 0.23), (0.6, 0.85))  # as shares of the run; the budget has room for the steps of the first
+
+
+class Training:
+    def __init__(self) -> None:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self.model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Tanh(), torch.nn.Linear(128, 8))
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+
+    def advance(self, step: int) -> None:
+        batch = torch.randn(16, 64, generator=torch.Generator().manual_seed(step))
+        self.optimizer.zero_grad()
+        (self.model(batch) - batch[:, :8].sin()).square().mean().backward()
+        self.optimizer.step()
+
+    def checksum(self) -> bytes:
+        weights = list(self.model.parameters())
+        state = [value for each in weights for _, value in sorted(self.optimizer.state.get(each, {}).items())]
+        return blake3(b"".join(each.detach().numpy().tobytes() for each in weights + state)).digest(8)
+
+    def check_restores(self, store: gradstore.Store, steps: list[int], expected: list[bytes]) -> None:
+        for step in steps:
+            restore(store, f"run@{step}", self.model, self.optimizer)
+            assert self.checksum() == expected[step], f"step {step} was restored wrongly"
+
+
+def reference(steps: int) -> list[bytes]:
+    checksums = [(training := Training()).checksum()]
+    for step in range(1, steps + 1):
+        training.advance(step)
+        checksums.append(training.checksum())
+    return checksums
+
+
+def train(folder: Path, steps: int, budget: int, rewinds: bool, finished: np.ndarray) -> tuple[list[int], list[str]]:
+    """Resume from the last step or, as a trainer would, from its checkpoint. Returns memory samples and warnings."""
+    training, start, memory = Training(), 0, []
+    with warnings.catch_warnings(record=True) as warned, gradstore.open(folder) as store:
+        warnings.simplefilter("always")
+        if "run" in store.refs:
+            start = max(step for step in store.restorable("run") if not rewinds or step % CHECKPOINT_EVERY == 0)
+            restore(store, f"run@{start}", training.model, training.optimizer)
+        options = {"max_bytes": budget, "push_to": REMOTE, "start_step": start, "rewind": True}
+        with record(store, "run", training.model, training.optimizer, **options):
+            for step in range(start + 1, steps + 1):
+                training.advance(step)
+                finished[0] = step
+                if step % (steps // 200) == 0:
+                    memory.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
+    return memory, [str(each.message) for each in warned]
+
+
+def ranges_of(steps: list[int]) -> list[tuple[int, int]]:
+    members = set(steps)
+    firsts, lasts = ([step for step in steps if step + side not in members] for side in (-1, 1))
+    return list(zip(firsts, lasts, strict=True))
+
+
+def check(folder: Path, expected: list[bytes], source: str | None = None) -> list[int]:
+    """Audit each range of restorable steps, which replays every one, and restore its ends and its middle."""
+    with gradstore.open(folder) as store:
+        if source:
+            store.pull(source, "run")
+        assert store.verify().ok
+        assert [version.step for version in store.log("run")] == list(range(store.info("run").step, -1, -1))
+        for first, last in ranges_of(steps := store.restorable("run")):
+            report = audit(store, f"run@{last}")
+            assert report.ok, report
+            assert report.replayed == last - first, (report, first, last)
+            Training().check_restores(store, sorted({first, (first + last) // 2, last}), expected)
+        return steps
+
+
+def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
+    steps, budget = (1000, 12 * 10**6) if quick else (20_000, 200 * 10**6)
+    chance, folder, kills = random.Random(seed), scratch / "store", 2 if quick else KILLS
+    expected, finished = Child(partial(reference, steps), SECONDS).result(), np.frombuffer(mmap.mmap(-1, 8), np.int64)
+    stops = [int(steps / 2 * (number + chance.uniform(0.5, 1)) / kills) for number in range(kills)]
+    peak, lost_at_kills, checked = 0, [], 0
+    with servers.Minio(scratch / "minio") as minio:
+        os.environ |= servers.s3_environment(minio.port)
+        for number, stop in enumerate([*stops, steps + 1]):
+            finished[0] = 0
+            child = Child(partial(train, folder, steps, budget, number % 4 > 1, finished), SECONDS)
+            while finished[0] < stop and not os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                is_up = not any(start <= finished[0] / steps < end for start, end in OUTAGES)
+                if finished[0] and is_up != (minio.process.poll() is None):
+                    minio.start() if is_up else minio.kill()
+                peak = max(peak, sum(file.stat().st_size for file in folder.glob("*.mdb")))
+                time.sleep(0.01)
+            if stop <= steps:
+                at_least, ending = int(finished[0]), (signal.SIGKILL, signal.SIGTERM)[number % 2]
+                os.kill(child.pid, ending)
+                assert child.wait()[0] == -ending
+            else:
+                memory, warned = child.result()
+            checked += len(kept := Child(partial(check, folder, expected), SECONDS).result())
+            if stop <= steps and ending == signal.SIGKILL:
+                lost_at_kills.append(int(finished[0]) - kept[-1])
+            else:
+                assert kept[-1] >= (at_least if stop <= steps else steps), "a finished step was lost"
+        arrived = Child(partial(check, scratch / "pulled", expected, REMOTE), SECONDS).result()
+
+    lists = (found[1].split(", ") for each in warned if (found := re.search("given up steps (.*) before", each)))
+    bounds = [[*map(int, text.split(" to "))] for each in lists for text in each]
+    given_up = {step for each in bounds for step in range(each[0], each[-1] + 1)}
+    missing = set(range(steps + 1)).difference(arrived)
+    assert missing <= given_up, f"the remote lacks steps that no warning named: {ranges_of(sorted(missing - given_up))}"
+    assert all(OUTAGES[1][0] - 0.1 <= step / steps <= OUTAGES[1][1] for step in given_up)
+    assert peak <= 1.1 * budget, f"the store took {peak} bytes"
+    fifths = [round(median(part) / 1e6) for part in np.array_split(memory, 5)]
+    assert quick or fifths[-1] <= 1.05 * max(fifths[:2]), f"memory grew: {fifths} MB"
+    return {
+        "steps": steps,
+        "peak of disk / budget": round(peak / budget, 3),
+        "MB of heap in each fifth of the last process": fifths,
+        "steps lost at each SIGKILL": lost_at_kills,
+        "local steps checked": checked,
+        "restorable at the end": str(ranges_of(kept)),
+        "steps restorable from the remote": len(arrived),
+        "given up": str(ranges_of(sorted(given_up))),
+        "warnings": len(warned),
+    }
