@@ -1,5 +1,6 @@
 """What `max_bytes` and `push_to` add to a recorded step of the traces' small GPT."""
 
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
@@ -8,8 +9,8 @@ import gradstore
 from benchmarks.harness import Bar, print_table
 from benchmarks.recording import train
 
-BUDGET = 1_000_000_000
-WARM_UP, STRETCH, ROUNDS = 60, 40, 5
+BUDGET = 2 * 10**9
+WARM_UP, STRETCH, ROUNDS = 160, 32, 5
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
@@ -21,7 +22,10 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     from gradstore.torch import record
 
     remote, runs = scratch / "remote", {}
-    for name, options in {"lossless": {}, "with max_bytes and push_to": {"max_bytes": BUDGET, "push_to": remote}}.items():
+    for name, options in {
+        "lossless": {},
+        "with max_bytes and push_to": {"max_bytes": BUDGET, "push_to": remote},
+    }.items():
         model, optimizer, loss = small_gpt()
         store = gradstore.open(scratch / name)
         runs[name] = store, record(store, "run", model, optimizer, **options), optimizer, loss
@@ -30,7 +34,7 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
         for name in sorted(runs, reverse=round_ % 2 == 0):
             _, recorder, optimizer, loss = runs[name]
             start, start_of_processor = perf_counter(), process_time()
-            train(optimizer, loss, STRETCH if round_ else WARM_UP)
+            train(optimizer, loss, STRETCH) if round_ else train(optimizer, partial(loss, batch=1), WARM_UP)
             recorder.flush()
             if pusher := recorder._writer.pusher:
                 assert pusher.wait_for(recorder.step)

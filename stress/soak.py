@@ -1,4 +1,4 @@
-"""A long PyTorch run with a budget and a remote on MinIO. The run is killed and resumed, and the remote goes away.
+"""A long run with a budget and a remote on MinIO. The run is killed and resumed, and the remote goes away.
 
 An unrecorded run of the same loop gives the state that each step must restore to.
 """
@@ -16,63 +16,64 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-import torch
 from blake3 import blake3
 
 import gradstore
-from gradstore.torch import audit, record, restore
+from gradstore.recording import audit, record, restore
+from gradstore.recording.run import State
 from stress import servers
-from stress.common import Child
+from stress.common import Child, warm_up
 
 REMOTE = f"s3://{servers.BUCKET}/soak"
+SIZES = {"weight": 10_000, "bias": 100}
 KILLS, CHECKPOINT_EVERY, SECONDS = 8, 50, 3600
 OUTAGES = ((0.2, 0.23), (0.6, 0.85))  # as shares of the run; the budget has room for the steps of the first
 
 
-class Training:
-    def __init__(self) -> None:
-        torch.set_num_threads(1)
-        torch.manual_seed(0)
-        self.model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Tanh(), torch.nn.Linear(128, 8))
-        self.optimizer = torch.optim.AdamW(self.model.parameters())
+def descend(state: State, gradients: dict[str, Any], settings: Any) -> State:
+    momentum = {name: each * np.float32(0.9) + gradients[name] for name, each in state["optimizer"].items()}
+    return {
+        "weights": {name: each - momentum[name] / 64 for name, each in state["weights"].items()},
+        "optimizer": momentum,
+    }
 
-    def advance(self, step: int) -> None:
-        batch = torch.randn(16, 64, generator=torch.Generator().manual_seed(step))
-        self.optimizer.zero_grad()
-        (self.model(batch) - batch[:, :8].sin()).square().mean().backward()
-        self.optimizer.step()
 
-    def checksum(self) -> bytes:
-        weights = list(self.model.parameters())
-        state = [value for each in weights for _, value in sorted(self.optimizer.state.get(each, {}).items())]
-        return blake3(b"".join(each.detach().numpy().tobytes() for each in weights + state)).digest(8)
+def first_state() -> State:
+    return {
+        part: {name: np.zeros(size, np.float32) for name, size in SIZES.items()} for part in ("weights", "optimizer")
+    }
 
-    def check_restores(self, store: gradstore.Store, steps: list[int], expected: list[bytes]) -> None:
-        for step in steps:
-            restore(store, f"run@{step}", self.model, self.optimizer)
-            assert self.checksum() == expected[step], f"step {step} was restored wrongly"
+
+def gradients_at(state: State, step: int) -> dict[str, np.ndarray]:
+    noise = np.random.default_rng(step)
+    return {name: each + noise.standard_normal(each.size, np.float32) for name, each in state["weights"].items()}
+
+
+def checksum(state: State) -> bytes:
+    return blake3(b"".join(state[part][name].tobytes() for part in ("weights", "optimizer") for name in SIZES)).digest(
+        8
+    )
 
 
 def reference(steps: int) -> list[bytes]:
-    checksums = [(training := Training()).checksum()]
+    checksums = [checksum(state := first_state())]
     for step in range(1, steps + 1):
-        training.advance(step)
-        checksums.append(training.checksum())
+        checksums.append(checksum(state := descend(state, gradients_at(state, step), None)))
     return checksums
 
 
 def train(folder: Path, steps: int, budget: int, rewinds: bool, finished: np.ndarray) -> tuple[list[int], list[str]]:
     """Resume from the last step or, as a trainer would, from its checkpoint. Returns memory samples and warnings."""
-    training, start, memory = Training(), 0, []
+    state, start, memory = first_state(), 0, []
     with warnings.catch_warnings(record=True) as warned, gradstore.open(folder) as store:
         warnings.simplefilter("always")
         if "run" in store.refs:
             start = max(step for step in store.restorable("run") if not rewinds or step % CHECKPOINT_EVERY == 0)
-            restore(store, f"run@{start}", training.model, training.optimizer)
+            state = restore(store, f"run@{start}", descend).state
         options = {"max_bytes": budget, "push_to": REMOTE, "start_step": start, "rewind": True}
-        with record(store, "run", training.model, training.optimizer, **options):
+        with record(store, "run", state, descend, **options) as recorder:
             for step in range(start + 1, steps + 1):
-                training.advance(step)
+                state = recorder.update(state, gradients_at(state, step))
                 finished[0] = step
                 if step % (steps // 200) == 0:
                     memory.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
@@ -93,15 +94,17 @@ def check(folder: Path, expected: list[bytes], source: str | None = None) -> lis
         assert store.verify().ok
         assert [version.step for version in store.log("run")] == list(range(store.info("run").step, -1, -1))
         for first, last in ranges_of(steps := store.restorable("run")):
-            report = audit(store, f"run@{last}")
+            report = audit(store, f"run@{last}", descend)
             assert report.ok, report
             assert report.replayed == last - first, (report, first, last)
-            Training().check_restores(store, sorted({first, (first + last) // 2, last}), expected)
+            for step in {first, (first + last) // 2, last}:
+                assert checksum(restore(store, f"run@{step}", descend).state) == expected[step], f"step {step} is wrong"
         return steps
 
 
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
-    steps, budget = (1000, 12 * 10**6) if quick else (20_000, 200 * 10**6)
+    steps, budget = (2000, 15 * 10**6) if quick else (20_000, 150 * 10**6)
+    warm_up(scratch)
     chance, folder, kills = random.Random(seed), scratch / "store", 2 if quick else KILLS
     expected, finished = Child(partial(reference, steps), SECONDS).result(), np.frombuffer(mmap.mmap(-1, 8), np.int64)
     stops = [int(steps / 2 * (number + chance.uniform(0.5, 1)) / kills) for number in range(kills)]

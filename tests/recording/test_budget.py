@@ -83,7 +83,10 @@ def test_other_histories_keep_the_blocks_that_they_share_with_the_run(store):
         kept[42] = store.put({"w": run.noise(42)}, ["other1", "run@1"], step=1000, ref="merge")
         run.train(60)
     for step, version in kept.items():
-        assert (store.info(f"run@{step}").expired, store.get(version)["w"].tobytes()) == (True, run.noise(step).tobytes())
+        assert (store.info(f"run@{step}").expired, store.get(version)["w"].tobytes()) == (
+            True,
+            run.noise(step).tobytes(),
+        )
     check_run(store, run)
 
 
@@ -159,7 +162,10 @@ def test_chunks_that_a_killed_writer_has_left_are_deleted(store):
 
 def test_a_budget_that_cannot_be_kept_warns_once_and_names_the_cause(store):
     run = Descent(SIZE)
-    with pytest.warns(UserWarning, match=r"outgrown max_bytes.*\(best\)") as warned, run.record(store, max_bytes=BUDGET):
+    with (
+        pytest.warns(UserWarning, match=r"outgrown max_bytes.*\(best\)") as warned,
+        run.record(store, max_bytes=BUDGET),
+    ):
         run.train(70, lambda: (run.recorder.flush(), len(run.states) % 4 == 1 and store.set_ref("best", "run")))
     assert len(warned) == 1
     check_run(store, run)

@@ -51,9 +51,11 @@ def test_a_pretraining_recipe_is_recorded_without_a_change_to_its_results(store,
 
 
 def test_a_pretraining_recipe_is_taped_from_its_first_step(store, tmp_path):
-    done = python("-m", "gradstore", "-s", store.path, "run", "-c", "tape", SCRIPTS / "pretrain.py", "-r", tmp_path)
+    options = ["-c", "tape", "--max-bytes", "1.5GB", "--push-to", remote := tmp_path / "remote"]
+    done = python("-m", "gradstore", "-s", store.path, "run", *options, SCRIPTS / "pretrain.py", "-r", tmp_path)
     assert (done.returncode, len(notices(done))) == (0, 1), done.stderr
-    with gradstore.open(store.path, trust_tapes=True) as trusting:
+    assert store.get("pretrain", attachment="budget")[1] == 1_500_000_000
+    with gradstore.open(remote, "r", trust_tapes=True) as trusting:
         assert [each.taped for each in trusting.log("pretrain")] == [True] * 8 + [False]
         assert not any(each.stored_bytes for each in trusting.info("pretrain@1").tensors.values())
         assert_equal_bits(weights_at(trusting, "pretrain@5"), torch.load(tmp_path / "5.pt"))
@@ -147,6 +149,8 @@ def test_a_module_that_is_interrupted_keeps_its_steps_and_its_optimizer_is_impor
         (["run", "missing.py"], "there is no script 'missing.py'"),
         (["run", "-c", "zip", __file__], "'zip'"),
         (["run", "-r", "a@b", __file__], "'a@b'"),
+        (["run", "--max-bytes", "lots", __file__], "'lots' is not a size"),
+        (["run", "--push-to", "ftp://x/y", __file__], "names no remote"),
         (["audit", "run", "--optimizer", "no.Such"], "cannot import 'no.Such'"),
     ],
 )
