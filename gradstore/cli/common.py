@@ -109,9 +109,9 @@ def revision_or_default(store: gradstore.Store, revision: str | None) -> str:
 
 
 @contextmanager
-def reading_input() -> Iterator[None]:
+def reading_input(damage: type[Exception] = gradstore.CorruptError) -> Iterator[None]:
     """Make a damaged input file exit with WRONG_CALL. FAILED is for a damaged store."""
     try:
         yield
-    except gradstore.CorruptError as error:
+    except damage as error:
         raise click.ClickException(str(error)) from error

@@ -8,6 +8,7 @@ import gradstore
 from gradstore.cli.common import empty_to_none, feedback_option, open_store, reading_input
 from gradstore.cli.output import print_lines, print_notice, progress_bar
 from gradstore.files.finding import find_checkpoints
+from gradstore.files.inputs import DamagedFileError
 from gradstore.files.storing import PutReport, put_checkpoints
 from gradstore.history.node import MAX_STEP
 from gradstore.history.refs import check_name
@@ -56,10 +57,10 @@ def command(paths: tuple[str, ...], ref: str | None, codec: str, pairs: tuple[st
         checkpoints = find_checkpoints(paths, click.get_current_context().obj)
     if options["parent"]:
         open_store("r")
-    with progress_bar("Storing") as progress:
+    with reading_input(DamagedFileError), progress_bar("Storing") as progress:
         options |= {"ref": ref, "codec": parsed_codec, "meta": meta, "progress": progress}
         report = put_checkpoints(open_store("a"), checkpoints, on_version=lambda cid: print_lines(str(cid)), **options)
-    if sys.stderr.isatty() or any(each.empty_folders is not None for each in checkpoints):  # scripts put files quietly
+    if sys.stderr.isatty() or any(each.is_folder for each in checkpoints):  # scripts put files quietly
         print_notice(_summary(report))
 
 

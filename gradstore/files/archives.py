@@ -1,10 +1,12 @@
-"""Find the members of a zip archive in its file, and correct their checksums. Both .pt and .npz files are zips."""
+"""Find the members of a zip archive in its file, and check or correct their checksums. Both .pt and .npz are zips."""
 
 import struct
 import zipfile
 import zlib
 from pathlib import Path
 from typing import IO
+
+from gradstore.files.inputs import InputFile
 
 _LOCAL_HEADER = struct.Struct("<26x2H")  # ends with the lengths of the name and of the extra field
 _DIRECTORY_ENTRY = struct.Struct("<28x3H12x")  # the same lengths, and the comment's
@@ -17,6 +19,12 @@ def data_offset(stream: IO[bytes], member: zipfile.ZipInfo) -> int:
     if not (header := stream.read(_LOCAL_HEADER.size)).startswith(b"PK\x03\x04"):
         raise ValueError(f"the header of {member.filename!r} is missing")
     return member.header_offset + len(header) + int(sum(_LOCAL_HEADER.unpack(header)))
+
+
+def check_checksums(file: InputFile, kind: str) -> None:
+    with file.parse(kind) as stream, zipfile.ZipFile(stream) as archive:
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged!r} does not match its checksum")
 
 
 def update_checksums(path: Path) -> None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from gradstore.errors import CorruptError, InvalidInputError, LimitError
 from gradstore.files import layout
+from gradstore.files.archives import check_checksums
 from gradstore.files.distributed import Item, read_distcp, read_metadata
-from gradstore.files.finding import Checkpoint
-from gradstore.files.inputs import FileTensor
+from gradstore.files.inputs import Checkpoint, FileTensor
 from gradstore.files.kinds import TENSOR_KINDS, kind_of, tensor_kind
 from gradstore.files.loading import Contents, read_contents
 from gradstore.files.shards import Shards
@@ -31,7 +31,7 @@ class VersionParts(NamedTuple):
 
 
 def read_checkpoint(checkpoint: Checkpoint) -> VersionParts:
-    if checkpoint.empty_folders is not None:
+    if checkpoint.is_folder:
         contents, kinds = _read_folder(checkpoint)
     else:
         [(name, file)] = checkpoint.files.items()
@@ -45,8 +45,7 @@ def read_checkpoint(checkpoint: Checkpoint) -> VersionParts:
                 "the file comes back unchanged",
                 stacklevel=1,
             )
-    files = {name: (file, kinds[name]) for name, file in checkpoint.files.items()}
-    attachments = {layout.ATTACHMENT: layout.describe(contents.tree, files, checkpoint.empty_folders)}
+    attachments = {layout.ATTACHMENT: layout.describe(contents.tree, checkpoint, kinds)}
     fits_meta = contents.metadata and len(json.dumps(contents.metadata)) < MAX_META_BYTES // 2
     return VersionParts(contents.tree, attachments, {"safetensors": contents.metadata} if fits_meta else {})
 
@@ -64,6 +63,8 @@ def _read_folder(checkpoint: Checkpoint) -> tuple[Contents, dict[str, str]]:
                     items[folder] = _distributed_items(checkpoint, folder)
                 contents, base = Contents(read_distcp(file, items[folder]), set(), {}), _DISTRIBUTED
             elif kind in TENSOR_KINDS:
+                if kind == "npz":  # or damage would show only while an array is encoded, and end the whole put
+                    check_checksums(file, kind)
                 contents = read_contents(file, kind)
             else:
                 if kind.startswith("a Git LFS"):

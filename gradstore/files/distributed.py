@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gradstore.errors import InvalidInputError
 from gradstore.files.inputs import InputFile
+from gradstore.files.kinds import is_safetensors
 from gradstore.files.pickles import unpickle
 from gradstore.files.torch_save import read_torch_save
 
@@ -46,4 +47,9 @@ def read_distcp(file: InputFile, items: dict[str, list[Item]]) -> dict[str, Any]
         raise InvalidInputError(f"{file.path} is part of a distributed checkpoint, but no .metadata beside it lists it")
     if any(item.is_transformed for item in own):
         raise InvalidInputError(f"{file.path} was compressed or encrypted by an extension")
+    with file.parse("distcp") as stream:
+        for item in own:
+            stream.seek(item.offset)
+            if is_safetensors(stream.read(9)):
+                raise InvalidInputError(f"{file.path} was written with serialization_format=SAFETENSORS")
     return {item.name: read_torch_save(file, item.offset, item.size)[0] for item in own}

@@ -9,7 +9,7 @@ from pathlib import Path
 from gradstore.errors import InvalidInputError, StorageError
 from gradstore.files.archives import update_checksums
 from gradstore.files.inputs import FilePath
-from gradstore.files.layout import ATTACHMENT, Layout
+from gradstore.files.layout import ATTACHMENT, Layout, is_file_suffix
 from gradstore.files.saving import check_file_path, is_metadata, kind_of_suffix, kind_to_write, save
 from gradstore.history.node import Node
 from gradstore.history.revisions import Revision, label, resolve
@@ -34,10 +34,12 @@ def get(
     """Write a version to a folder or a file, whole or not at all.
 
     What `files.put` stored comes back byte for byte, unless its codec was lossy: a folder as the folder `path`, which
-    must be new or empty, and a file if `path` has a suffix of its format. A `path` that has the name of one file of a
-    stored folder gets that file. In every other case the value is converted as by `save`, after the options of
-    `Store.get` are applied, and the result lists the scalars that the format could not hold. `progress` gets the bytes
-    of stored files that are written, and their total.
+    must be new or empty, and a safetensors or `torch.save` file if `path` has a suffix of its format. A `path` that has
+    the name of one file of a stored folder gets that file. A final slash always asks for a folder.
+
+    In every other case the value is converted as by `save`, after the options of `Store.get` are applied. Returns the
+    names of the scalars that the format could not hold. `progress` gets the bytes written and their total, unless the
+    value is converted.
 
     Raises the errors of `Store.get` and of `save`, and InvalidInputError for a folder that is not empty.
 
@@ -52,7 +54,7 @@ def get(
         check_file_path(path)
         with replacing(path) as partial:
             _write_files(context, node, where, layout, {name: partial}, progress)
-    elif layout and (is_folder or (layout.is_folder and not kind_of_suffix(target))):
+    elif layout and (is_folder or _names_the_folder(layout, target)):
         with _new_folder(target) as partial:
             for name in [*layout.empty_folders, *map(os.path.dirname, layout.files)]:
                 (partial / name).mkdir(parents=True, exist_ok=True)
@@ -70,6 +72,18 @@ def get(
         metadata = Version(node).meta.get("safetensors")
         return save(value, path, metadata=metadata if is_metadata(metadata) else None)
     return []
+
+
+def _names_the_folder(layout: Layout, target: Path) -> bool:
+    """Whether a name without a final slash asks for the stored folder, and not for a converted file."""
+    if layout.is_folder and is_file_suffix(target.suffix) and target.suffix != layout.suffix:
+        if kind_of_suffix(target):
+            return False
+        raise InvalidInputError(
+            f"the stored folder has no file {target.name} at its top, and {target.suffix} is not a format that "
+            f"gradstore writes; for the whole folder, write {target}/"
+        )
+    return layout.is_folder
 
 
 def _file_for(layout: Layout, target: Path) -> str | None:

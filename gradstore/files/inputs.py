@@ -1,11 +1,12 @@
-"""A file that is being stored, and the tensors that lie in it. Their bytes are read only when they are encoded."""
+"""The files that are being stored, and the tensors that lie in them. A tensor is read only when it is encoded."""
 
 import io
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,10 @@ from gradstore.values.forms import Form, StreamedSource
 from gradstore.values.words import element_dtype
 
 FilePath = str | os.PathLike[str]
+
+
+class DamagedFileError(CorruptError):
+    """The damage is in a user's file, and not in the store."""
 
 
 class InputFile:
@@ -46,7 +51,7 @@ class InputFile:
         for offset, size in ranges:
             filled += self.read_into(data[filled : filled + size], offset)
         if filled != len(data):
-            raise CorruptError(f"{self.path} is truncated")
+            raise DamagedFileError(f"{self.path} is truncated")
         self.on_read(filled)
         return data
 
@@ -61,7 +66,7 @@ class InputFile:
 
     @contextmanager
     def parse(self, kind: str, start: int = 0, size: int | None = None) -> Iterator[IO[bytes]]:
-        """Yields the file, or a part of it, as a stream. The error of a parser in the block becomes a CorruptError.
+        """Yields the file, or a part of it, as a stream. The error of a parser in the block is reported as damage.
 
         The stream holds no file descriptor, and stays usable after the block.
         """
@@ -71,7 +76,30 @@ class InputFile:
             raise
         except Exception as error:
             reason = str(error).partition("\n")[0] or type(error).__name__
-            raise CorruptError(f"{self.path} is a truncated or damaged .{kind} file: {reason:.200}") from error
+            raise DamagedFileError(f"{self.path} is a truncated or damaged .{kind} file: {reason:.200}") from error
+
+
+@dataclass
+class Checkpoint:
+    """The files of one version."""
+
+    path: Path
+    """The folder, or the first file."""
+    files: dict[str, InputFile]
+    """By their names in the folder."""
+    is_folder: bool
+    """False for a file that is stored by itself. Shards come back as a folder."""
+    empty_folders: list[str] = field(default_factory=list)
+    step: int | None = None
+    """The number in the folder's name."""
+    suffix: str = ""
+    """The suffix of the folder's name. Lightning, for example, writes a sharded checkpoint as the folder last.ckpt."""
+    keys: set[object] = field(default_factory=set)
+    """For files that were named directly, the keys at the top of their trees."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
 
 
 class _Window(io.RawIOBase):

@@ -41,12 +41,17 @@ def kind_of(file: InputFile) -> str:
                 return _zip_kind(archive.infolist())
     if start[:1] in (b"\x80", b"L") and any(mark in start[:32] for mark in _OLD_TORCH_MARKS):
         return "pt"
-    if start[4:9] == b"\0\0\0\0{":
+    if is_safetensors(start):
         return "safetensors"
     if start[257:262] == b"ustar":
         return "a tar archive"
     by_suffix = next((kind for suffix, kind in _BY_SUFFIX.items() if file.path.endswith(suffix)), "")
     return next((kind for mark, kind in _BY_START.items() if start.startswith(mark)), by_suffix)
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Whether these bytes begin with the length of a safetensors header, and with its JSON."""
+    return start[4:9] == b"\0\0\0\0{"
 
 
 def _zip_kind(members: list[zipfile.ZipInfo]) -> str:

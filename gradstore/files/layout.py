@@ -10,19 +10,20 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradstore.errors import CorruptError, FormatVersionError, natural, parsing, typed
-from gradstore.files.inputs import FileTensor, InputFile
+from gradstore.files.inputs import Checkpoint, FileTensor, InputFile
 from gradstore.values.dtypes import DTYPES, Array
 from gradstore.values.forms import Form, Source, StreamedSource
 from gradstore.values.schema import Schema
 from gradstore.values.tree import flatten
 
 ATTACHMENT = "gradstore.files"
+INDEX = "index"
 FORMAT = 1
 PIECE_BYTES = 16 << 20
 
@@ -45,13 +46,8 @@ class StoredFile(NamedTuple):
     placements: list[Placement]
 
 
-def describe(
-    value: Any, files: Mapping[str, tuple[InputFile, str]], folders: list[str] | None
-) -> dict[str, Source | Array]:
-    """The layout of `files`, given by name with their kinds, whose tensors are in `value`.
-
-    `folders` lists the empty folders among them. It is None for a file that was stored by itself.
-    """
+def describe(value: Any, checkpoint: Checkpoint, kinds: Mapping[str, str]) -> dict[str, Source | Array]:
+    """The layout of a checkpoint whose tensors are in `value`. `kinds` has the format of each file."""
     flat = flatten(value)
     found: dict[InputFile, list[Placement]] = defaultdict(list)
     for name, tensor in zip(Schema(flat.tokens).tensors, flat.tensors, strict=True):
@@ -60,18 +56,29 @@ def describe(
                 size = tensor.form.arrays[part].nbytes
                 found[extent.file].append(Placement(extent.offset, size, name, part, extent.axes))
     stored, pieces = {}, {}
-    for name, (file, kind) in files.items():
+    for name, file in checkpoint.files.items():
         placements, end = [], 0
         for placement in sorted(found[file], key=lambda each: (each.offset, -each.size)):
             if placement.offset >= end:  # tied weights, and other views of one storage, overlap
                 placements.append(placement)
                 end = placement.offset + placement.size
-        stored[name] = StoredFile(kind, file.size, placements)
+        stored[name] = StoredFile(kinds[name], file.size, placements)
         for number, ranges in enumerate(_pieces(stored[name])):
             form = Form("dense", DTYPES["uint8"], (sum(size for _, size in ranges),))
-            pieces[f"{number}/{name}"] = StreamedSource(form, partial(_read_piece, file, ranges))
-    index = json.dumps({"format": FORMAT, "files": stored, "folders": folders}, separators=(",", ":"))
-    return {"index": np.frombuffer(index.encode(), np.uint8), **pieces}
+            pieces[piece_name(number, name)] = StreamedSource(form, partial(_read_piece, file, ranges))
+    index = {"format": FORMAT, "files": stored, "folders": checkpoint.empty_folders if checkpoint.is_folder else None}
+    if is_file_suffix(checkpoint.suffix):
+        index["suffix"] = checkpoint.suffix
+    return {INDEX: np.frombuffer(json.dumps(index, separators=(",", ":")).encode(), np.uint8), **pieces}
+
+
+def piece_name(number: int, file_name: str) -> str:
+    return f"{number}/{file_name}"
+
+
+def is_file_suffix(suffix: str) -> bool:
+    """True for ".ckpt" or ".json", and false for the end of a name such as "Qwen2.5-7B" or "model.v2"."""
+    return suffix[1:].isalpha()
 
 
 def _read_piece(file: InputFile, ranges: list[tuple[int, int]]) -> list[Array]:
@@ -100,12 +107,13 @@ class Layout:
         self._leaves, self._what = leaves, f"the list of files of {where}"
         with parsing(self._what):
             try:
-                index = json.loads(leaves["index"].load()[0].tobytes())
+                index = json.loads(leaves[INDEX].load()[0].tobytes())
             except RecursionError:
                 raise ValueError("it is nested too deeply") from None
             if index["format"] > FORMAT:
                 raise FormatVersionError(f"a newer release stored the files of {where}; upgrade gradstore")
             self.is_folder = index["folders"] is not None
+            self.suffix = typed(index.get("suffix", ""), str)
             self.empty_folders = list(map(_checked_name, index["folders"] or ()))
             self.files = {
                 _checked_name(name): StoredFile(typed(kind, str), natural(size), [Placement(*each) for each in placed])
@@ -136,7 +144,7 @@ class _ByteQueue:
     def take(self, size: int) -> Iterator[memoryview]:
         while size:
             if not self._rest:
-                self._rest = self._leaves[f"{self._number}/{self._name}"].load()[0].data.cast("B")
+                self._rest = self._leaves[piece_name(self._number, self._name)].load()[0].data.cast("B")
                 self._number += 1
             data, self._rest = self._rest[:size], self._rest[size:]
             size -= len(data)
@@ -152,6 +160,7 @@ def write_array(stream: Any, array: Array, axes: Any = (), on_write: Callable[[i
 
 
 def _checked_name(name: str) -> str:
-    if b"\0" in os.fsencode(typed(name, str)) or {"", ".", ".."}.intersection(name.split("/")):
+    path = PurePath(typed(name, str))  # on Windows, it also splits at backslashes and finds drives
+    if b"\0" in os.fsencode(name) or path.anchor or ".." in path.parts or list(path.parts) != name.split("/"):
         raise ValueError(f"{name!r:.80} does not name a file inside a folder")
     return name

@@ -77,11 +77,6 @@ def metadata(path: FilePath) -> dict[str, str]:
     return _read_safetensors(file).metadata if tensor_kind(file := InputFile(path)) == "safetensors" else {}
 
 
-def detect_kind(path: FilePath) -> str:
-    """Return "safetensors", "npy", "npz" or "pt", judging by the file's content and not its name."""
-    return tensor_kind(InputFile(path))
-
-
 def read_contents(file: InputFile, kind: str) -> Contents:
     if kind == "safetensors":
         contents = _read_safetensors(file)

@@ -15,6 +15,10 @@ _NUMBERED = re.compile(r"(?<!epoch)(?<!step)(?<!iter)[-_.]\d+[-_]of[-_](\d+)(?=\
 _RANK = re.compile(r"(?i)((?<![a-z])(?:rank|shard)[-_]?|^consolidated\.)\d+")
 
 
+def without_rank(name: str) -> str:
+    return _RANK.sub(r"\1", name)
+
+
 class Shards:
     """Reads the indexes of each folder once."""
 
@@ -30,7 +34,7 @@ class Shards:
         if path.suffix == ".distcp" or path.name.endswith(".metadata"):
             name = ".distcp"
         else:
-            name = _RANK.sub(r"\1", self.whole_name(path).removesuffix(INDEX_SUFFIX))
+            name = without_rank(self.whole_name(path).removesuffix(INDEX_SUFFIX))
         return None if name == path.name or os.path.isdir(path) else (os.path.abspath(path.parent), name)
 
     def warn_of_missing(self, paths: Iterable[Path]) -> None:

@@ -11,11 +11,11 @@ from multiformats import CID
 
 from gradstore.codecs.compressor import Compressor
 from gradstore.codecs.registry import CodecLike
-from gradstore.errors import ConflictError, CorruptError, InvalidInputError
+from gradstore.errors import CorruptError, InvalidInputError
 from gradstore.files.checkpoints import read_checkpoint
-from gradstore.files.finding import Checkpoint, find_checkpoints
-from gradstore.files.inputs import FilePath
-from gradstore.history.ancestry import newest_before
+from gradstore.files.finding import find_checkpoints
+from gradstore.files.inputs import Checkpoint, FilePath
+from gradstore.files.repeating import check_stored
 from gradstore.history.commit import Parents
 from gradstore.history.node import Node
 from gradstore.history.payload import Chunk
@@ -25,10 +25,6 @@ from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store, context_of
 from gradstore.tensorlogic.put import put as put_version
-from gradstore.values import words
-from gradstore.values.forms import Source
-from gradstore.values.schema import Schema
-from gradstore.values.tree import flatten
 
 CACHE_BYTES = 128 << 20  # for decoded bases; the store's own cache could take far more memory
 
@@ -40,7 +36,7 @@ class PutReport:
     versions: tuple[CID, ...]
     """The new versions, oldest first."""
     skipped: tuple[int, ...]
-    """The steps that the ref already had, with the same content."""
+    """The steps of the folders whose files the ref already had."""
     file_bytes: int
     """The size of the files of the new versions."""
     stored_bytes: int
@@ -102,11 +98,15 @@ def put_checkpoints(
     if step is not None:  # it takes the place of the folders' numbers
         checkpoints = [replace(each, step=None) for each in checkpoints]
     head = resolve(context.database, ref) if ref is not None and ref in store.refs else None
-    old = [each for each in checkpoints if head and each.step is not None and each.step <= head.step]
-    for checkpoint in old:
-        _check_is_stored(checkpoint, head, ref)  # type: ignore[arg-type]
-        meter.finish(checkpoint)
-    new, parent = [each for each in checkpoints if each not in old], None if old else parent
+    new, skipped = [], []
+    for checkpoint in checkpoints:
+        if ref and head and checkpoint.step is not None and checkpoint.step <= head.step:
+            if check_stored(checkpoint, head, ref):
+                skipped.append(checkpoint.step)
+            parent = None  # it applied to the first checkpoint
+            meter.finish(checkpoint)
+        else:
+            new.append(checkpoint)
     versions, stored_bytes = [], 0
     for checkpoint in new:
         value, attachments, file_meta = read_checkpoint(checkpoint)
@@ -120,9 +120,7 @@ def put_checkpoints(
         parent, step = None if ref else cid, None
         on_version(cid)
         meter.finish(checkpoint)
-    return PutReport(
-        tuple(versions), tuple(each.step or 0 for each in old), sum(each.size for each in new), stored_bytes
-    )
+    return PutReport(tuple(versions), tuple(skipped), sum(each.size for each in new), stored_bytes)
 
 
 class _Meter:
@@ -142,32 +140,6 @@ class _Meter:
     def finish(self, checkpoint: Checkpoint) -> None:
         self._finished, self._read = self._finished + checkpoint.size, 0
         self._progress(self._finished, self._total)
-
-
-def _check_is_stored(checkpoint: Checkpoint, head: Node, ref: str) -> None:
-    """Compares content, not only steps: a user who is told that a folder is stored may well delete it."""
-    node = newest_before(head, (checkpoint.step or 0) + 1)
-    if not node or node.step != checkpoint.step:
-        raise ConflictError(
-            f"{checkpoint.path} cannot be added to {ref!r}, which is already at step {head.step}; "
-            "put it under another ref, or name only the later folders"
-        )
-    value, attachments, _ = read_checkpoint(checkpoint)
-    for name, tree in [(None, value), *attachments.items()]:
-        if name not in node.contents or node.contents[name].digest != _digest(tree):
-            raise ConflictError(
-                f"{checkpoint.path} differs from {ref}@{node.step}; "
-                "put it under another ref, or name only the later folders"
-            )
-
-
-def _digest(tree: Any) -> bytes:
-    def array_digests(tensor: Source) -> list[bytes]:
-        arrays = zip(tensor.load(), tensor.form.arrays, strict=True)
-        return [words.digest(words.as_words(array, spec), spec) for array, spec in arrays]
-
-    flat = flatten(tree)
-    return Schema(flat.tokens).digest([each for tensor in flat.tensors for each in array_digests(tensor)], flat.scalars)
 
 
 def _added_bytes(node: Node) -> int:

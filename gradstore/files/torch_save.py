@@ -11,10 +11,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from gradstore.errors import CorruptError, InvalidInputError, natural, typed
+from gradstore.errors import InvalidInputError, natural, typed
 from gradstore.files import compat
 from gradstore.files.archives import data_offset
-from gradstore.files.inputs import FileTensor, InputFile, Region
+from gradstore.files.inputs import DamagedFileError, FileTensor, InputFile, Region
 from gradstore.files.pickles import Call, PlainData, unpickle
 from gradstore.values import frameworks
 from gradstore.values.dtypes import DTYPES, Array, DType, Spec
@@ -207,7 +207,7 @@ def _composite(form: Form, **parts: FileTensor) -> Any:
     def load() -> list[Array]:
         arrays = [part.load()[0].view(part.form.dtype.numpy) for part in parts.values()]
         if form.layout == "coo" and points_outside(form, arrays[1]):
-            raise CorruptError(f"a sparse tensor of shape {form.shape} in a .pt file has an index outside that shape")
+            raise DamagedFileError(f"a sparse tensor in a .pt file has an index outside its shape {form.shape}")
         return arrays
 
     return FileTensor(form, load, extents=tuple(part.extents[0] for part in parts.values()))

@@ -64,6 +64,12 @@ def test_a_folder_of_checkpoints_goes_in_with_a_summary_and_comes_out(run, rng, 
     assert run("get run@5 -o back/").status == 2
 
 
+def test_damage_that_shows_only_while_a_file_is_stored_is_the_fault_of_the_input(run, steps):
+    Path("0.npz").write_bytes(Path("0.npz").read_bytes().replace(steps[0]["w"][-1].tobytes(), bytes(640)))
+    status, _, err = run("put 0.npz")
+    assert (status, "0.npz is a truncated or damaged" in err) == (2, True)
+
+
 def test_the_current_folder_is_stored_without_the_store_in_it(run, steps):
     assert run("put . -r run").status == run("put . -r run").status == run("get run -o back").status == 0
     assert sorted(os.listdir("back")) == ["0.npz", "1.pt", "2.safetensors"]

@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 
 from gradstore import CorruptError, InvalidInputError, NotFoundError, StorageError, files, report
-from gradstore.files.loading import detect_kind
+from gradstore.files.inputs import InputFile
+from gradstore.files.kinds import tensor_kind
 from tests.helpers import assert_same, random_bits
 
 W = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -32,7 +33,7 @@ def misnamed(request, tmp_path):
 
 def test_the_format_is_detected_from_the_content(store, misnamed):
     path, kind = misnamed
-    assert detect_kind(path) == kind
+    assert tensor_kind(InputFile(path)) == kind
     assert store.put(files.load(path)) == store.put(W if kind == "npy" else {"w": W})
 
 

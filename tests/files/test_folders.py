@@ -3,6 +3,7 @@ import os
 import shutil
 import tracemalloc
 import zipfile
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
@@ -44,7 +45,8 @@ def test_nothing_in_a_folder_is_left_out(store, write, rng, assert_comes_back, m
     np.savez_compressed(folder / "compressed.npz", a=array)
     np.save(folder / "objects.npy", np.array([{}]))
     (folder / "cut.pt").write_bytes((folder / "optimizer.pt").read_bytes()[:999])
-    with pytest.warns(UserWarning, match=r"(cut\.pt|objects\.npy).*kept as bytes"):
+    (folder / "flipped.npz").write_bytes((folder / "stored.npz").read_bytes().replace(array[-1].tobytes(), bytes(640)))
+    with pytest.warns(UserWarning, match=r"(cut\.pt|flipped\.npz|objects\.npy).*kept as bytes"):
         [cid] = files.put(store, folder).versions
     assert set(store.get(cid)) == {"w", "optimizer.pt", "fortran.npy", "stored.npz"}
     assert_same(store.get(cid)["fortran.npy"], array.reshape(4, 24, -1))
@@ -91,14 +93,55 @@ def test_a_checkpoint_that_the_ref_does_not_hold_is_never_skipped(store, write, 
     assert steps(store) == [5, 10]
 
 
-def test_a_checkpoint_that_is_still_being_written_waits_for_the_next_put(store, write, tmp_path):
-    write("out/checkpoint-1")
-    (write("out/checkpoint-2") / "trainer_state.json").unlink()
+def test_a_checkpoint_whose_weights_differ_is_never_skipped(store, write, tmp_path, rng):
+    files.put(store, folder := write("checkpoint-1"), ref="run", codec="topk:ratio=0.1")
+    assert files.put(store, folder, ref="run").skipped == (1,)
+    files.save({"w": gradient(rng)}, folder / "model.safetensors")
+    with pytest.raises(ConflictError, match="differs from run@1"):
+        files.put(store, folder, ref="run")
+
+
+def test_files_that_were_deleted_from_or_added_to_old_checkpoints_do_not_stop_a_run(store, write, tmp_path):
+    files.put(store, old := [write("out/checkpoint-1"), write("out/checkpoint-2")], ref="run")
+    store.expire("run", keep_last=1)
+    store.gc()
+    (old[0] / "optimizer.pt").unlink()
+    (old[1] / "scores.json").write_text("{}")
+    write("out/checkpoint-3")
+    with pytest.warns(UserWarning, match="checkpoint-2 has gained scores.json"):
+        assert files.put(store, tmp_path / "out", ref="run").skipped == (1,)
+    assert steps(store) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("has_trainer", "name", "size"),
+    [
+        (True, "trainer_state.json", None),
+        (True, "trainer_state.json", 0),
+        (True, "optimizer.pt", 999),
+        (False, "optimizer.pt", None),
+        (False, "model.safetensors", 0),
+        (False, "model.safetensors", 999),
+    ],
+)
+def test_a_checkpoint_that_is_still_being_written_waits_for_the_next_put(
+    store, write, tmp_path, has_trainer, name, size
+):
+    first, path = write("out/checkpoint-1"), write("out/checkpoint-2") / name
+    if not has_trainer:
+        (first / "trainer_state.json").unlink()
+    path.unlink() if size is None else os.truncate(path, size)
     with pytest.warns(UserWarning, match="checkpoint-2 is left out"):
         files.put(store, tmp_path / "out", ref="run")
     write("out/checkpoint-2")
     assert files.put(store, tmp_path / "out", ref="run").skipped == (1,)
     assert steps(store) == [1, 2]
+
+
+def test_a_finished_checkpoint_may_have_fewer_files_than_the_one_before(store, write, tmp_path):
+    write("out/checkpoint-1")
+    (write("out/checkpoint-2") / "optimizer.pt").unlink()
+    assert len(files.put(store, tmp_path / "out").versions) == 2
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_stored(store, write):
@@ -116,13 +159,15 @@ def test_other_numbered_folders_are_a_run_unless_they_are_part_of_a_checkpoint(
     files.put(store, tmp_path / "out", ref="run")
     assert steps(store) == [20, 100]
     assert_comes_back(*files.put(store, tmp_path / "best").versions, tmp_path / "best")
+    (write("checkpoint-7/global_step7").parent / "latest").write_text("global_step7")
+    assert_comes_back(*files.put(store, tmp_path / "checkpoint-7").versions, tmp_path / "checkpoint-7")
 
 
 def test_an_order_that_contradicts_the_numbers_gets_a_warning(store, write, tmp_path):
     folders = sorted(write(f"out/checkpoint-{step}") for step in (5, 10))
     with pytest.warns(UserWarning, match="stored in the order of their numbers"):
-        files.put(store, folders, ref="run")
-    assert steps(store) == [5, 10]
+        files.put(store, [*folders, write("out/final")], ref="run")
+    assert steps(store) == [5, 10, 11]
     with pytest.warns(UserWarning, match="contradicts their numbers"):
         report = files.put(store, [folder / "model.safetensors" for folder in folders])
     assert_same(store.get(report.versions[0]), files.load(folders[0] / "model.safetensors"))
@@ -170,11 +215,32 @@ def test_the_final_model_beside_a_run_is_named_and_can_be_put_by_its_files(store
     assert [(back / path.name).read_bytes() for path in paths] == [path.read_bytes() for path in paths]
 
 
-def test_a_run_that_lies_deeper_in_a_folder_gets_a_warning(store, write, tmp_path):
+@pytest.mark.parametrize("name", ["a/checkpoint-{}", "{}00"])
+def test_a_run_that_is_stored_as_one_version_gets_a_warning(store, write, tmp_path, name):
     for step in (1, 2):
-        write(f"runs/a/checkpoint-{step}")
+        write(f"runs/{name.format(step)}")
     with pytest.warns(UserWarning, match="look like steps"):
         assert len(files.put(store, tmp_path / "runs").versions) == 1
+
+
+def test_the_folders_of_ranks_are_not_taken_for_steps_without_a_warning(store, write):
+    folders = [write(f"model/mp_rank_0{rank}") for rank in (0, 1)]
+    for paths in (folders, [folder / "optimizer.pt" for folder in folders]):
+        with pytest.warns(UserWarning, match="differ only in their rank"):
+            files.put(store, paths)
+
+
+def test_a_folder_comes_back_under_its_own_suffix_and_never_in_place_of_a_file(
+    store, write, tmp_path, assert_comes_back
+):
+    files.put(store, folder := write("last.ckpt"), ref="run")
+    assert_comes_back("run", folder)
+    for name in ("tokenizer.json", "model.onnx"):
+        with pytest.raises(InvalidInputError, match=f"has no file {name}"):
+            files.get(store, "run", tmp_path / name)
+    for name in ("Qwen2.5-7B", "model.bak/", "model.pt"):
+        files.get(store, "run", f"{tmp_path}/{name}")
+        assert (tmp_path / name).is_dir() == (name != "model.pt")
 
 
 def test_a_missing_shard_gets_a_warning(store, tmp_path):
@@ -238,6 +304,13 @@ def test_a_stored_name_never_leads_outside_the_folder(store, tmp_path, name):
         with pytest.raises(CorruptError, match="inside a folder"):
             files.get(store, cid, tmp_path / "back")
     assert os.listdir(tmp_path) == ["store"]
+
+
+@pytest.mark.parametrize("name", ["..\\escaped", "C:escaped", "\\escaped"])
+def test_a_stored_name_never_leads_outside_under_the_rules_of_windows(store, tmp_path, name, monkeypatch):
+    monkeypatch.setattr("gradstore.files.layout.PurePath", PureWindowsPath)
+    with pytest.raises(CorruptError, match="inside a folder"):
+        files.get(store, forged(store, folders=[name]), tmp_path / "back")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Folders that the real Trainer, peft, Lightning and torch.distributed.checkpoint wrote."""
 
+import subprocess
+import sys
+
 import lightning
 import peft
 import pytest
@@ -120,3 +123,40 @@ def test_a_part_of_a_distributed_checkpoint_is_never_taken_for_the_whole(store, 
     largest.unlink()
     with pytest.warns(UserWarning, match=f"lacks {largest.name}"):
         files.put(store, largest.parent)
+
+
+def test_a_distributed_checkpoint_and_a_file_beside_it_are_not_taken_for_steps_without_a_warning(store, distributed):
+    torch.save({"epoch": 3}, distributed[1] / "meta.pt")
+    with pytest.warns(UserWarning, match="put their folder"):
+        files.put(store, sorted(distributed[1].iterdir()))
+
+
+def test_a_distributed_checkpoint_in_another_serialization_is_not_called_damaged(store, tmp_path, assert_comes_back):
+    writer = dcp.FileSystemWriter(tmp_path / "dcp", serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
+    dcp.save({"w": torch.ones(3), "epoch": 3}, storage_writer=writer, no_dist=True)
+    with pytest.warns(UserWarning, match="written with serialization_format=SAFETENSORS"):
+        assert_comes_back(*files.put(store, tmp_path / "dcp").versions, tmp_path / "dcp")
+
+
+TWO_RANKS = """
+import sys
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+torch.distributed.init_process_group("gloo", sys.argv[2], rank=int(sys.argv[1]), world_size=2)
+weight = distribute_tensor(torch.arange(15.0).reshape(5, 3), init_device_mesh("cpu", (2,)), [Shard(0)])
+dcp.save({"weight": weight, "bias": torch.ones(2)}, checkpoint_id="dcp")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_the_parts_that_two_ranks_wrote_are_named_by_their_offsets(store, tmp_path, assert_comes_back, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    meeting = (tmp_path / "meeting").as_uri()
+    ranks = [subprocess.Popen([sys.executable, "-c", TWO_RANKS, rank, meeting], cwd=tmp_path) for rank in "01"]
+    assert [each.wait() for each in ranks] == [0, 0]
+    [cid], weight = files.put(store, tmp_path / "dcp").versions, torch.arange(15.0).reshape(5, 3)
+    expected = {"weight@0,0": weight[:3], "weight@3,0": weight[3:], "bias": torch.ones(2)}
+    assert_equal(store.get(cid, framework="torch"), expected)
+    assert_comes_back(cid, tmp_path / "dcp")
