@@ -1,6 +1,7 @@
 """The files that are being stored, and the tensors that lie in them. A tensor is read only when it is encoded."""
 
 import io
+import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,8 @@ from gradstore.values.words import element_dtype
 
 FilePath = str | os.PathLike[str]
 
+_MAPPED_BYTES = 1 << 20
+
 
 class DamagedFileError(CorruptError):
     """The damage is in a user's file, and not in the store."""
@@ -47,7 +50,7 @@ class InputFile:
 
     def read(self, *ranges: tuple[int, int]) -> Array:
         """The bytes of these (offset, size) ranges, joined."""
-        data, filled = np.empty(sum(size for _, size in ranges), np.uint8), 0
+        data, filled = _new_buffer(sum(size for _, size in ranges)), 0
         for offset, size in ranges:
             filled += self.read_into(data[filled : filled + size], offset)
         if filled != len(data):
@@ -77,6 +80,13 @@ class InputFile:
         except Exception as error:
             reason = str(error).partition("\n")[0] or type(error).__name__
             raise DamagedFileError(f"{self.path} is a truncated or damaged .{kind} file: {reason:.200}") from error
+
+
+def _new_buffer(size: int) -> Array:
+    """A large buffer is mapped, so that freeing it returns it. Otherwise malloc keeps tens of MB for each thread."""
+    if size < _MAPPED_BYTES:
+        return np.empty(size, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
 
 
 @dataclass
