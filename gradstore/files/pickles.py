@@ -30,7 +30,10 @@ class Call:
     items: list[tuple[Any, Any]]
     elements: list[Any]
 
-    def __new__(cls, /, *args: Any, **keywords: Any) -> "Call":
+    def __new__(cls, /, *args: Any, **keywords: Any) -> Any:
+        match cls.name, *args:
+            case "builtins.getattr", type() as outer, str(inner):  # a nested class, before pickle protocol 4
+                return _named(f"{cast(Call, outer).name}.{inner}")
         call = super().__new__(cls)
         call.args, call.state, call.items, call.elements = args, None, list(keywords.items()), []
         return call
@@ -50,23 +53,34 @@ class Call:
     add = append
 
 
+def _named(name: str) -> type[Call]:
+    return type("Call", (Call,), {"name": name})
+
+
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Call]:
         for alias, usual in compat.MODULE_ALIASES.items():
             module = module.replace(alias, usual)
-        return type("Call", (Call,), {"name": f"{module}.{name}"})
+        return _named(f"{module}.{name}")
 
 
 def unpickle(stream: IO[bytes], persistent_load: Callable[[Any], Any] = Call) -> Any:
     """Read the next pickle of `stream`, as built-in containers, scalars, `Call`s and subclasses of `Call`."""
-    start = stream.tell()
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+    start, new_objects = stream.tell(), []
+    for count, (opcode, argument, position) in enumerate(pickletools.genops(stream)):
         # The unpickler would allocate a table as large as a PUT's number, and look an EXT code up in this process.
         if opcode.name.startswith("EXT") or (opcode.name.endswith("PUT") and int(argument or 0) > count + 1):
             raise ValueError(f"its pickle has an invalid {opcode.name}")
+        if opcode.name == "NEWOBJ":
+            new_objects.append(cast(int, position) - start)
     size = stream.tell() - start
     stream.seek(start)
-    unpickler = _InertUnpickler(io.BytesIO(stream.read(size)), encoding="latin1")
+    pickled = io.BytesIO(stream.read(size))
+    for position in new_objects:  # NEWOBJ accepts only a real class, and dill builds a script's classes by a call
+        pickled.seek(position)
+        pickled.write(pickle.REDUCE)
+    pickled.seek(0)
+    unpickler = _InertUnpickler(pickled, encoding="latin1")
     unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     return unpickler.load()
 

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import copyreg
 import dataclasses
 import enum
 import os
@@ -114,6 +115,35 @@ def test_the_tensors_inside_objects_of_any_class_are_found(store, tmp_path, asse
     assert_same(stored["model"]["_parameters"]["weight"], model.weight.detach().numpy())
     assert_same(stored["average"], {"shadow": average.shadow.numpy(), "mode": ("train",), "owner": None})
     assert (list(stored["by_pair"]), stored["by_tensor"]) == (["[1, 2]"], {"#0": 1})
+    assert_comes_back(cid, path)
+
+
+class Model:
+    @dataclasses.dataclass
+    class Config:
+        scale: torch.Tensor
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_an_object_of_a_nested_class_is_read(store, tmp_path, assert_comes_back, protocol):
+    torch.save({"config": Model.Config(torch.ones(2))}, path := tmp_path / "c.pt", pickle_protocol=protocol)
+    with pytest.warns(UserWarning, match="holds .*Model.Config,"):
+        [cid] = files.put(store, path).versions
+    assert_same(store.get(cid), {"config": {"scale": np.ones(2, "f4")}})
+    assert_comes_back(cid, path)
+
+
+class Factory(type):
+    """Its classes are pickled as a call, as dill and cloudpickle do with the classes of a script."""
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_an_object_whose_class_is_pickled_by_value_is_read(store, tmp_path, assert_comes_back, monkeypatch, is_zip):
+    monkeypatch.setitem(copyreg.dispatch_table, Factory, lambda kind: (Factory, (kind.__name__, (), {})))
+    (config := Factory("Config", (), {})()).scale = torch.ones(2)
+    torch.save({"config": config}, path := tmp_path / "c.pt", _use_new_zipfile_serialization=is_zip)
+    [cid] = files.put(store, path).versions
+    assert_same(store.get(cid)["config"]["scale"], np.ones(2, "f4"))
     assert_comes_back(cid, path)
 
 
