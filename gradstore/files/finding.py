@@ -15,7 +15,7 @@ from gradstore.files.kinds import tensor_kind
 from gradstore.files.loading import read_contents
 from gradstore.files.shards import INDEX_SUFFIX, Shards, without_rank
 
-_BARE_NUMBER = re.compile("[0-9]+/")  # such a folder may be a step, as Orbax names them, or a seed or a rank
+_BARE_NUMBER = re.compile("^[0-9]+/")  # such a folder may be a step, as Orbax names them, or a seed or a rank
 
 
 def find_checkpoints(paths: Iterable[FilePath], store_path: FilePath) -> list[Checkpoint]:
@@ -90,11 +90,11 @@ def _warn_of_parts_as_steps(checkpoints: list[Checkpoint]) -> None:
 
 
 def _warn_of_steps_in_one_version(checkpoint: Checkpoint) -> None:
-    steps = {
-        name[: found.end()]: name
-        for name in checkpoint.files
-        if (found := _BARE_NUMBER.match(name) or (name.endswith(WEIGHT_SUFFIXES) and STEP_NAME.search(name)))
-    }
+    steps = {}
+    for name in checkpoint.files:
+        numbers = _BARE_NUMBER.findall(name) or (name.endswith(WEIGHT_SUFFIXES) and STEP_NAME.findall(name))
+        if numbers:  # there may be several, as in Lightning's epoch=0-step=100.ckpt
+            steps[tuple(numbers)] = name
     if len(steps) > 1:
         first, second, *_ = steps.values()
         warnings.warn(

@@ -33,7 +33,7 @@ def checkpoints_in(folder: Path, store_folder: str) -> list[Checkpoint]:
         warnings.warn(f"{message}; to store those too, name them in another put", stacklevel=1)
     for empty in (each for each in found if not each.files):
         warnings.warn(f"{empty.path} is left out, since it holds no files", stacklevel=1)
-    if len(run) > 1 and _is_unfinished(run[-1], run[-2]):
+    if steps and (_is_unfinished(run[-1], run[-2]) if len(run) > 1 else _is_cut_short(run[0])):
         message = f"{run.pop().path} is left out, since it seems to be unfinished"
         warnings.warn(f"{message}; to store it as it is, name it in another put", stacklevel=1)
     return run
@@ -94,6 +94,19 @@ def _is_unfinished(newest: Checkpoint, previous: Checkpoint) -> bool:
     if last := [name for name in _WRITTEN_LAST if name in previous.files]:
         return not all(name in newest.files and newest.files[name].size for name in last)
     return readable < expected
+
+
+def _is_cut_short(first: Checkpoint) -> bool:
+    """Like `_is_unfinished`, for the first checkpoint of a run, which cannot be compared with an earlier one."""
+    try:
+        for name, file in first.files.items():
+            if name.endswith(WEIGHT_SUFFIXES):
+                with suppress(InvalidInputError, LimitError):
+                    read_contents(file, tensor_kind(file))
+    except CorruptError:
+        return True
+    has_parts, has_metadata = (any(name.endswith(end) for name in first.files) for end in (".distcp", ".metadata"))
+    return has_parts and not has_metadata
 
 
 def _readable_weights(checkpoint: Checkpoint) -> set[str]:

@@ -90,7 +90,7 @@ def put_checkpoints(
     on_version: Callable[[CID], None],
 ) -> PutReport:
     context = context_of(store)
-    fits_cache = max(each.size for each in checkpoints) <= CACHE_BYTES  # or each base is evicted before its next use
+    fits_cache = all(each.size <= CACHE_BYTES for each in checkpoints)  # or each base is evicted before its next use
     context = replace(context, cache=Cache(min(context.cache.limit, CACHE_BYTES) if fits_cache else 0))
     meter = _Meter(checkpoints, check_progress(progress))
     if not isinstance(meta, Mapping | None):

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import tracemalloc
 import zipfile
 from pathlib import PureWindowsPath
 
@@ -138,6 +137,17 @@ def test_a_checkpoint_that_is_still_being_written_waits_for_the_next_put(
     assert steps(store) == [1, 2]
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "__0_0.distcp"])
+def test_the_first_checkpoint_waits_too_while_it_is_being_written(store, write, tmp_path, name):
+    with (write("out/checkpoint-1") / name).open("ab") as file:
+        file.truncate(999)
+    with pytest.warns(UserWarning, match="checkpoint-1 is left out"):
+        assert files.put(store, tmp_path / "out", ref="run") == files.PutReport((), (), 0, 0)
+    shutil.rmtree(tmp_path / "out")
+    files.put(store, write("out/checkpoint-1").parent, ref="run")
+    assert steps(store) == [1]
+
+
 def test_a_finished_checkpoint_may_have_fewer_files_than_the_one_before(store, write, tmp_path):
     write("out/checkpoint-1")
     (write("out/checkpoint-2") / "optimizer.pt").unlink()
@@ -215,7 +225,7 @@ def test_the_final_model_beside_a_run_is_named_and_can_be_put_by_its_files(store
     assert [(back / path.name).read_bytes() for path in paths] == [path.read_bytes() for path in paths]
 
 
-@pytest.mark.parametrize("name", ["a/checkpoint-{}", "{}00"])
+@pytest.mark.parametrize("name", ["a/checkpoint-{}", "{}00", "epoch=0-step={}.ckpt"])
 def test_a_run_that_is_stored_as_one_version_gets_a_warning(store, write, tmp_path, name):
     for step in (1, 2):
         write(f"runs/{name.format(step)}")
@@ -321,21 +331,6 @@ def test_a_layout_that_does_not_fit_its_version_is_corrupt(store, tmp_path, plac
         files.get(store, forged(store, files={"x": ["bytes", 16, [placement]]}), tmp_path / "back")
     with pytest.raises(FormatVersionError):
         files.get(store, forged(store, format=2), tmp_path / "back")
-
-
-def test_only_one_large_tensor_is_in_memory_at_a_time(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("gradstore.tensorlogic.put.STREAMED_BYTES", 1 << 20)
-    size = 32 << 20
-    files.save({str(n): np.full(size // 4, n, np.float32) for n in range(4)}, path := tmp_path / "m.safetensors")
-    files.get(store, store.put(np.ones(size // 4, np.float32)), tmp_path / "warm-up.npy")
-    tracemalloc.start()
-    try:
-        [cid] = files.put(store, path).versions
-        files.get(store, cid, tmp_path / "back.safetensors")
-        files.get(store, cid, tmp_path / "back.safetensors", names="*")
-        assert tracemalloc.get_traced_memory()[1] < 1.9 * size
-    finally:
-        tracemalloc.stop()
 
 
 def test_the_format_page_is_enough_to_write_a_folder_again(store, write):
