@@ -36,7 +36,9 @@ def check_stored(checkpoint: Checkpoint, head: Node, ref: str) -> bool:
     shared = {name: file for name, file in checkpoint.files.items() if piece_name(0, name) in pieces}
     value, attachments, _ = read_checkpoint(replace(checkpoint, files=shared))
     del attachments[ATTACHMENT][INDEX]  # it changes with the set of files
-    if not (layout and shared and _holds(layout, attachments[ATTACHMENT]) and _holds(node.value, value)):
+    values = [value, *({name: value} for name in shared)]  # the only tensor file left has lost its name in `value`
+    has_same_bytes = layout and shared and _holds(layout, attachments[ATTACHMENT])
+    if not (has_same_bytes and any(_holds(node.value, each) for each in values)):
         raise ConflictError(f"{checkpoint.path} differs from {ref}@{node.step}; {_WAY_OUT}")
     if added := [name for name, file in checkpoint.files.items() if name not in shared and file.size]:
         warnings.warn(

@@ -112,6 +112,14 @@ def test_files_that_were_deleted_from_or_added_to_old_checkpoints_do_not_stop_a_
     assert steps(store) == [1, 2, 3]
 
 
+def test_a_checkpoint_that_is_down_to_one_tensor_file_is_still_recognized(store, write):
+    folder = write("checkpoint-1")
+    (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    files.put(store, folder, ref="run")
+    (folder / "optimizer.pt").unlink()
+    assert files.put(store, folder, ref="run").skipped == (1,)
+
+
 @pytest.mark.parametrize(
     ("has_trainer", "name", "size"),
     [
