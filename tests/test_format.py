@@ -11,7 +11,7 @@ from tests.helpers import TUNED, assert_same, factored_showcase, gradient, low_r
 from tests.reference import reader
 
 SAME, BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(8)
-ONE_BASE, TWO_BASES, PRUNED, FACTORED = 8, 16, 32, 64
+ONE_BASE, TWO_BASES, PRUNED, FACTORED, TAPERED = 8, 16, 32, 64, 128
 
 
 def written(folder, steps, **options):
@@ -29,6 +29,14 @@ def test_the_reference_reader_decodes_every_mode(tmp_path, rng, dtype):
     wanted = {"raw", SAME, BYTES, PLANES, SCALED, SCALED | PRUNED, SPARSE | ONE_BASE}
     wanted |= {PREDICTED | ONE_BASE, PREDICTED | TWO_BASES, PREDICTED | TWO_BASES | PRUNED}
     assert reference.headers >= wanted | ({HALVES, DICTIONARY} if dtype == np.float32 else set())
+
+
+def test_the_reference_reader_decodes_denormal_float16(tmp_path, rng):
+    small = (rng.normal(size=(80, 80)) * 1e-5).astype(np.float16)
+    steps = [{"small": small, "rows": np.where(np.arange(80)[:, None] % 2, small, 0)}]
+    reference = written(tmp_path, steps)
+    assert_same([reference.value(node["value"]) for node in reference.history("run")], steps)
+    assert reference.headers == {TAPERED, TAPERED | PRUNED}
 
 
 @pytest.mark.parametrize("codec", ["raw", "lossless"])

@@ -245,7 +245,7 @@ def _tensor_plan(plan: Plan, name: str, chains: dict[tuple[str, int], list[_Leve
     operations = [
         Operation(
             _PARTS[form.layout][part],
-            level.operation.entry.codec,
+            level.operation.entry.codec_name,
             str(level.link) if level.link else None,
             level.step,
             len(level.chunks),
@@ -257,6 +257,6 @@ def _tensor_plan(plan: Plan, name: str, chains: dict[tuple[str, int], list[_Leve
         for level in reversed(chains[name, part])
     ]
     spec, raw_bytes = str(Spec(form.dtype, form.shape)), sum(each.nbytes for each in form.arrays)
-    codec, loss = entry.label or entry.codec, entry.loss
+    codec, loss = entry.label or entry.codec_name, entry.loss
     error, max_error, feedback = (loss.error, loss.max_error, loss.feedback) if loss else (0.0, 0.0, None)
     return TensorPlan(name, spec, raw_bytes, codec, operations, bool(error or max_error), error, max_error, feedback)

@@ -49,6 +49,11 @@ class Codec:
         return f"{self.id}:{','.join(shown)}".removesuffix(":")
 
 
+def codec_name(codec_id: str) -> str:
+    """The name by which users know a codec, which is the same for all of its byte formats."""
+    return codec_id.partition("/")[0]
+
+
 def options_of(kind: type) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if field.init] if dataclasses.is_dataclass(kind) else []
 
@@ -126,6 +131,10 @@ class TileCodec(Codec):
 
     `bases` are the same tile in earlier arrays, nearest first. The defaults store nothing and use no base.
     """
+
+    def for_dtype(self, dtype: DType) -> "TileCodec":
+        """The codec that stores arrays of this dtype: this one, or a later byte format of it with the id `NAME/N`."""
+        return self
 
     def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], negligible: bool = False) -> Encoded:
         """`negligible` means that the tile is too small a share of the whole value to be worth compressing."""

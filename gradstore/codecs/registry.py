@@ -10,7 +10,7 @@ from typing import TypeVar
 from gradstore.codecs import lossy
 from gradstore.codecs.base import Codec, TileCodec, options_of, refuse
 from gradstore.codecs.fingerprint import Fingerprint
-from gradstore.codecs.lossless import Lossless
+from gradstore.codecs.lossless import Lossless, Lossless2
 from gradstore.codecs.lossy.base import LossyCodec
 from gradstore.codecs.raw import Raw
 from gradstore.errors import FormatVersionError, InvalidInputError
@@ -23,6 +23,7 @@ MAX_TEXT_LENGTH = 1 << 16  # for a codec's text form, which is stored with every
 
 _TILE_CODECS: dict[str, TileCodec] = {codec.id: codec for codec in (Lossless(), Raw(), Fingerprint())}
 _BUILT_IN = {name: type(codec) for name, codec in _TILE_CODECS.items()} | {kind.id: kind for kind in lossy.CODECS}
+_TILE_CODECS[Lossless2.id] = Lossless2()  # it can be read, but not asked for by name
 _KINDS = dict(_BUILT_IN)
 _ID = re.compile(r"[A-Za-z][\w.-]{0,63}", re.ASCII)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradstore.blocks.database import Database
 from gradstore.blocks.lmdb.batch import Batch
-from gradstore.codecs.base import MAX_CHAIN_COST
+from gradstore.codecs.base import MAX_CHAIN_COST, codec_name
 from gradstore.errors import CorruptError
 from gradstore.history.lists import StoredList, write_list
 from gradstore.ipld.link import Link
@@ -56,8 +56,12 @@ class Entry(NamedTuple):
     probe: bytes = b""
     """A small sample of the array, from which a later put estimates whether it is a useful base."""
     label: str = ""
-    """The requested codec with its options; empty if that is the same as `codec`."""
+    """The requested codec with its options; empty if that is the same as `codec_name`."""
     loss: Loss | None = None
+
+    @property
+    def codec_name(self) -> str:
+        return codec_name(self.codec)
 
     def as_base(self) -> dict[str, Any]:
         """The node that a later entry's `base` links to. It has only the fields that decoding needs."""

@@ -106,7 +106,10 @@ def _count(runs: Mapping[str, Link] | None, progress: Progress, database: Databa
                     if is_expired:
                         continue
                     chunks = entry.read_chunks(database)
-                    for counter in (by_tensor[f"{attachment}:{name}" if attachment else name], by_codec[entry.codec]):
+                    for counter in (
+                        by_tensor[f"{attachment}:{name}" if attachment else name],
+                        by_codec[entry.codec_name],
+                    ):
                         counter.add(link, size, chunks)
                         counter.add_bases(entry.base, partial(read_base, with_nodes=False))
                     for counter in counters:

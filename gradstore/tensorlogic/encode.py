@@ -60,8 +60,9 @@ class ExactEncoder:
     ) -> None:
         """`measures` replaces the array's own statistics, for a sparse or quantized tensor."""
         self._context, self._decoder = context, decoder
-        self._spec, self._codec, self._tile_count = spec, codec, tiles.grid(spec).count
-        self._previous = previous if previous and previous.entry.codec == codec.id and not previous.entry.loss else None
+        self._spec, self._codec, self._tile_count = spec, codec.for_dtype(spec.dtype), tiles.grid(spec).count
+        is_usable = previous and previous.entry.codec_name == codec.id and not previous.entry.loss
+        self._previous = previous if is_usable else None
         self._given_measures = measures
         self._tile_measures: list[Measures] = []
         self._cache_key = object()  # temporary, since a tile's real key depends on where its chunk is written

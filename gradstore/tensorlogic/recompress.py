@@ -148,7 +148,7 @@ def _is_coded_as(
         return found.loss == entry.loss
     if is_lossy(codec) and supports_lossy(form):
         return found.loss is not None and (found.label, found.loss.feedback) == (str(codec), feedback)
-    return not found.loss and found.codec == (codec.id if isinstance(codec, TileCodec) else Lossless.id)
+    return not found.loss and found.codec_name == (codec.id if isinstance(codec, TileCodec) else Lossless.id)
 
 
 def _has_lost_bits(content: Content, array: int) -> bool:

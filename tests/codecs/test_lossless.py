@@ -25,7 +25,8 @@ from tests.reference import chunks
 
 
 def encode(array, *bases):
-    return Lossless().encode(tiles.read_only(words(array)), from_numpy(array.dtype), read_only_words(bases)).data
+    dtype = from_numpy(array.dtype)
+    return Lossless().for_dtype(dtype).encode(tiles.read_only(words(array)), dtype, read_only_words(bases)).data
 
 
 def read_only_words(arrays):
@@ -84,6 +85,13 @@ def test_row_and_column_scales_cost_next_to_nothing(rng, dtype, mantissa):
     assert bits_per_value(gradient(rng, (512, 512), dtype)) < gaussian_entropy + 0.12
 
 
+@pytest.mark.parametrize("octaves", [2, 6, 10])
+def test_denormal_float16_costs_about_its_entropy(rng, octaves):
+    array = (rng.normal(size=(512, 512)) * 2.0 ** (octaves - 24)).astype(np.float16)
+    shares = np.unique(words(array), return_counts=True)[1] / array.size
+    assert bits_per_value(array) < -(shares * np.log2(shares)).sum() + 0.1
+
+
 def test_zeros_dead_bits_and_a_constant_sign_are_free(rng):
     dense = gradient(rng, (512, 512))
     full = bits_per_value(dense)
@@ -139,8 +147,9 @@ def test_few_moved_values_cost_about_their_entropy(rng, dtype):
 def mangle_chunks():
     """Decode truncated and bit-flipped chunks of every mode. The only error allowed is CorruptError."""
     rng, refused = np.random.default_rng(0), 0
-    for dtype in TUNED[:2]:
-        second, first, tile = showcase(rng, dtype, (32, 128))
+    denormal = {"denormal": (rng.normal(size=(32, 128)) * 1e-5).astype(np.float16)}
+    zeros = {"denormal": np.zeros((32, 128), np.float16)}
+    for second, first, tile in [*(showcase(rng, dtype, (32, 128)) for dtype in TUNED[:2]), (zeros, zeros, denormal)]:
         for name, array in tile.items():
             bases = first[name], second[name]
             chunk = encode(array, *bases)

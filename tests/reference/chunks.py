@@ -143,7 +143,7 @@ def decode(chunk, shape, word, dtype, bases, term=None):
     if len(chunk) == math.prod(shape) * word.itemsize:
         return np.frombuffer(chunk, word).reshape(shape)
     pieces = Pieces(chunk[1:])
-    mode, bases = chunk[0] & 7, bases[: chunk[0] >> 3 & 3]
+    mode, bases = chunk[0] % 8 + chunk[0] // 128 * 8, bases[: chunk[0] >> 3 & 3]
     tile, core = bases[0].copy() if bases else np.zeros(shape, word), np.s_[:, :]
     if chunk[0] & 32:
         live = np.unpackbits(pieces.stream(math.ceil(sum(shape) / 8)), bitorder="little").astype(bool)
@@ -215,6 +215,22 @@ def scaled(pieces, shape, word, dtype, bases):
     return with_specials(words, symbols, pieces, word)
 
 
+def tapered(pieces, shape, word, dtype, bases):
+    coarse = scaled(pieces, shape, word, "bfloat16", [])
+    levels = coarse % 2**15 >> 5
+    widths = np.clip(levels // 4 - 1, 0, 8)
+    pieces.stream(0)
+    return coarse >> 15 << 15 | ((levels - 4 * widths) << widths) + raw_bits(pieces, widths)
+
+
+def raw_bits(pieces, widths):
+    bits = np.unpackbits(np.frombuffer(pieces.take(4 * math.ceil(widths.sum() / 32)), np.uint8), bitorder="little")
+    starts, raw = np.cumsum(widths) - widths, np.zeros_like(widths)
+    for bit in range(widths.max()):
+        raw[widths > bit] += bits[starts[widths > bit] + bit].astype(np.int64) << bit
+    return raw
+
+
 def as_float32(words, dtype):
     if dtype == "float16":
         values = words.view(np.float16).astype(np.float32)
@@ -254,15 +270,11 @@ def predicted(pieces, shape, word, dtype, bases, term=None):
 
     deep, depths = coded & (k > p), np.zeros_like(k)
     depths[deep] = pieces.stream(int(deep.sum()))
-    widths = np.where(coded, np.minimum(k, p), 0)
-    bits = np.unpackbits(np.frombuffer(pieces.take(4 * math.ceil(widths.sum() / 32)), np.uint8), bitorder="little")
-    starts, raw = np.cumsum(widths) - widths, np.zeros_like(k)
-    for bit in range(p):
-        raw[widths > bit] += bits[starts[widths > bit] + bit].astype(np.int64) << bit
+    raw = raw_bits(pieces, np.where(coded, np.minimum(k, p), 0))
     magnitude = np.where(deep, (floor - p - 1 - depths) << p, (index << k) + ((floor - k - 1) << p)) + raw
     return with_specials(
         (own_bin < 0).astype(np.int64) << 8 * word.itemsize - 1 | magnitude << dead, symbols, pieces, word
     )
 
 
-MODES = {1: whole_bytes, 2: planes, 3: scaled, 4: sparse, 5: predicted, 6: halves, 7: dictionary}
+MODES = {1: whole_bytes, 2: planes, 3: scaled, 4: sparse, 5: predicted, 6: halves, 7: dictionary, 8: tapered}

@@ -133,9 +133,9 @@ class Reader:
         for each in chain:
             rows = self.stored_list(each["chunks"])
             data = [self.block(link)[offset : offset + length] for link, offset, length in rows]
-            if each["codec"] in ("raw", "lossless"):
+            if each["codec"] in ("raw", "lossless", "lossless/2"):
                 array = chunks.exact_array(data, dtype, shape, decoded, self.headers)
-                assert each["codec"] == "lossless" or sum(map(len, data)) == array.nbytes
+                assert each["codec"] != "raw" or sum(map(len, data)) == array.nbytes
             else:
                 array = lossy.decode(each["codec"], b"".join(data), dtype, shape, *decoded[:1])
             decoded = [array, *decoded[:1]]

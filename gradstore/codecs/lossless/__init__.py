@@ -25,13 +25,18 @@ class Lossless(TileCodec):
     level: Annotated[Literal["default", "max"], Choice(("default", "max"))] = "default"
 
     id = "lossless"
+    _may_taper = False
 
     def __str__(self) -> str:
-        return super().__str__().removesuffix(":level=default")
+        return Lossless.id if self.level == "default" else f"{Lossless.id}:level={self.level}"
+
+    def for_dtype(self, dtype: DType) -> TileCodec:
+        return Lossless2(level=self.level) if dtype.name == "float16" else self
 
     def encode(self, tile: Array, dtype: DType, bases: Sequence[Array], negligible: bool = False) -> Encoded:
-        is_raw = negligible and not bases and self.level == "default"
-        return RAW.encode(tile, dtype, ()) if is_raw else tile_modes.encode(tile, dtype, bases)
+        if negligible and not bases and self.level == "default":
+            return RAW.encode(tile, dtype, ())
+        return tile_modes.Encoder(dtype, self._may_taper).encode(tile, bases)
 
     def decode(self, chunk: memoryview, dtype: DType, bases: Sequence[Array], out: Array) -> None:
         tile_modes.decode(chunk, dtype, bases, out)
@@ -57,6 +62,13 @@ class Lossless(TileCodec):
 
     def wants_base(self, probe: bytes, base_probe: bytes, dtype: DType, size: int) -> bool:
         return probes.shows_gain(probe, base_probe, dtype, size)
+
+
+class Lossless2(Lossless):
+    """The byte format in which `lossless` stores float16 arrays. It adds the tapered mode."""
+
+    id = "lossless/2"
+    _may_taper = True
 
 
 def _can_have_factors(spec: Spec) -> bool:

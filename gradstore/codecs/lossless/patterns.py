@@ -17,16 +17,19 @@ class Patterns(NamedTuple):
     """Many float32 values, but not all, end in zero bits: sums of 16-bit gradients, or a mix of precisions."""
     rescaled: bool
     """Float32 mantissas repeat but do not end in zero bits: 16-bit gradients multiplied by a constant."""
+    denormal: bool
+    """Many float16 values are denormal, and use all of their bits."""
 
 
 def detect(tile: Array, dtype: DType) -> Patterns:
-    repeats, copies, mantissas, round_share, dead = _sample(tile, dtype.mantissa)
+    repeats, copies, mantissas, round_share, denormal_share, dead = _sample(tile, dtype.mantissa)
     by_chance, is_float32 = 24 / 2 ** (dtype.mantissa - dead), dtype.mantissa == 23
     rounded = is_float32 and round_share > 1 / 16
     if rounded and dead >= 13:  # the low bits are zero in the sample, but may be set elsewhere in the tile
         rounded = bool(np.bitwise_or.reduce(tile, axis=None) & (1 << dead) - 1)
     repetitive = repeats > min(1 / 16 + by_chance, 0.5) or copies > 1 / 8
-    return Patterns(repetitive, rounded, is_float32 and dead < 8 and mantissas > 1 / 20)
+    rescaled = is_float32 and dead < 8 and mantissas > 1 / 20
+    return Patterns(repetitive, rounded, rescaled, dtype.mantissa == 10 and not dead and denormal_share > 1 / 32)
 
 
 @helper
@@ -48,16 +51,17 @@ def _repeat_share(keys: Array) -> float:
 
 
 @kernel
-def _sample(tile: Array, mantissa: int) -> tuple[float, float, float, float, int]:
-    """Return the shares of repeated words, duplicate rows or columns, repeated mantissas and zero low bytes, and
-    the number of low bits that are zero throughout the sample.
+def _sample(tile: Array, mantissa: int) -> tuple[float, float, float, float, float, int]:
+    """Return the shares of repeated words, duplicate rows or columns, repeated mantissas, zero low bytes and
+    denormals, and the number of low bits that are zero throughout the sample.
     """
     (height, width), words = tile.shape, tile.reshape(-1)
     stride, keys = len(words) // SAMPLE | 1, np.zeros((4, 2 * SAMPLE), np.uint32)
-    round_words, count, used, dead = 0, 0, np.uint32(1 << mantissa), 0
+    round_words, denormals, count, used, dead = 0, 0, 0, np.uint32(1 << mantissa), 0
     for i in range(0, len(words), stride):
         if shl(words[i], 1):
             keys[0, count], keys[1, count] = words[i], words[i] & (1 << mantissa) - 1
+            denormals += shr(shl(words[i], 1), mantissa + 1) == 0
             round_words, used, count = round_words + (words[i] & 0xFF == 0), np.uint32(used | words[i]), count + 1
     # Three words identify a row or a column, since all three are unlikely to match by chance.
     for i in range(min(height, SAMPLE)):
@@ -67,4 +71,5 @@ def _sample(tile: Array, mantissa: int) -> tuple[float, float, float, float, int
     while not shr(used, dead) & 1:
         dead += 1
     copies = max(_repeat_share(keys[2]), _repeat_share(keys[3]))
-    return _repeat_share(keys[0]), copies, _repeat_share(keys[1]), round_words / max(count, 1), dead
+    count = max(count, 1)
+    return _repeat_share(keys[0]), copies, _repeat_share(keys[1]), round_words / count, denormals / count, dead

@@ -23,11 +23,12 @@ from gradstore.codecs.lossless.scaled import ESCAPE, TileStatistics, dead_bits, 
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import read_only
 from gradstore.runtime.jit import helper, kernel, shl, shr
-from gradstore.values.dtypes import Array, DType
+from gradstore.values.dtypes import DTYPES, Array, DType
 
 CENTRE = 128
 SAMPLE = 512
 _BIAS = 64
+_FLOAT16_LEVELS = 4 * (127 - 15)  # a value's level as a bfloat16 exceeds its level as a float16 by this much
 
 u32, i32 = np.uint32, np.int32
 
@@ -44,7 +45,8 @@ def weights_for(tile: Array, dtype: DType, bases: Sequence[Array]) -> predictor.
 def encode(body: Writer, tile: Array, dtype: DType, predicted: Array) -> bool:
     """Encode the tile. Returns False, having written nothing, if more than an eighth of the values are escapes."""
     predicted = read_only(predicted)
-    errors = TileStatistics(read_only(predictor.residuals(tile, predicted, dtype.mantissa)), dtype)
+    sizes = read_only(predictor.error_sizes(tile, predicted, dtype.mantissa))
+    errors = TileStatistics(sizes, DTYPES["bfloat16"], _FLOAT16_LEVELS if dtype.name == "float16" else 0)
     dead = dead_bits(int(np.bitwise_or.reduce(tile, axis=None)), dtype.mantissa)
 
     symbols, widths, raw = np.empty(tile.shape, np.uint8), np.empty(tile.shape, np.uint8), np.empty(tile.shape, u32)

@@ -19,6 +19,7 @@ from gradstore.values.dtypes import Array, DType
 
 _UNIT = 1 << 22
 _MAX_WEIGHT = 4 * _UNIT
+_BFLOAT16 = 7
 _FLOAT16 = 10  # the mantissa bits of float16, the one type here whose exponent differs from float32's
 
 u32, f32 = np.uint32, np.float32
@@ -76,9 +77,16 @@ def fit(words: Array, first: Array, second: Array, mantissa: int) -> tuple[BaseW
 
 
 def residuals(tile: Array, predicted: Array, mantissa: int) -> Array:
-    """`tile - predicted` as words of the tile's type. It is approximate, which is enough for choosing scales."""
+    """`tile - predicted` as words of the tile's type. It is approximate, which is enough for fitting factors."""
     out = np.empty(tile.shape, tile.dtype)
     _residuals(tile.reshape(-1), predicted.reshape(-1), constant(mantissa), out.reshape(-1))
+    return out
+
+
+def error_sizes(tile: Array, predicted: Array, mantissa: int) -> Array:
+    """`tile - predicted`, as bfloat16 words. Unlike float16, those show the size of a small error."""
+    out = np.empty(tile.shape, np.uint16)
+    _error_sizes(tile.reshape(-1), predicted.reshape(-1), constant(mantissa), out.reshape(-1))
     return out
 
 
@@ -144,6 +152,13 @@ def _predict_with_term(
 def _residuals(words: Array, predicted: Array, mantissa: Constant, out: Array) -> None:
     for i in range(len(out)):
         out[i] = narrow(widen(u32(words[i]), len(mantissa)) - widen(u32(predicted[i]), len(mantissa)), len(mantissa))
+
+
+@kernel
+def _error_sizes(words: Array, predicted: Array, mantissa: Constant, out: Array) -> None:
+    for i in range(len(out)):
+        error = f32(widen(u32(words[i]), len(mantissa)) - widen(u32(predicted[i]), len(mantissa)))
+        out[i] = narrow(error, _BFLOAT16) if len(mantissa) == _BFLOAT16 else shr(error.view(u32), 16)
 
 
 @kernel

@@ -93,10 +93,14 @@ def read_scales(reader: Reader, shape: tuple[int, ...]) -> Scales:
 class TileStatistics:
     """A tile's scales, its count of non-zero values, and the bitwise OR of its words, all found in one pass."""
 
-    def __init__(self, tile: Array, dtype: DType) -> None:
+    def __init__(self, tile: Array, dtype: DType, bias: int = 0) -> None:
+        """`bias` is subtracted from every expected level, which may make it negative."""
         height, both = len(tile), np.empty(sum(tile.shape), np.uint8)
         found = _measure(tile, dtype.mantissa - LEVEL_BITS, both[:height], both[height:])
         level, has_rows, has_columns, self.nonzero, self.used_bits = found
+        if (level := level - bias if self.nonzero else 0) < 0:  # a stored level is never negative, so the rows take it
+            both[:height] = np.maximum((both[:height].astype(int) if has_rows else _NEUTRAL) + level, 0)
+            level, has_rows = 0, True
         self._head = level << 2 | has_rows << 1 | has_columns
         self._stored = read_only(both[0 if has_rows else height : None if has_columns else height])
         self.scales = _scales(level, self._stored, has_rows, has_columns, tile.shape)

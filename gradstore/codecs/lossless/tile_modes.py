@@ -2,6 +2,7 @@
 
 A chunk as long as its tile is raw. Any other chunk starts with a header byte: bits 0-2 hold the mode, bits 3-4 the
 number of bases, bit 5 whether the tile is pruned, and bit 6 whether the tensor's factors are part of the prediction.
+Bit 7 adds 8 to the mode. Only chunks with the codec id `lossless/2` may use such a mode, the tapered one.
 
 Modules that contain kernels are imported inside functions, because importing numba is slow.
 """
@@ -23,8 +24,8 @@ from gradstore.values.dtypes import DTYPES, Array, DType
 if TYPE_CHECKING:
     from gradstore.codecs.lossless.predictor import FactorTerm
 
-SAME, BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY = range(8)
-NAMES = ("same", "bytes", "planes", "scaled", "sparse", "predicted", "halves", "dictionary")
+SAME, BYTES, PLANES, SCALED, SPARSE, PREDICTED, HALVES, DICTIONARY, TAPERED = range(9)
+NAMES = ("same", "bytes", "planes", "scaled", "sparse", "predicted", "halves", "dictionary", "tapered")
 
 MIN_CODED_BYTES = 128  # in a smaller tile, the entropy coder's tables cost more than they save
 MIN_SCALED_WORDS = 128
@@ -44,14 +45,15 @@ class Header(NamedTuple):
     factored: bool = False
 
     def to_bytes(self) -> bytes:
-        return bytes([self.mode | self.base_count << 3 | self.pruned << 5 | self.factored << 6])
+        flags = self.base_count << 3 | self.pruned << 5 | self.factored << 6
+        return bytes([self.mode & 7 | flags | self.mode >> 3 << 7])
 
 
 _VALID_HEADERS = {
     header.to_bytes(): header
     for pruned in (False, True)
     for header in (
-        *(Header(mode, count, pruned) for mode in range(8) for count in _BASE_COUNTS.get(mode, (0,))),
+        *(Header(mode, count, pruned) for mode in range(len(NAMES)) for count in _BASE_COUNTS.get(mode, (0,))),
         *(Header(PREDICTED, count, pruned, True) for count in range(3)),
         Header(DICTIONARY, 0, pruned, True),
     )
@@ -72,68 +74,105 @@ class _Candidate(NamedTuple):
     pruned: bool = False
 
 
-def encode(tile: Array, dtype: DType, bases: Sequence[Array]) -> Encoded:
-    best = _best_candidate(tile, dtype, bases)
-    if best is None or 1 + len(best.body) >= tile.nbytes:
-        return RAW.encode(tile, dtype, ())
-    return Encoded(best.body.finish(Header(best.mode, best.base_count, best.pruned).to_bytes()), best.cost)
+class Encoder(NamedTuple):
+    """Chooses a mode for tiles of one dtype."""
 
+    dtype: DType
+    may_taper: bool = False
 
-def _best_candidate(tile: Array, dtype: DType, bases: Sequence[Array]) -> _Candidate | None:
-    nonzero = int(np.count_nonzero(tile))
-    if not nonzero:
-        return _Candidate(SAME, Writer(), cost=1)
-    if tile.nbytes < MIN_CODED_BYTES:
-        return None
-    if bases:
-        is_changed = tile != bases[0]
-        changed = int(np.count_nonzero(is_changed))
-        if not changed:
-            return _Candidate(SAME, Writer(), 1, sparse_cost(tile, 0))
-        if changed < tile.size * 0.99 and (candidate := _pruned(tile, dtype, bases, is_changed, changed)):
-            return candidate
-        if candidate := _with_bases(tile, dtype, bases, changed, nonzero):
-            return candidate
-    return (nonzero < tile.size * 0.99 and _pruned(tile, dtype, (), tile, nonzero)) or _without_bases(tile, dtype)
+    def encode(self, tile: Array, bases: Sequence[Array]) -> Encoded:
+        best = self._best_candidate(tile, bases)
+        if best is None or 1 + len(best.body) >= tile.nbytes:
+            return RAW.encode(tile, self.dtype, ())
+        return Encoded(best.body.finish(Header(best.mode, best.base_count, best.pruned).to_bytes()), best.cost)
 
-
-def _pruned(tile: Array, dtype: DType, bases: Sequence[Array], live: Array, changed: int) -> _Candidate | None:
-    """Encode only the rows and columns in which `live` has a non-zero element, if that leaves out enough."""
-    if tile.size < MIN_PRUNED_WORDS or len(tile) == 1:
-        return None
-    from gradstore.codecs.lossless.pruning import Pruning
-
-    pruning = Pruning.of(live)
-    if not pruning or (bases and changed <= math.prod(pruning.shape) * SPARSE_SHARE):
-        return None  # the sparse mode skips unchanged rows just as cheaply
-    core, core_bases = pruning.gather(tile), [pruning.gather(base) for base in bases]
-    if not bases:
-        inner = _without_bases(core, dtype)
-    elif delta := _with_bases(core, dtype, core_bases, changed, int(np.count_nonzero(core))):
-        inner = delta._replace(cost=min(delta.cost, sparse_cost(tile, core.size)))
-    else:
-        return None
-    pruning.write(body := Writer())
-    body.extend(inner.body)
-    return inner._replace(body=body, pruned=True)
-
-
-def _with_bases(tile: Array, dtype: DType, bases: Sequence[Array], changed: int, nonzero: int) -> _Candidate | None:
-    """Encode the tile as a delta, or return None if the tile is about as small without its bases."""
-    body, is_clear_win = Writer(), changed <= nonzero * SPARSE_SHARE
-    if dtype.mantissa and not is_clear_win:
-        from gradstore.codecs.lossless import patterns, predicted
-
-        if not (weights := predicted.weights_for(tile, dtype, bases)):
+    def _best_candidate(self, tile: Array, bases: Sequence[Array]) -> _Candidate | None:
+        nonzero = int(np.count_nonzero(tile))
+        if not nonzero:
+            return _Candidate(SAME, Writer(), cost=1)
+        if tile.nbytes < MIN_CODED_BYTES:
             return None
-        weights.write(body)
-        if not predicted.encode(body, tile, dtype, weights.predict(bases, dtype.mantissa)):
+        if bases:
+            is_changed = tile != bases[0]
+            changed = int(np.count_nonzero(is_changed))
+            if not changed:
+                return _Candidate(SAME, Writer(), 1, sparse_cost(tile, 0))
+            if changed < tile.size * 0.99 and (candidate := self._pruned(tile, bases, is_changed, changed)):
+                return candidate
+            if candidate := self._with_bases(tile, bases, changed, nonzero):
+                return candidate
+        pruned = nonzero < tile.size * 0.99 and self._pruned(tile, (), tile, nonzero)
+        return pruned or self._without_bases(tile)
+
+    def _pruned(self, tile: Array, bases: Sequence[Array], live: Array, changed: int) -> _Candidate | None:
+        """Encode only the rows and columns in which `live` has a non-zero element, if that leaves out enough."""
+        if tile.size < MIN_PRUNED_WORDS or len(tile) == 1:
             return None
-        delta, is_clear_win = _Candidate(PREDICTED, body, weights.base_count), not any(patterns.detect(tile, dtype))
-    else:
-        _encode_sparse(body, tile.reshape(-1), bases[0].reshape(-1))
-        delta = _Candidate(SPARSE, body, 1, sparse_cost(tile, changed))
-    return delta if is_clear_win or len(body) < 0.95 * len(_without_bases(tile, dtype).body) else None
+        from gradstore.codecs.lossless.pruning import Pruning
+
+        pruning = Pruning.of(live)
+        if not pruning or (bases and changed <= math.prod(pruning.shape) * SPARSE_SHARE):
+            return None  # the sparse mode skips unchanged rows just as cheaply
+        core, core_bases = pruning.gather(tile), [pruning.gather(base) for base in bases]
+        if not bases:
+            inner = self._without_bases(core)
+        elif delta := self._with_bases(core, core_bases, changed, int(np.count_nonzero(core))):
+            inner = delta._replace(cost=min(delta.cost, sparse_cost(tile, core.size)))
+        else:
+            return None
+        pruning.write(body := Writer())
+        body.extend(inner.body)
+        return inner._replace(body=body, pruned=True)
+
+    def _with_bases(self, tile: Array, bases: Sequence[Array], changed: int, nonzero: int) -> _Candidate | None:
+        """Encode the tile as a delta, or return None if the tile is about as small without its bases."""
+        dtype, body, is_clear_win = self.dtype, Writer(), changed <= nonzero * SPARSE_SHARE
+        if dtype.mantissa and not is_clear_win:
+            from gradstore.codecs.lossless import patterns, predicted
+
+            if not (weights := predicted.weights_for(tile, dtype, bases)):
+                return None
+            weights.write(body)
+            if not predicted.encode(body, tile, dtype, weights.predict(bases, dtype.mantissa)):
+                return None
+            delta, is_clear_win = _Candidate(PREDICTED, body, weights.base_count), not any(patterns.detect(tile, dtype))
+        else:
+            _encode_sparse(body, tile.reshape(-1), bases[0].reshape(-1))
+            delta = _Candidate(SPARSE, body, 1, sparse_cost(tile, changed))
+        return delta if is_clear_win or len(body) < 0.95 * len(self._without_bases(tile).body) else None
+
+    def _without_bases(self, tile: Array, try_dictionary: bool = True) -> _Candidate:
+        """Try each mode that could suit the tile, and return the smallest. Most gradients try only `scaled`."""
+        dtype = self.dtype
+        bodies: defaultdict[int, Writer] = defaultdict(Writer)
+        if dtype.mantissa and tile.size >= MIN_SCALED_WORDS:
+            from gradstore.codecs.lossless import dictionary, patterns, scaled, tapered
+
+            repetitive, rounded, rescaled, denormal = patterns.detect(tile, dtype)
+            if rescaled and try_dictionary and (ranked := dictionary.rank(tile)):
+                body, inner = bodies[DICTIONARY], self._without_bases(ranked[1], try_dictionary=False)
+                ranked[0].write(body)
+                body.varint(inner.mode)
+                body.extend(inner.body)
+                repetitive &= (
+                    len(body) < tile.size
+                )  # otherwise the dictionary explains the repeats better than zstd would
+            if denormal and self.may_taper:
+                escapes = tapered.encode(bodies[TAPERED], tile)
+            else:
+                escapes = scaled.encode(bodies[SCALED], tile, dtype)
+            try_planes = escapes * 16 > tile.size or repetitive
+            if rounded:
+                for shift, half_type in _HALF_TYPES:
+                    half = read_only((tile >> shift).astype(half_type.word))
+                    bodies[HALVES].sized(Encoder(half_type).encode(half, ()).data)
+        else:
+            try_planes, repetitive = True, not dtype.is_float or dtype.word_size == 1 or _has_repeats(tile)
+        if repetitive:
+            bodies[BYTES].stream(tile.view(np.uint8), repeats=True)
+        if try_planes:
+            bodies[PLANES].planes(tile)
+        return _Candidate(*min(bodies.items(), key=lambda item: len(item[1])))
 
 
 def _encode_sparse(body: Writer, words: Array, base: Array) -> None:
@@ -143,32 +182,6 @@ def _encode_sparse(body: Writer, words: Array, base: Array) -> None:
     body.varint(len(indices))
     body.indices(indices)
     body.numbers(((differences << 1) ^ -(differences >> 8 * words.itemsize - 1)) - 1)
-
-
-def _without_bases(tile: Array, dtype: DType, try_dictionary: bool = True) -> _Candidate:
-    """Try each mode that could suit the tile, and return the smallest. For most gradients only `scaled` is tried."""
-    bodies: defaultdict[int, Writer] = defaultdict(Writer)
-    if dtype.mantissa and tile.size >= MIN_SCALED_WORDS:
-        from gradstore.codecs.lossless import dictionary, patterns, scaled
-
-        repetitive, rounded, rescaled = patterns.detect(tile, dtype)
-        if rescaled and try_dictionary and (ranked := dictionary.rank(tile)):
-            body, inner = bodies[DICTIONARY], _without_bases(ranked[1], dtype, try_dictionary=False)
-            ranked[0].write(body)
-            body.varint(inner.mode)
-            body.extend(inner.body)
-            repetitive &= len(body) < tile.size  # otherwise the dictionary explains the repeats better than zstd would
-        try_planes = scaled.encode(bodies[SCALED], tile, dtype) * 16 > tile.size or repetitive
-        if rounded:
-            for shift, half_type in _HALF_TYPES:
-                bodies[HALVES].sized(encode(read_only((tile >> shift).astype(half_type.word)), half_type, ()).data)
-    else:
-        try_planes, repetitive = True, not dtype.is_float or dtype.word_size == 1 or _has_repeats(tile)
-    if repetitive:
-        bodies[BYTES].stream(tile.view(np.uint8), repeats=True)
-    if try_planes:
-        bodies[PLANES].planes(tile)
-    return _Candidate(*min(bodies.items(), key=lambda item: len(item[1])))
 
 
 def _has_repeats(tile: Array) -> bool:
@@ -213,6 +226,10 @@ def _decode_body(
         else:
             prediction = predictor.BaseWeights.read(reader).predict(bases, dtype.mantissa, term)
         predicted.decode(reader, dtype, prediction, out)
+    elif mode == TAPERED and dtype.mantissa == 10:
+        from gradstore.codecs.lossless import tapered
+
+        tapered.decode(reader, out)
     elif mode == HALVES and dtype.mantissa == 23:
         out[...], half = 0, np.empty(out.shape, np.uint16)
         for shift, half_type in _HALF_TYPES:
