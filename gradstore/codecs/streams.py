@@ -127,6 +127,9 @@ class Reader:
     def array(self, count: int, dtype: np.dtype[np.generic]) -> Array:
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 
+    def remainder(self, dtype: np.dtype[np.generic]) -> Array:
+        return self.array((len(self._data) - self._at) // dtype.itemsize, dtype)
+
     def stream(self, count: int) -> Array:
         data: bytes | memoryview = self.sized(count)
         if len(data) < count:

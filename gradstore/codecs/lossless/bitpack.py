@@ -14,16 +14,22 @@ def packed_length(count: int, width: int, word_bits: int) -> int:
 
 @kernel
 def pack(numbers: Array, width: int, packed: Array) -> None:
-    """Each number must be below 2**width, and `packed` must be zeroed beforehand."""
+    """Each number must be below 2**width."""
     word_bits = 8 * numbers.itemsize
     lanes = -(-len(numbers) // word_bits)
     for j in range(word_bits if width else 0):
         k, bit = divmod(j * width, word_bits)
         strip, low = numbers[j * lanes : (j + 1) * lanes], packed[k * lanes :]
-        for i in range(len(strip)):
-            low[i] |= shl(strip[i], bit)
+        if bit:
+            for i in range(len(strip)):
+                low[i] |= shl(strip[i], bit)
+        else:
+            low[len(strip) : lanes] = 0
+            for i in range(len(strip)):
+                low[i] = strip[i]
         if bit + width > word_bits:
             high = packed[(k + 1) * lanes :]
+            high[len(strip) : lanes] = 0
             for i in range(len(strip)):
                 high[i] = shr(strip[i], word_bits - bit)
 

@@ -19,7 +19,7 @@ import numpy as np
 from gradstore.codecs.lossless import predictor, raw_bits
 from gradstore.codecs.lossless.probes import MIN_GAIN_SHARE, positions
 from gradstore.codecs.lossless.raw_bits import DEEP
-from gradstore.codecs.lossless.scaled import ESCAPE, TileStatistics, dead_bits, read_scales
+from gradstore.codecs.lossless.scaled import ESCAPE, TileStatistics, dead_bits, place_escapes, read_scales
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import read_only
 from gradstore.runtime.jit import helper, kernel, shl, shr
@@ -69,8 +69,7 @@ def decode(reader: Reader, dtype: DType, predicted: Array, out: Array) -> None:
     symbols, widths = reader.stream(out.size), np.empty(out.shape, np.uint8)
     _join(symbols.reshape(out.shape), predicted, precision, dead, *scales, widths, out)
     raw_bits.add(reader, widths.reshape(-1), precision, dead, out.reshape(-1))
-    escapes = np.flatnonzero(symbols == ESCAPE)
-    out.reshape(-1)[escapes] = reader.array(len(escapes), out.dtype)
+    place_escapes(symbols, reader.remainder(out.dtype), out)
 
 
 @helper

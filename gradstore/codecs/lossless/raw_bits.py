@@ -17,7 +17,9 @@ from gradstore.runtime.jit import kernel, shl, shr
 from gradstore.values.dtypes import Array
 
 DEEP = 32
+_FIELD = 0xFFFFFF
 _LANES = 8
+_BLOCK = 512
 _U32 = np.dtype("<u4")
 
 u32, i32, u64 = np.uint32, np.int32, np.uint64
@@ -25,36 +27,44 @@ u32, i32, u64 = np.uint32, np.int32, np.uint64
 
 def write(body: Writer, widths: Array, raw: Array) -> None:
     """Both arrays are flat. Each word of `raw` holds a field in its low bits, and the depth in its top byte."""
-    bits, depths = np.empty(len(raw) + 1, u32), np.empty(len(raw) + 1, np.uint8)
-    words, deep = _write(widths, raw, bits, depths)
+    bits, depths = np.empty(len(raw) // 2 + 2, u64), np.empty(len(raw) + 1, np.uint8)
+    count, deep = _write(widths, raw, bits, depths)
     body.stream(depths[:deep])
-    body.array(bits[:words])
+    body.array(bits.view(u32)[: -(-count // 32)])
 
 
 def add(reader: Reader, widths: Array, precision: int, dead: int, out: Array) -> None:
     """Read the fields, and add `(field - (depth << precision)) << dead` to each word of `out`. Both arrays are flat."""
     deep, count = _totals(widths)
-    # Pad both arrays, because the kernel always loads a whole vector, even at the end.
-    depths = np.concatenate([reader.stream(deep), np.zeros(_LANES, np.uint8)])
-    bits = np.concatenate([reader.array(-(-count // 32), _U32), np.zeros(_LANES + 1, u32)])
-    _add(widths, bits, depths, precision, dead, out)
+    depths = np.frombuffer(reader.stream(deep).tobytes() + bytes(_LANES), np.uint8)  # the kernel loads whole vectors
+    _add(widths, reader.array(-(-count // 32), _U32), depths, precision, dead, out)
 
 
 @kernel
 def _write(widths: Array, raw: Array, bits: Array, depths: Array) -> tuple[int, int]:
-    """Returns how many words of `bits` and bytes of `depths` were filled."""
+    """Returns how many bits and depths were written. A vectorised loop first merges the fields in pairs."""
+    pairs, lengths = np.empty(_BLOCK // 2, u64), np.empty(_BLOCK // 2, u64)
     pending = filled = at = deep = u64(0)
-    for i in range(len(widths)):
-        depths[deep] = shr(raw[i], 24)
-        deep += u64(widths[i] >> 5)
-        pending |= shl(u64(raw[i] & u32(0xFFFFFF)), filled)
-        filled += u64(widths[i] & 31)
-        bits[at] = pending
-        at += shr(filled, 5)
-        pending = shr(pending, filled & u64(32))
-        filled &= u64(31)
+    for start in range(0, len(widths), _BLOCK):
+        sizes, fields = widths[start : start + _BLOCK], raw[start : start + _BLOCK]
+        count, used = len(sizes) // 2, np.uint8(0)
+        for i in range(count):
+            pairs[i] = u64(fields[2 * i] & _FIELD) | shl(u64(fields[2 * i + 1] & _FIELD), sizes[2 * i] & 31)
+            lengths[i] = (sizes[2 * i] & 31) + (sizes[2 * i + 1] & 31)
+        if len(sizes) & 1:
+            pairs[count], lengths[count], count = fields[-1] & _FIELD, sizes[-1] & 31, count + 1
+        for i in range(count):
+            bits[at] = pending = pending | shl(pairs[i], filled)
+            carry, filled = shr(shr(pairs[i], 1), filled ^ u64(63)), filled + lengths[i]
+            pending = carry | pending & u64(shr(filled, 6) - u64(1))
+            at, filled = at + shr(filled, 6), filled & u64(63)
+        for i in range(len(sizes)):
+            used = np.uint8(used | sizes[i])
+        for i in range(len(sizes) if used & DEEP else 0):
+            depths[deep] = shr(fields[i], 24)
+            deep += u64(sizes[i] >> 5)
     bits[at] = pending
-    return int(np.int64(at + u64(filled > 0))), int(np.int64(deep))
+    return int(np.int64(at * u64(64) + filled)), int(np.int64(deep))
 
 
 @kernel
@@ -67,13 +77,20 @@ def _totals(widths: Array) -> tuple[int, int]:
 
 @kernel
 def _add(widths: Array, bits: Array, depths: Array, precision: int, dead: int, out: Array) -> None:
-    at = deep = 0
-    whole = len(widths) & -_LANES
-    for i in range(0, whole, _LANES):
-        at, deep = _add_eight(widths, bits, depths, out, i, at, deep, precision, dead)
+    """A step loads nine words of `bits`, so the last steps read a padded copy of its end."""
+    first = at = deep = 0
+    whole, end = len(widths) & -_LANES, max(len(bits) - _LANES - 1, 0)
+    while first < whole and at < 32 * end:
+        at, deep = _add_eight(widths, bits, depths, out, first, at, deep, precision, dead)
+        first += _LANES
+    tail, at = np.zeros(2 * _LANES + 2, u32), at - 32 * end
+    for i in range(end, len(bits)):
+        tail[i - end] = bits[i]
+    for i in range(first, whole, _LANES):
+        at, deep = _add_eight(widths, tail, depths, out, i, at, deep, precision, dead)
     for i in range(whole, len(widths)):
         width, has_depth = u64(widths[i] & 31), u64(widths[i] >> 5)
-        window = u64(bits[at >> 5]) | shl(u64(bits[(at >> 5) + 1]), 32)
+        window = u64(tail[at >> 5]) | shl(u64(tail[(at >> 5) + 1]), 32)
         low = shr(window, at & 31) & (shl(u64(1), width) - u64(1))
         out[i] += shl(low - shl(depths[deep] * has_depth, precision), dead)
         at, deep = at + int(np.int64(width)), deep + int(np.int64(has_depth))
@@ -83,7 +100,7 @@ def _add(widths: Array, bits: Array, depths: Array, precision: int, dead: int, o
 def _add_eight(
     _typing: Any, widths: Any, bits: Any, depths: Any, out: Any, i: Any, at: Any, deep: Any, precision: Any, dead: Any
 ) -> Any:
-    """The second loop of `_add`, vectorised by hand for eight values, since LLVM cannot. Returns the new `at`, `deep`.
+    """The last loop of `_add`, vectorised by hand for eight values, since LLVM cannot. Returns the new `at`, `deep`.
 
     Eight widths are loaded as the bytes of one integer, so multiplying by 0x01...01 gives their running sums, which are
     the fields' offsets. All eight fields lie within eight words, and each lane extracts its own field from them.

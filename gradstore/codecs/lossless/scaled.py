@@ -20,7 +20,7 @@ from gradstore.codecs.lossless import bitpack
 from gradstore.codecs.streams import Reader, Writer
 from gradstore.codecs.tiles import read_only
 from gradstore.errors import CorruptError
-from gradstore.runtime.jit import helper, kernel, shl, shr
+from gradstore.runtime.jit import kernel, shl, shr
 from gradstore.values.dtypes import Array, DType
 
 CENTRE = 160
@@ -32,6 +32,9 @@ _MAX_LEVEL = 1023
 # The level of a Gaussian value has a variance of 41. Scales that each cover n values save more bits than they take
 # once n times the variance of the scales exceeds about four times that.
 _MIN_SCALE_SPREAD = 150.0
+_ESCAPE_BLOCK = 256
+
+u64 = np.uint64
 
 
 def encode(body: Writer, tile: Array, dtype: DType) -> int:
@@ -44,7 +47,7 @@ def encode(body: Writer, tile: Array, dtype: DType) -> int:
     if squeezed:
         rest = rest[: _squeeze(symbols.reshape(-1), rest)]
     width = shift - dead + signed
-    packed = np.zeros(bitpack.packed_length(len(rest), width, word_bits), tile.dtype)
+    packed = np.empty(bitpack.packed_length(len(rest), width, word_bits), tile.dtype)
     bitpack.pack(rest, width, packed)
 
     body.varint(dead << 2 | signed << 1 | squeezed, escapes)
@@ -57,18 +60,24 @@ def encode(body: Writer, tile: Array, dtype: DType) -> int:
 
 
 def decode(reader: Reader, dtype: DType, out: Array) -> None:
-    shift = dtype.mantissa - LEVEL_BITS
+    shift, word_bits = dtype.mantissa - LEVEL_BITS, 8 * out.itemsize
     flags, escapes = reader.varint(shift << 2 | 3), reader.varint(out.size)
     dead, signed, squeezed = flags >> 2, flags >> 1 & 1, flags & 1
     scales, symbols = read_scales(reader, out.shape), reader.stream(out.size)
     count, width = int(np.count_nonzero(symbols > 1)) if squeezed else out.size, shift - dead + signed
-    packed = reader.array(bitpack.packed_length(count, width, 8 * out.itemsize), out.dtype)
-    _join(symbols, packed, count, width, shift, dead, *scales, out)
+    packed = reader.array(bitpack.packed_length(count, width, word_bits), out.dtype)
+    if squeezed or not width:  # give every word a rest, as if packed at the full width
+        rests = np.empty(bitpack.packed_length(out.size, word_bits, word_bits), out.dtype)
+        _unsqueeze(symbols, packed, count, width, rests)
+        packed, width = read_only(rests), word_bits
+    _join(symbols, packed, width, shift, dead, *scales, out)
     if escapes:
-        positions = np.flatnonzero(symbols == ESCAPE)
-        if len(positions) != escapes:
-            raise CorruptError("a scaled chunk has the wrong number of escapes")
-        out.reshape(-1)[positions] = reader.array(escapes, out.dtype)
+        place_escapes(symbols, reader.array(escapes, out.dtype), out)
+
+
+def place_escapes(symbols: Array, words: Array, out: Array) -> None:
+    if _place_escapes(symbols, words, out.reshape(-1)) != len(words):
+        raise CorruptError("a chunk has the wrong number of escapes")
 
 
 class Scales(NamedTuple):
@@ -178,48 +187,66 @@ def _split(
 
 @kernel
 def _join(
-    symbols: Array,
-    packed: Array,
-    count: int,
-    width: int,
-    shift: int,
-    dead: int,
-    level: int,
-    rows: Array,
-    columns: Array,
+    symbols: Array, packed: Array, width: int, shift: int, dead: int, level: int, rows: Array, columns: Array,
     out: Array,
-) -> None:
-    """Unpack `count` rests into `out`, and combine each with its symbol into a word. The caller fills in escapes."""
-    flat, grid = out.reshape(-1), symbols.reshape(out.shape)
-    bitpack.unpack(packed, width, flat[:count])
-    if count < len(flat):
-        _unsqueeze(symbols, count, flat)
-    word, top = out.dtype.type, 8 * out.itemsize - 1
-    low = word((1 << shift) - 1)
+) -> None:  # fmt: skip
+    """Unpack the rests (see `bitpack`), and combine each with its symbol into a word. The caller fills in escapes.
+
+    Both happen in one loop, because `out` is rarely in the CPU cache and the arithmetic then hides the wait for it.
+    """
+    word, top, flat = out.dtype.type, 8 * out.itemsize - 1, out.reshape(-1)
+    lanes, mask, low = u64(len(packed) // width), word((1 << width) - 1), word((1 << shift) - 1)
+    strip = lane = at = u64(0)
     for i in range(out.shape[0]):
-        expected = word(level + rows[i] - 256 - CENTRE)
-        for j in range(out.shape[1]):
-            symbol, rest = word(grid[i, j]), shl(out[i, j], dead)
-            own = word(symbol + expected + columns[j])
-            whole = word(shl(shr(rest, shift), top) | shl(own, shift) | rest & low)
-            out[i, j] = whole if symbol > word(1) else shl(symbol, top)
+        expected, j = word(level + rows[i] - 256 - CENTRE), u64(0)
+        while j < u64(out.shape[1]):
+            length = min(u64(out.shape[1]) - j, lanes - lane)
+            k, bit = strip * u64(width) // u64(top + 1), strip * u64(width) & u64(top)
+            first, second = k * lanes + lane, min(k + u64(1), u64(width - 1)) * lanes + lane
+            for x in range(length):
+                rest = word(shr(packed[first + x], bit) | shl(shl(packed[second + x], 1), u64(top) - bit))
+                symbol, rest = word(symbols[at + x]), shl(word(rest & mask), dead)
+                own = word(symbol + expected + columns[j + x])
+                whole = word(shl(shr(rest, shift), top) | shl(own, shift) | rest & low)
+                flat[at + x] = whole if symbol > word(1) else shl(symbol, top)
+            j, at, lane = j + length, at + length, lane + length
+            if lane == lanes:
+                strip, lane = strip + u64(1), u64(0)
 
 
 @kernel
 def _squeeze(symbols: Array, rest: Array) -> int:
     """Move the rests of the non-zero values to the front, and count them."""
-    count = np.uint64(0)
+    count = u64(0)
     for i in range(len(rest)):
         rest[count] = rest[i]
-        count += np.uint64(symbols[i] > 1)
+        count += u64(symbols[i] > 1)
     return int(np.int64(count))
 
 
-@helper
-def _unsqueeze(symbols: Array, count: int, rest: Array) -> None:
-    """Undo `_squeeze`, working backwards. A zero receives another value's rest, which `_join` ignores."""
-    at = np.uint64(count)
-    for back in range(1, len(rest) + 1):
-        i = np.uint64(len(rest) - back)
-        at -= np.uint64(symbols[i] > 1)
+@kernel
+def _unsqueeze(symbols: Array, packed: Array, count: int, width: int, rest: Array) -> None:
+    """Unpack, and undo `_squeeze` working backwards. A zero receives another value's rest, which `_join` ignores."""
+    bitpack.unpack(packed, width, rest[:count])
+    at = u64(count)
+    for back in range(1, len(symbols) + 1 if count < len(symbols) else 0):
+        i = u64(len(symbols) - back)
+        at -= u64(symbols[i] > 1)
         rest[i] = rest[at]
+
+
+@kernel
+def _place_escapes(symbols: Array, words: Array, out: Array) -> int:
+    """Returns the number of escapes in `symbols`. They are rare, so a vectorised test skips most blocks."""
+    count = 0
+    for start in range(0, len(symbols), _ESCAPE_BLOCK):
+        first, stop, largest = u64(start), u64(min(start + _ESCAPE_BLOCK, len(symbols))), np.uint8(0)
+        for i in range(first, stop):
+            largest = max(largest, symbols[i])
+        if largest == ESCAPE:
+            for i in range(first, stop):
+                if symbols[i] == ESCAPE:
+                    if count < len(words):
+                        out[i] = words[count]
+                    count += 1
+    return count
