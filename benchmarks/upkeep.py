@@ -51,9 +51,7 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
             fill(scratch / "store", size)
             found |= {(size, each): pool.submit(measure, scratch / "store", each).result() for each in OPERATIONS}
             shutil.rmtree(scratch / "store")
-    rows = (
-        [each, *("{:.2f} s, {:.0f} MB".format(*found[size, each]) for size in GIGABYTES)] for each in OPERATIONS
-    )
+    rows = ([each, *("{:.2f} s, {:.0f} MB".format(*found[size, each]) for size in GIGABYTES)] for each in OPERATIONS)
     print_table("Time and peak memory", ("Operation", *(f"{size} GB" for size in GIGABYTES)), rows)
     small, large = GIGABYTES
     growth = max(found[large, each][0] / found[small, each][0] for each in OPERATIONS) / (large / small)
