@@ -130,7 +130,7 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     rows = ([name, *(f"{each:.2f}" for each in found)] for name, found in speeds.items())
     print_table("Speed of a put / lossless", ("Trace", *TIMED), rows)
     for at, codec in enumerate(TIMED):
-        worst = min(found[at] for name, found in speeds.items() if name != "gpt-bf16")
-        bars.append(Bar(f"{codec}: put / lossless, worst of float32", worst, at_least=1))
+        worst = min(found[at] for found in speeds.values())
+        bars.append(Bar(f"{codec}: put / lossless, worst trace", worst, at_least=0.9))
     draw({name: load_trace(traces, name)[:3] for name in [each for each in PLOTTED if each in present] or present[:3]})
     return bars

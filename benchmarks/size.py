@@ -112,7 +112,10 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     early = [name for name in default if not name.startswith("late-")]
     gradients = [name for name in early if "weights" not in name]
     small = [name for name in gradients if name.startswith(("gpt", "cnn"))]
+    float16 = [name for name in gradients if name.endswith("-f16")]
     means = [
+        ("float16 gradients: size / best peer, geometric mean", default, float16, 0.97),
+        ("level=max: the same", smallest, float16, 0.90),
         ("Size / best peer, geometric mean of all traces", default, list(default), 0.97),
         ("level=max: size / best peer, geometric mean of all traces", smallest, list(smallest), 0.76),
         ("Size / best peer, geometric mean without the late traces", default, early, 0.96),

@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from random import Random
-from statistics import median
+from statistics import geometric_mean, median
 from time import perf_counter, sleep
 
 import gradstore
@@ -24,7 +24,7 @@ from benchmarks.harness import (
     trace_names,
 )
 
-GRADIENTS = ("distilgpt2-bf16", "gpt-f32")
+GRADIENTS = ("distilgpt2-bf16", "gpt-f32", "gpt-bf16", "gpt-f16", "cnn-f32", "minilm-f32")
 WEIGHTS = "gpt-weights-f32"
 ROUNDS = 3
 CHART_ONLY = ("zstd", "blosc2", "pcodec")
@@ -126,16 +126,30 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     print_table("Speed, in raw MB/s", ("Trace", "Operation", *CONTENDERS), rows)
     draw(names[0], rates[names[0]])
 
-    bars = []
-    for name, rate in rates.items():
-        if name == WEIGHTS:
-            wanted = [("put", "ZipNN", "put", 0.7), ("replay", "ZipNN", "get", 0.3)]
-        else:
-            wanted = [("put", "ZipNN", "put", 1.2), ("put", "Icechunk", "put", 2)]
-            wanted += [("get", "ZipNN", "get", 1.0), ("get", "Icechunk", "get", 3)]
+    def ratios(operation: str, peer: str, traces: list[str]) -> list[float]:
+        return [rates[name]["gradstore", operation] / rates[name][peer, operation] for name in traces]
+
+    pairs = [(operation, peer) for peer in ("ZipNN", "Icechunk") for operation in ("put", "get")]
+    rows = ([name, *(f"{ratios(*pair, [name])[0]:.2f}" for pair in pairs)] for name in names)
+    print_table("Speed / the peer's", ("Trace", *(" / ".join(pair) for pair in pairs)), rows)
+    gradients = [name for name in names if name != WEIGHTS] or names
+    bars = [
+        Bar(
+            "Gradients: get / ZipNN's, geometric mean", geometric_mean(ratios("get", "ZipNN", gradients)), at_least=1.6
+        ),
+        Bar("Gradients: get / ZipNN's, worst trace", min(ratios("get", "ZipNN", gradients)), at_least=1.2),
+        Bar(
+            "Gradients: put / ZipNN's, geometric mean", geometric_mean(ratios("put", "ZipNN", gradients)), at_least=1.4
+        ),
+        Bar("Gradients: get / Icechunk's, worst trace", min(ratios("get", "Icechunk", gradients)), at_least=3),
+        Bar("Gradients: put / Icechunk's, worst trace", min(ratios("put", "Icechunk", gradients)), at_least=2),
+    ]
+    if rate := rates.get(WEIGHTS):
         bars += [
-            Bar(f"{name}: {ours} / {peer}'s {theirs}", rate["gradstore", ours] / rate[peer, theirs], at_least=least)
-            for ours, peer, theirs, least in wanted
+            Bar(
+                f"{WEIGHTS}: {ours} / ZipNN's {theirs}", rate["gradstore", ours] / rate["ZipNN", theirs], at_least=least
+            )
+            for ours, theirs, least in (("put", "put", 0.7), ("get", "get", 0.2), ("replay", "get", 0.3))
         ]
     first = rates[names[0]]
     return bars + [

@@ -11,6 +11,7 @@ import pytest
 from gradstore.codecs import registry
 from stress import full
 from tests.helpers import ROOT
+from tests.transfer.conftest import need
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stress tests fork, preload and read /proc")
 
@@ -51,6 +52,12 @@ def test_writing_resumes_after_a_full_disk(stress, tmp_path):
 def test_writers_readers_and_a_gc_loop_lose_no_update_and_read_nothing_wrong(stress):
     seen = stress("crowd")
     assert min(seen["appends"], seen["reads"]["right"], seen["gc"]["rounds"]) > 0
+
+
+def test_a_run_with_a_budget_and_a_remote_survives_kills_and_outages(stress):
+    need("minio")
+    seen = stress("soak")
+    assert min(seen["local steps checked"], seen["steps restorable from the remote"], seen["warnings"]) > 0
 
 
 def test_a_flipped_bit_never_gives_wrong_data_and_never_misleads_gc(stress):

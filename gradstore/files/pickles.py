@@ -39,7 +39,7 @@ class Call:
         return call
 
     def __call__(self, *args: Any) -> "Call":
-        return type(self)(self, *args)
+        return cast(Call, type(self)(self, *args))
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

@@ -18,7 +18,7 @@ from tests.torch.regression import Regression
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def fine_tune(store, folder, *callbacks, codec="lossless", **resume):
+def fine_tune(store, folder, *callbacks, resume=None, **options):
     torch.manual_seed(0)
     config = transformers.GPT2Config(
         vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
@@ -32,9 +32,9 @@ def fine_tune(store, folder, *callbacks, codec="lossless", **resume):
         logging_steps=2, save_steps=5, use_cpu=True, report_to="none", disable_tqdm=True,
     )  # fmt: skip
     trainer = transformers.Trainer(
-        model, arguments, train_dataset=data, callbacks=[TrainerCallback(store.path, "run", codec=codec), *callbacks]
+        model, arguments, train_dataset=data, callbacks=[TrainerCallback(store.path, "run", **options), *callbacks]
     )
-    trainer.train(**resume)
+    trainer.train(resume_from_checkpoint=resume)
     return trainer
 
 
@@ -46,16 +46,16 @@ def test_hugging_faces_trainer_is_recorded_and_resumes_from_its_own_checkpoint(s
     assert_equal_bits(weights_at(store, "run@5"), checkpoint.state_dict())
     assert store.info("run@4").meta["loss"] == trainer.state.log_history[1]["loss"]
     history = store.info("run").history_digest
-    fine_tune(store, tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-10"))
+    fine_tune(store, tmp_path, resume=str(tmp_path / "checkpoint-10"))
     assert store.info("run").history_digest == history
     assert audit(store, "run").ok
 
 
-def fit(store, folder, model, steps, checkpoint=None, codec="lossless"):
+def fit(store, folder, model, steps, checkpoint=None, **options):
     trainer = lightning.Trainer(
         max_steps=steps, accumulate_grad_batches=2, gradient_clip_val=0.01, accelerator="cpu", default_root_dir=folder,
         logger=False, enable_progress_bar=False, enable_model_summary=False,
-        callbacks=[LightningCallback(store, "run", codec=codec)],
+        callbacks=[LightningCallback(store, "run", **options)],
     )  # fmt: skip
     trainer.fit(model, torch.utils.data.DataLoader(torch.randn(64, 8), 8), ckpt_path=checkpoint)
     return trainer
@@ -87,6 +87,22 @@ def test_a_trainer_is_taped_without_a_change_to_its_results(tmp_path, trainer):
                 14 * (codec == "tape"),
             )
     assert histories[0] == histories[1]
+
+
+@pytest.mark.parametrize("trainer", ["transformers", "lightning"])
+def test_a_callback_takes_a_budget_and_a_remote_that_follows_a_resumed_run(store, tmp_path, trainer):
+    options = {"max_bytes": 10**7, "push_to": tmp_path / "remote"}
+    if trainer == "lightning":
+        fit(store, tmp_path, Regression(), 8, **options).save_checkpoint(tmp_path / "8.ckpt")
+        fit(store, tmp_path, Regression(), 11, tmp_path / "8.ckpt", **options)
+        fit(store, tmp_path, model := Regression(), 14, tmp_path / "8.ckpt", **options)
+    else:
+        fine_tune(store, tmp_path, **options)
+        model = fine_tune(store, tmp_path, resume=str(tmp_path / "checkpoint-10"), **options).model
+    assert store.get("run", attachment="budget")[1] == 10**7
+    with gradstore.open(tmp_path / "remote", "r") as remote:
+        assert remote.refs["run"] == store.refs["run"]
+        assert_equal_bits(weights_at(remote, "run@14"), model.state_dict())
 
 
 def test_lightning_flushes_when_training_fails(store, tmp_path):
