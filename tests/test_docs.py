@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -16,6 +18,7 @@ PRINTS = {
     "jax_optax.py": ["Adam's count: 20", "steps 0 to 50 follow from each other bit for bit"],
     "lightning_module.py": ["steps 0 to 30 follow from each other bit for bit"],
     "numpy_loop.py": ["steps 0 to 100 follow from each other bit for bit"],
+    "train.py": ["loss 0.1"],
     "trainer.py": ["steps 0 to 20 follow from each other bit for bit"],
     "pytorch_loop.py": ["first NaN at step 21, in ['0.weight']", "input feature: 7"],
 }
@@ -27,6 +30,17 @@ def test_a_pages_python_runs_and_its_assertions_hold(page, tmp_path, monkeypatch
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert " in code
     exec(compile(code, page, "exec"), {})
+
+
+def test_the_readmes_first_commands_print_what_it_shows(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    lines = re.search(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].splitlines()
+    for command in (line.split()[1:] for line in lines if line.startswith("$ ")):
+        done = subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == ("diverge" in command), done.stderr
+    shown = [line.removesuffix("...") for line in lines if not line.startswith("$ ")]
+    assert [line for line in shown if line not in done.stdout] == []
+    assert (tmp_path / "weights.safetensors").exists()
 
 
 @pytest.mark.filterwarnings("ignore")
