@@ -11,7 +11,7 @@ has_bug = parser.parse_known_args()[0].bug
 
 torch.manual_seed(0)
 model = nn.Sequential()
-model.up, model.act, model.down = nn.Linear(256, 4096), nn.GELU(), nn.Linear(4096, 256)
+model.up, model.act, model.down = nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)
 optimizer = torch.optim.AdamW(model.parameters())
 
 for step in range(1, 101):

@@ -391,7 +391,14 @@ class Store:
 
     def close(self) -> None:
         """Write the pending steps of this handle's recorders, and close the files. Closing twice is harmless."""
-        self.__exit__(None, None, None)
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> None:
+        """`error` is the exception that ended the `with` block, which the recorders need to know."""
+        with ExitStack() as closing:
+            closing.callback(self._close_files)
+            while self._before_close:
+                closing.callback(self._before_close.pop(0), error)
 
     def _close_files(self) -> None:
         try:
@@ -405,11 +412,8 @@ class Store:
     def __enter__(self) -> "Store":
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        with ExitStack() as closing:
-            closing.callback(self._close_files)
-            while self._before_close:
-                closing.callback(self._before_close.pop(0), error)
+    def __exit__(self, *_: object) -> None:
+        self._close(next((each for each in _ if isinstance(each, BaseException)), None))
 
     def __getstate__(self) -> dict[str, Any]:
         options: dict[str, Any] = {"cache_bytes": self._cache_bytes, "threads": self._threads}

@@ -33,6 +33,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [each for each in items if not each.get_closest_marker("cuda")]
 
 
+@pytest.fixture(autouse=True)
+def no_terminal_width(monkeypatch):
+    """`gradstore log` cuts its lines to $COLUMNS, which the shell or readline may have set."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
 @pytest.fixture
 def store(tmp_path):
     with gradstore.open(tmp_path / "store") as opened:

@@ -57,7 +57,8 @@ def test_writers_readers_and_a_gc_loop_lose_no_update_and_read_nothing_wrong(str
 def test_a_run_with_a_budget_and_a_remote_survives_kills_and_outages(stress):
     need("minio")
     seen = stress("soak")
-    assert min(seen["local steps checked"], seen["steps restorable from the remote"], seen["warnings"]) > 0
+    assert min(seen["local steps checked"], seen["steps restorable from the remote"]) > 100
+    assert seen["restorable at the end"].count("(") > 2  # the budget has thinned the run
 
 
 def test_a_flipped_bit_never_gives_wrong_data_and_never_misleads_gc(stress):

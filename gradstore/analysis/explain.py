@@ -16,7 +16,7 @@ from gradstore.history.node import Node
 from gradstore.history.payload import Chunk
 from gradstore.history.revisions import Revision, label, locate
 from gradstore.ipld.link import Link
-from gradstore.runs.attachments import RESUME, SNAPSHOT, TAPE, is_standalone, taped_names
+from gradstore.runs.attachments import RESUME, SNAPSHOT, TAPE, is_standalone
 from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.store import Store, context_of
@@ -146,7 +146,7 @@ def explain(store: Store, revision: Revision, names: Names = None, *, attachment
         }
         _find_steps(Node(database, node.link), attachment, chains)
         tensors, replayed = [_tensor_plan(plan, name, chains) for name in plan.tensors], 0
-        if taped := taped_names(node).intersection(plan.tensors) if attachment is None and not is_expired else ():
+        if taped := node.taped_names.intersection(plan.tensors) if attachment is None and not is_expired else ():
             trusted_resolver(context_of(store), where)
             replayed, operation = _tape_operation(tracker, node, where)
             tensors = [

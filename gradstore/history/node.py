@@ -62,6 +62,13 @@ class Node:
         is_recorded = "marks" in fields and fields["marks"].get("chained")
         return [name for name in fields if is_recorded and name.partition(".")[0] in (TAPE, TAPE_SHARED)]
 
+    @lazy
+    def taped_names(self) -> set[str]:
+        """The gradients that the step's tapes rebuild."""
+        shared = [self.attachments[name] for name in self.tape_attachments if name.startswith(TAPE_SHARED)]
+        with parsing("the tape of step", self.step):
+            return {name for each in shared for name in typed(each.scalars[0], str).split("\0")}
+
     def content(self, attachment: str | None, where: str) -> Content:
         """The version's value, or the named attachment. `where` names the version in the error message."""
         if attachment is None:

@@ -9,7 +9,7 @@ from gradstore.blocks.database import Database
 from gradstore.codecs import compression_ratio
 from gradstore.errors import CorruptError
 from gradstore.history import refs
-from gradstore.history.node import Node
+from gradstore.history.node import TAPE, Node
 from gradstore.history.payload import Chunk, Entry
 from gradstore.history.walk import Progress, check_progress, reachable
 from gradstore.ipld.link import Link
@@ -41,6 +41,7 @@ class Stats:
     tensors: dict[str, Usage]
     """By name; an attachment's tensors are `attachment:name`."""
     codecs: dict[str, Usage]
+    """By name; "tape" has the gradients that are rebuilt from a tape."""
     disk_bytes: int
     """The size of the whole store's files, including LMDB's overhead; 0 for a remote."""
     expired: int
@@ -108,7 +109,7 @@ def _count(runs: Mapping[str, Link] | None, progress: Progress, database: Databa
                     chunks = entry.read_chunks(database)
                     for counter in (
                         by_tensor[f"{attachment}:{name}" if attachment else name],
-                        by_codec[entry.codec_name],
+                        by_codec[TAPE if attachment is None and name in node.taped_names else entry.codec_name],
                     ):
                         counter.add(link, size, chunks)
                         counter.add_bases(entry.base, partial(read_base, with_nodes=False))

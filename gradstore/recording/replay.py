@@ -190,7 +190,7 @@ class Replay:
 
 def _lacking_gradient(version: Version, approximate: bool) -> str | None:
     """Why the step's update cannot be replayed from its stored and taped gradients, if that is so."""
-    content, taped = node_of(version).value, names.taped_names(node_of(version))
+    content, taped = node_of(version).value, node_of(version).taped_names
     for name, tensor in content.schema.tensors.items():
         entry = content.entry(array := tensor.arrays[0])
         if entry.chunks is None and name not in taped:

@@ -23,7 +23,7 @@ def kept_as(node: Node) -> str:
         return "expired"
     if _has_snapshot(node):
         return "snapshot"
-    taped = names.taped_names(node)
+    taped = node.taped_names
     return _shortfall(node.value, taped) or ("taped" if taped else "lossless")
 
 
@@ -76,7 +76,7 @@ def _can_replay(parent: Node, node: Node, names_cover_gradients: bool) -> bool:
     if not names_cover_gradients and not _scalar(attachments[names.SETTINGS], "whole"):
         return False
     replayed = (content for name, content in attachments.items() if name.partition(".")[0] in _REPLAYED_ATTACHMENTS)
-    if _shortfall(node.value, names.taped_names(node)) or any(map(_shortfall, replayed)):
+    if _shortfall(node.value, node.taped_names) or any(map(_shortfall, replayed)):
         return False
     if names.BUFFERS in attachments:
         return True

@@ -73,13 +73,6 @@ def is_own_branch(run: str, ref: str) -> bool:
     return bool(re.fullmatch(rf"{re.escape(run)}/(window|attempt)-\d+(/rank\d+)?", ref))
 
 
-def taped_names(node: Node) -> set[str]:
-    """The gradients that the step's tapes rebuild."""
-    shared = [node.attachments[name] for name in node.tape_attachments if name.startswith(TAPE_SHARED)]
-    with parsing("the tape of step", node.step):
-        return {name for each in shared for name in typed(each.scalars[0], str).split("\0")}
-
-
 def is_standalone(node: Node) -> bool:
     """Whether the step has a snapshot, and has no tape that needs the state of the step before."""
     tapes = (node.attachments[name] for name in node.tape_attachments if name.partition(".")[0] == TAPE)

@@ -19,7 +19,6 @@ from gradstore.history.node import Node, check_present
 from gradstore.history.payload import Entry
 from gradstore.history.version import Version
 from gradstore.ipld.link import Link
-from gradstore.runs.attachments import taped_names
 from gradstore.runtime.cache import ITEM_OVERHEAD_BYTES, Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import check_memory
@@ -167,7 +166,7 @@ def _build(
     with check_memory(_decoded_bytes(plan, request.framework), where):
         if request.skips_fingerprints:
             plan.remove({name for name, array in plan.arrays() if plan.content.entry(array).chunks is None})
-        elif request.attachment is None and node.tape_attachments and (taped := plan.remove(taped_names(node))):
+        elif request.attachment is None and node.tape_attachments and (taped := plan.remove(node.taped_names)):
             leaves |= trusted_resolver(context, where)(node, taped, request.framework, request.approximate, where)
         arrays = _decode(Decoder(context), node, plan, keep, where, request.attachment)
         for name, tensor in plan.tensors.items():

@@ -21,7 +21,6 @@ from gradstore.history.payload import Entry
 from gradstore.history.version import Version
 from gradstore.history.walk import Progress, check_progress
 from gradstore.ipld.link import Link
-from gradstore.runs.attachments import taped_names
 from gradstore.runtime.forks import no_fork
 from gradstore.runtime.memory import check_memory
 from gradstore.runtime.text import counted
@@ -112,7 +111,7 @@ def _is_partial_copy(tip: Node, head: Node, codec: CodecLike | Compressor, feedb
     for copy, original in zip(line(tip), originals, strict=False):
         if _identity(copy) != _identity(original):
             return False
-        taped = taped_names(original)
+        taped = original.taped_names
         is_expired = original.is_expired()  # then the copy may have been made before or after the expiry
         for attachment, content in _without_tapes(original).items():
             for name, (form, arrays) in content.schema.tensors.items():
@@ -160,7 +159,7 @@ def _leaves(context: Context, node: Node, where: str, content: Content, codec_fo
     """The value to put. Tensors whose exact bits are gone keep their fingerprint or their lossy payload as it is."""
     schema, is_expired = content.schema, node.is_expired()
     leaves: dict[str, Any] = dict(zip(schema.scalars, content.scalars, strict=True))
-    on_tape, taped = taped_names(node) if content is node.value else (), []
+    on_tape, taped = node.taped_names if content is node.value else (), []
     for name, (form, arrays) in schema.tensors.items():
         stored = [PreparedArray(content.summaries[array], content.entry(array)) for array in arrays]
         is_wanted, is_fingerprint = not is_expired and codec_for(name).has_payload, stored[0].entry.chunks is None

@@ -10,7 +10,7 @@ from importlib import import_module
 from itertools import chain
 from operator import attrgetter
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -151,7 +151,7 @@ def is_compiled_call(stack: Iterable[FrameType]) -> bool:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that `torch.compile` has wrapped, or else `model` itself."""
-    return model if (inner := model._modules.get("_orig_mod")) is None else inner
+    return cast(nn.Module, model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model
 
 
 def without_wrapper_prefixes(name: str) -> str:

@@ -74,7 +74,9 @@ class LiveModel:
     def watch_structure(self) -> None:
         """Let `is_current` be true, if all of the model's state is ordinary tensors that it has registered."""
         tensors = [*self.weights.values(), *self.buffers.values()]
-        if all(is_plain(each) and each.layout == torch.strided for each in tensors):
+        registries = compat.registries_of(self.model.modules())
+        has_dicts = all(isinstance(each, dict) for each in registries)  # a scripted module has wrappers instead
+        if has_dicts and all(is_plain(each) and each.layout == torch.strided for each in tensors):
             structure = Structure(self.model, tensors, [each.optimizer for each in self.optimizers])
             self._structure = structure if structure.has_registered(self._state_dict.values()) else None
 

@@ -17,7 +17,6 @@ from tests.helpers import ROOT, block_key, flip
 @pytest.fixture
 def run(run, store, monkeypatch):
     monkeypatch.setenv("GRADSTORE", str(store.path))
-    monkeypatch.delenv("COLUMNS", raising=False)
     return run
 
 

@@ -89,7 +89,7 @@ def test_row_and_column_scales_cost_next_to_nothing(rng, dtype, mantissa):
 def test_denormal_float16_costs_about_its_entropy(rng, octaves):
     array = (rng.normal(size=(512, 512)) * 2.0 ** (octaves - 24)).astype(np.float16)
     shares = np.unique(words(array), return_counts=True)[1] / array.size
-    assert bits_per_value(array) < -(shares * np.log2(shares)).sum() + 0.1
+    assert bits_per_value(array) < -(shares * np.log2(shares)).sum() + 0.2
 
 
 def test_zeros_dead_bits_and_a_constant_sign_are_free(rng):

@@ -11,6 +11,7 @@ from torch import optim
 import gradstore
 from gradstore import ConflictError, InvalidInputError, NoPayloadError
 from gradstore.codecs import Fingerprint, Lossless
+from gradstore.recording import writer
 from gradstore.torch import audit, record, restore
 from tests.helpers import python
 from tests.torch.loops import (
@@ -306,10 +307,10 @@ def test_a_failed_write_is_raised_in_the_training_thread(store):
 
 
 def test_training_waits_when_the_queue_is_full_and_no_sooner(store, monkeypatch):
-    (model, optimizer), put, gate = make(), store.put, threading.Event()
+    (model, optimizer), put, gate = make(), writer.put, threading.Event()
     step_bytes = sum(each.nbytes for each in model.state_dict().values())
     with record(store, "run", model, optimizer, queue_bytes=3 * step_bytes):
-        monkeypatch.setattr(store, "put", lambda *a, **k: gate.wait(60) and put(*a, **k))
+        monkeypatch.setattr(writer, "put", lambda *a, **k: gate.wait(60) and put(*a, **k))
         for _ in range(4):  # three in the queue, and the latest
             plain_step(model, optimizer)
         fifth = threading.Thread(target=plain_step, args=(model, optimizer))

@@ -54,8 +54,9 @@ class EncodedTensor:
 
     def as_keyframe(self, spec: Spec) -> "EncodedTensor":
         """Store the same decoded words losslessly, so that decoding needs no base."""
-        chunks = Lossless().encode_array(self.words, spec)
-        return replace(self, codec=Lossless.id, chunks=chunks, uses_base=False, cost=FULL_COST)
+        codec = Lossless().for_dtype(spec.dtype)
+        chunks = codec.encode_array(self.words, spec)
+        return replace(self, codec=codec.id, chunks=chunks, uses_base=False, cost=FULL_COST)
 
 
 def is_lossy(codec: Codec) -> bool:

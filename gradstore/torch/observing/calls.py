@@ -57,7 +57,7 @@ class CallTracker:
     """Whether to note which call made each autograd node."""
 
     def __init__(self) -> None:
-        self._thread, self._numbers, self._key = _RunningCall(), count(), object()
+        self.per_thread, self._numbers, self._key = _RunningCall(), count(), object()
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
@@ -90,14 +90,14 @@ class CallTracker:
 
     @property
     def running(self) -> ModuleCall | None:
-        return self._thread.call
+        return self.per_thread.call
 
     def maker_of(self, node: Any) -> ModuleCall | None:
         """The call whose own code made this autograd node. Requires `follows_graph`."""
         return node.metadata.get(self._key) if node else None
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModuleCall | None:
-        module, parent = inner_model(module), self._thread.call
+        module, parent = inner_model(module), self.per_thread.call
         is_known = module in self.names if self.names is not None else parent or any(True for _ in module.parameters())
         if not is_known or (parent and parent.module is module):  # the latter is the call inside DDP's own
             return None
@@ -153,15 +153,15 @@ def _on_module_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[
     entered = []
     for tracker in _active_trackers():
         if call := tracker.guarded(tracker._enter, args[0], args[1:], kwargs):
-            entered.append((tracker, call, tracker._thread.call))
+            entered.append((tracker, call, tracker.per_thread.call))
     for tracker, call, _ in entered:
-        tracker._thread.call = call
+        tracker.per_thread.call = call
     return partial(_on_module_return, entered)
 
 
 def _on_module_return(entered: list[tuple[CallTracker, ModuleCall, Any]], has_returned: bool, result: Any) -> None:
     for tracker, _, before in entered:
-        tracker._thread.call = before
+        tracker.per_thread.call = before
     for tracker, call, _ in entered if has_returned else ():
         tracker.guarded(tracker._exit, call, result)
 

@@ -196,6 +196,7 @@ def test_a_teacher_is_stored_once_and_only_the_batch_of_a_data_set_at_all(store)
     assert_same_run(store)
     assert input_bytes(store, "run@9") == 8 * 64 * 4
     assert store.stats("run").total.stored_bytes < 1.5 * teacher.weight.nbytes
+    assert set(store.stats("run").codecs) == {"lossless", "tape"}
 
 
 def test_frozen_weights_are_not_stored_again_and_names_may_leave_them_out(store):
@@ -244,6 +245,7 @@ def test_a_tape_is_checked_when_it_has_a_new_operator_and_after_each_snapshot(st
 def test_a_long_evaluation_does_not_fill_the_memory(store, monkeypatch):
     monkeypatch.setattr("gradstore.torch.tape.tracing.MAX_INPUT_BYTES", 1 << 16)
     (model, optimizer), total = adam(), 0
+    gc.collect()  # the inputs of earlier tests
     with record(store, "run", model, optimizer, codec="tape"):
         for _ in range(100):
             total += model(torch.from_numpy(np.random.randn(256, 8).astype("f4"))).detach().sum()
