@@ -27,7 +27,8 @@ from benchmarks.harness import (
 GRADIENTS = ("distilgpt2-bf16", "gpt-f32", "gpt-bf16", "gpt-f16", "cnn-f32", "minilm-f32")
 WEIGHTS = "gpt-weights-f32"
 ROUNDS = 3
-CHART_ONLY = ("zstd", "blosc2", "pcodec")
+ON_EVERY_TRACE = ("gradstore", "ZipNN")
+"""The other contenders run only on the first trace, since most of them are far slower."""
 SETTLE_SECONDS = 0.02  # OpenMP's threads spin for a while after their work, on the next contender's cores
 
 
@@ -69,7 +70,7 @@ def one_round(
             seconds[name, "get"].append(took)
             check_same(map(contender.as_numpy, value.values()), step)
             del value
-    for name in ("gradstore", "level=max"):
+    for name in {"gradstore", "level=max"}.intersection(names):
         with gradstore.open(scratch / name, "r") as store:
             moments = [perf_counter(), *(perf_counter() for _ in store.replay("run"))]
         seconds[name, "replay"] += [after - before for before, after in pairwise(moments)]
@@ -113,36 +114,35 @@ def draw(trace: str, rate: dict[tuple[str, str], float]) -> None:
 def run(traces: Path, scratch: Path) -> list[Bar]:
     present = trace_names(traces)
     names = [name for name in (*GRADIENTS, WEIGHTS) if name in present] or present
-    fewer = [who for who in CONTENDERS if who not in CHART_ONLY]
     rates = {
-        name: measure(load_trace(traces, name), fewer if at else list(CONTENDERS), scratch)
+        name: measure(load_trace(traces, name), list(ON_EVERY_TRACE if at else CONTENDERS), scratch)
         for at, name in enumerate(names)
     }
+    first, operations = rates[names[0]], ("put", "get", "replay")
     rows = (
-        [name, operation, *(f"{rate[who, operation]:.0f}" if (who, operation) in rate else "" for who in CONTENDERS)]
-        for name, rate in rates.items()
-        for operation in ("put", "get", "replay")
+        [each, *(f"{first[who, each]:.0f}" if (who, each) in first else "" for who in CONTENDERS)]
+        for each in operations
     )
-    print_table("Speed, in raw MB/s", ("Trace", "Operation", *CONTENDERS), rows)
+    print_table(f"Speed on {names[0]}, in raw MB/s", ("Operation", *CONTENDERS), rows)
     draw(names[0], rates[names[0]])
 
-    def ratios(operation: str, peer: str, traces: list[str]) -> list[float]:
-        return [rates[name]["gradstore", operation] / rates[name][peer, operation] for name in traces]
+    def ratios(operation: str, traces: list[str]) -> list[float]:
+        return [rates[name]["gradstore", operation] / rates[name]["ZipNN", operation] for name in traces]
 
-    pairs = [(operation, peer) for peer in ("ZipNN", "Icechunk") for operation in ("put", "get")]
-    rows = ([name, *(f"{ratios(*pair, [name])[0]:.2f}" for pair in pairs)] for name in names)
-    print_table("Speed / the peer's", ("Trace", *(" / ".join(pair) for pair in pairs)), rows)
+    rows = (
+        [
+            name,
+            *(f"{rate['gradstore', each]:.0f}" for each in operations),
+            *(f"{ratios(each, [name])[0]:.2f}" for each in ("put", "get")),
+        ]
+        for name, rate in rates.items()
+    )
+    print_table("Speed in raw MB/s, and beside ZipNN", ("Trace", *operations, "put / ZipNN", "get / ZipNN"), rows)
     gradients = [name for name in names if name != WEIGHTS] or names
     bars = [
-        Bar(
-            "Gradients: get / ZipNN's, geometric mean", geometric_mean(ratios("get", "ZipNN", gradients)), at_least=1.6
-        ),
-        Bar("Gradients: get / ZipNN's, worst trace", min(ratios("get", "ZipNN", gradients)), at_least=1.2),
-        Bar(
-            "Gradients: put / ZipNN's, geometric mean", geometric_mean(ratios("put", "ZipNN", gradients)), at_least=1.4
-        ),
-        Bar("Gradients: get / Icechunk's, worst trace", min(ratios("get", "Icechunk", gradients)), at_least=3),
-        Bar("Gradients: put / Icechunk's, worst trace", min(ratios("put", "Icechunk", gradients)), at_least=2),
+        Bar("Gradients: get / ZipNN's, geometric mean", geometric_mean(ratios("get", gradients)), at_least=1.6),
+        Bar("Gradients: get / ZipNN's, worst trace", min(ratios("get", gradients)), at_least=1.2),
+        Bar("Gradients: put / ZipNN's, geometric mean", geometric_mean(ratios("put", gradients)), at_least=1.4),
     ]
     if rate := rates.get(WEIGHTS):
         bars += [
@@ -151,8 +151,9 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
             )
             for ours, theirs, least in (("put", "put", 0.7), ("get", "get", 0.2), ("replay", "get", 0.3))
         ]
-    first = rates[names[0]]
+    wanted = [("gradstore", "put", "Icechunk", 2), ("gradstore", "get", "Icechunk", 3)]
+    wanted += [("level=max", "put", "ZipNN", 0.2), ("level=max", "get", "ZipNN", 0.2)]
     return bars + [
-        Bar(f"{names[0]}: level=max {way} / ZipNN's", first["level=max", way] / first["ZipNN", way], at_least=0.2)
-        for way in ("put", "get")
+        Bar(f"{names[0]}: {ours} {way} / {peer}'s", first[ours, way] / first[peer, way], at_least=least)
+        for ours, way, peer, least in wanted
     ]

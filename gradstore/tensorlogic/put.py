@@ -26,7 +26,7 @@ from gradstore.history.node import MAX_ATTACHMENTS, Node
 from gradstore.history.payload import Chunk, ChunkWriter, Entry
 from gradstore.history.revisions import Revision, resolve
 from gradstore.ipld.link import Link
-from gradstore.runtime.workers import Job, run
+from gradstore.runtime.workers import LARGE_BYTES, Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.encode import ExactEncoder, Predecessor
 from gradstore.tensorlogic.encode_lossy import LossyEncoder
@@ -203,11 +203,12 @@ def _encode_value(
     context: Context, batch: Batch, draft: _Draft, schema: Schema, base: Content | None, step: int
 ) -> dict[str, Any]:
     decoder, chunks, encoding, sizes = Decoder(context), ChunkWriter(batch), draft.encoding, schema.array_bytes
-    encoders: list[ExactEncoder | LossyEncoder | PreparedArray] = []
+    by_name: dict[str, list[ExactEncoder | LossyEncoder | PreparedArray]] = {name: [] for name in schema.tensors}
     # Compressing biases and norms takes a third of the time, and saves nothing unless they are much of the value.
     small_is_negligible = sum(size for size in sizes if size < SMALL_BYTES) < NEGLIGIBLE_SHARE * sum(sizes)
 
     def jobs(name: str, source: Source) -> Iterator[Job]:
+        encoders = by_name[name]
         if isinstance(source, PreparedTensor):
             encoders.extend(source.arrays)
             return
@@ -226,10 +227,14 @@ def _encode_value(
             encoders.append(encoder := ExactEncoder(context, decoder, spec, exact, previous, measures))
             yield from encoder.jobs(matrix, small_is_negligible and spec.nbytes < SMALL_BYTES)
 
-    for group in _groups(zip(schema.tensors, draft.flat.tensors, strict=True)):
+    # Small tensors go first, in this thread. Beside a worker, each of their many short calls would wait for the GIL.
+    is_large = {name: sizes[arrays[0]] >= LARGE_BYTES for name, (_, arrays) in schema.tensors.items()}
+    for group in _groups(
+        sorted(zip(schema.tensors, draft.flat.tensors, strict=True), key=lambda each: is_large[each[0]])
+    ):
         group_jobs = (job for tensor in group for job in jobs(*tensor))
         run(group_jobs, context.threads, lambda result: result.encoder.accept(result, chunks))
-    written = chunks.finish()
+    written, encoders = chunks.finish(), [encoder for own in by_name.values() for encoder in own]
     arrays = [encoder.finish(batch, written) for encoder in encoders]
     encoding.raw_bytes, encoding.coded_bytes = sum(sizes), sum(encoder.coded_bytes for encoder in encoders)
     summaries, entries = [summary for summary, _ in arrays], [entry for _, entry in arrays]

@@ -57,11 +57,13 @@ def _sample(tile: Array, mantissa: int) -> tuple[float, float, float, float, flo
     """
     (height, width), words = tile.shape, tile.reshape(-1)
     stride, keys = len(words) // SAMPLE | 1, np.zeros((4, 2 * SAMPLE), np.uint32)
-    round_words, denormals, count, used, dead = 0, 0, 0, np.uint32(1 << mantissa), 0
+    round_words, count, used, dead = 0, 0, np.uint32(1 << mantissa), 0
+    denormals = np.zeros(10)  # of float16, counted by their highest set bit
     for i in range(0, len(words), stride):
         if shl(words[i], 1):
             keys[0, count], keys[1, count] = words[i], words[i] & (1 << mantissa) - 1
-            denormals += shr(shl(words[i], 1), mantissa + 1) == 0
+            if mantissa == 10 and shr(shl(words[i], 1), mantissa + 1) == 0:
+                denormals[int(np.log2(keys[1, count]))] += 1
             round_words, used, count = round_words + (words[i] & 0xFF == 0), np.uint32(used | words[i]), count + 1
     # Three words identify a row or a column, since all three are unlikely to match by chance.
     for i in range(min(height, SAMPLE)):
@@ -71,5 +73,7 @@ def _sample(tile: Array, mantissa: int) -> tuple[float, float, float, float, flo
     while not shr(used, dead) & 1:
         dead += 1
     copies = max(_repeat_share(keys[2]), _repeat_share(keys[3]))
-    count = max(count, 1)
-    return _repeat_share(keys[0]), copies, _repeat_share(keys[1]), round_words / count, denormals / count, dead
+    count, repeats = max(count, 1), _repeat_share(keys[0])
+    for bit in range(0 if dead else len(denormals)):  # so few values lie in such an octave that they repeat by chance
+        repeats -= (denormals[bit] - (2 << bit) * (1 - np.exp(-denormals[bit] / (2 << bit)))) / count
+    return repeats, copies, _repeat_share(keys[1]), round_words / count, denormals.sum() / count, dead
