@@ -76,7 +76,7 @@ def put_speeds(steps: list[Step], scratch: Path) -> list[float]:
     """Each timed codec's speed over that of `lossless`. They take turns at every step."""
     codecs, seconds = ["lossless", *TIMED], defaultdict(list)
     stores = {codec: gradstore.open(scratch / f"timed-{at}") for at, codec in enumerate(codecs)}
-    for number, step in enumerate(islice(cycle(steps), 48)):
+    for number, step in enumerate(islice(cycle(steps), min(2 * len(steps), 48))):
         for codec in Random(number).sample(codecs, len(codecs)):
             os.sync()
             seconds[codec].append(timed(stores[codec].put, step, ref="run", codec=codec)[0])
@@ -125,7 +125,7 @@ def run(traces: Path, scratch: Path) -> list[Bar]:
     print_table(f"The same under EF21, with keyframes, going round {name}", ("Codec", "Steps", "Bits"), rows)
 
     timed_traces = loaded | {"512 x 4608": convolution}
-    timed_traces |= {name: load_trace(traces, name) for name in present if name == "gpt-bf16"}
+    timed_traces |= {name: load_trace(traces, name) for name in present if name in ("gpt-bf16", "distilgpt2-bf16")}
     speeds = {name: put_speeds(steps, scratch) for name, steps in timed_traces.items()}
     rows = ([name, *(f"{each:.2f}" for each in found)] for name, found in speeds.items())
     print_table("Speed of a put / lossless", ("Trace", *TIMED), rows)

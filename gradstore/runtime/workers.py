@@ -6,6 +6,8 @@ workers sat idle.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar, copy_context
+from functools import partial
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ LARGE_BYTES = 32 << 10  # a smaller job is mostly Python, so two at once only fi
 BATCH_JOBS = 256
 LEAD_JOBS = 128
 WINDOW_BYTES = 48 << 20  # how far the workers may run ahead of the consumer
+
+_threads = ContextVar("threads", default=1)
 
 
 class Job(NamedTuple):
@@ -35,14 +39,24 @@ def run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None
     The first error stops the stream, and is raised once no job is running any more.
     """
     with no_fork():
-        stream = _early_jobs_first(jobs)
-        for job in stream:
-            if job.size >= LARGE_BYTES and threads > 1:  # so a small put or get never wakes a thread
-                _ParallelRun(chain([job], stream), consume).run(threads)
-                return
-            result = job.work()
-            if consume and not job.background:
-                consume(result)
+        copy_context().run(_run, jobs, threads, consume)
+
+
+def threads_of_this_run() -> int:
+    """Within a job, the `threads` of its run, for a job that splits its work further. Anywhere else, 1."""
+    return _threads.get()
+
+
+def _run(jobs: Iterable[Job], threads: int, consume: Callable[[Any], None] | None) -> None:
+    _threads.set(threads)
+    stream = _early_jobs_first(jobs)
+    for job in stream:
+        if job.size >= LARGE_BYTES and threads > 1:  # so a small put or get never wakes a thread
+            _ParallelRun(chain([job], stream), consume).run(threads)
+            return
+        result = job.work()
+        if consume and not job.background:
+            consume(result)
 
 
 def _early_jobs_first(jobs: Iterable[Job]) -> Iterator[Job]:
@@ -73,7 +87,9 @@ class _ParallelRun:
 
     def run(self, threads: int) -> None:
         try:
-            workers = sum(submit(self._work) for _ in range(threads if self._consume else threads - 1))
+            workers = sum(
+                submit(partial(self._work, threads)) for _ in range(threads if self._consume else threads - 1)
+            )
             if self._consume:
                 self._deliver(self._consume, has_workers=workers > 0)
             while not self._ended:
@@ -86,7 +102,8 @@ class _ParallelRun:
         if self._error:
             raise self._error
 
-    def _work(self) -> None:
+    def _work(self, threads: int) -> None:
+        _threads.set(threads)
         with self._monitor:
             self._active_workers += 1
         try:

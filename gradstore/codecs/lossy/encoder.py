@@ -208,8 +208,9 @@ class _TensorEncoder:
 
 def _zero_nonfinite(values: Array) -> tuple[Array, Array]:
     """Return the values with zeros for NaNs and infinities, and the indices of those."""
-    if (is_finite := np.isfinite(values)).all():
+    if floats.is_finite(values):
         return values, NO_INDICES
+    is_finite = np.isfinite(values)
     return np.where(is_finite, values, 0), np.flatnonzero(~is_finite)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradstore.codecs.lossy.pieces import in_pieces
 from gradstore.codecs.tiles import read_only
 from gradstore.runtime.deferred import deferred_kernel, deferred_summing_kernel
 from gradstore.values.dtypes import Array, DType
@@ -24,19 +25,29 @@ def working_type(dtype: DType) -> type[np.floating]:
 
 def widen(words: Array, dtype: DType) -> Array:
     """Convert flat words exactly to float32 or float64. The result may be a view of `words`."""
+    if dtype.itemsize > 2:
+        return words.view(dtype.numpy)
+    source, values = read_only(words), np.empty(len(words), np.float32)
     if dtype.name == "bfloat16":
-        _from_bfloat16(read_only(words), bits := np.empty(len(words), np.uint32))
-        return bits.view(np.float32)
-    return words.view(dtype.numpy).astype(working_type(dtype), copy=False)
+        in_pieces(lambda piece: _from_bfloat16(source[piece], values[piece].view(np.uint32)), len(words))
+    else:
+        in_pieces(lambda piece: np.copyto(values[piece], source[piece].view(np.float16)), len(words))
+    return values
 
 
 def narrow(values: Array, dtype: DType) -> Array:
     """Round to the words of the nearest finite values, ties to even. This may overwrite `values` and return a view."""
     most = values.dtype.type(LARGEST[dtype.name])
+    words = values.view(dtype.word) if values.itemsize == dtype.itemsize else np.empty(len(values), dtype.word)
     if dtype.name == "bfloat16":
-        _to_bfloat16(values, most, words := np.empty(len(values), np.uint16))
-        return words
-    return values.clip(-most, most, out=values).astype(dtype.numpy, copy=False).view(dtype.word)
+        in_pieces(lambda piece: _to_bfloat16(values[piece], most, words[piece]), len(values))
+    else:
+        in_pieces(lambda piece: values[piece].clip(-most, most, out=words[piece].view(dtype.numpy)), len(values))
+    return words
+
+
+def is_finite(values: Array) -> bool:
+    return all(in_pieces(lambda piece: np.isfinite(values[piece]).all(), len(values)))
 
 
 def saturated(values: Array) -> Array:
@@ -72,8 +83,11 @@ class Sums(NamedTuple):
 
 def sums(x: Array, y: Array) -> Sums:
     unit = unit_of(largest(x)) if x.dtype == np.float64 else 1.0
-    xx, xy, yy, squared_error, max_error = _sums(read_only(x), read_only(y), 1 / unit)
-    return Sums(unit, xx, xy, yy, squared_error, max_error * unit)
+    x, y = read_only(x), read_only(y)
+    xx, xy, yy, squared_error, max_error = zip(
+        *in_pieces(lambda at: _sums(x[at], y[at], 1 / unit), len(x)), strict=True
+    )
+    return Sums(unit, sum(xx), sum(xy), sum(yy), sum(squared_error), max(max_error) * unit)
 
 
 def relative(error: float, norm: float) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from gradstore.codecs.base import Choice, IntRange
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
+from gradstore.codecs.lossy.pieces import in_pieces
 from gradstore.errors import CorruptError
 from gradstore.runtime.deferred import deferred_finite_kernel, deferred_kernel, deferred_summing_kernel
 from gradstore.values.dtypes import Array
@@ -29,12 +30,19 @@ class Quantize(LossyCodec):
     def compress(self, values: Array, hints: Hints) -> Parts | None:
         flat, codes = values.reshape(-1), np.empty(values.size, np.uint8)
         low, scale = np.empty((2, -(-len(flat) // self.block)), flat.dtype)
-        _extremes(flat, self.block, low, scale)
-        limits = np.finfo(flat.dtype)
-        if not _round(flat, self.block, (1 << self.bits) - 1, limits.tiny, limits.max, low, scale, codes):
+        block, levels, limits = self.block, (1 << self.bits) - 1, np.finfo(flat.dtype)
+
+        def quantize(piece: slice) -> bool:
+            blocks = _blocks_of(piece, block)
+            ranges = low[blocks], scale[blocks]
+            _extremes(flat[piece], block, *ranges)
+            is_in_range = _round(flat[piece], block, levels, limits.tiny, limits.max, *ranges, codes[piece])
+            if is_in_range and hints.feedback:
+                _fit(flat[piece], block, codes[piece], *ranges)
+            return is_in_range
+
+        if not all(in_pieces(quantize, len(flat), block)):
             return None
-        if hints.feedback:
-            _fit(flat, self.block, codes, low, scale)
         return {"codes": codes.reshape(values.shape), "block": np.array(self.block), "scale": scale, "zero_point": low}
 
     @staticmethod
@@ -44,9 +52,18 @@ class Quantize(LossyCodec):
             raise CorruptError(f"a quantize payload has blocks of {block} values")
         kind = np.float64 if part(parts, "scale", "f", (None,)).itemsize == 8 else np.float32
         scale, low = (part(parts, name, "f", (-(-size // block),)).astype(kind) for name in ("scale", "zero_point"))
-        values = np.empty(size, kind)
-        _expand(part(parts, "codes", "u", shape).astype(np.uint8, copy=False).reshape(-1), block, low, scale, values)
+        codes, values = part(parts, "codes", "u", shape).astype(np.uint8, copy=False).reshape(-1), np.empty(size, kind)
+
+        def expand(piece: slice) -> None:
+            blocks = _blocks_of(piece, block)
+            _expand(codes[piece], block, low[blocks], scale[blocks], values[piece])
+
+        in_pieces(expand, size, block)
         return values
+
+
+def _blocks_of(piece: slice, block: int) -> slice:
+    return slice(piece.start // block, -(-piece.stop // block))
 
 
 @deferred_finite_kernel

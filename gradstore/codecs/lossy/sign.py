@@ -4,6 +4,7 @@ import numpy as np
 
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, part
 from gradstore.codecs.lossy.floats import largest, unit_of
+from gradstore.codecs.lossy.pieces import in_pieces
 from gradstore.runtime.deferred import deferred_kernel, deferred_summing_kernel
 from gradstore.values.dtypes import Array
 
@@ -20,14 +21,20 @@ class Sign(LossyCodec):
 
     def compress(self, values: Array, hints: Hints) -> Parts:
         unit = unit_of(largest(values)) if values.dtype == np.float64 else 1.0
-        mean = _sum_of_magnitudes(values.reshape(-1), 1 / unit) / values.size * unit
-        return {"negative": values < 0, "scale": np.array(mean, values.dtype)}
+        flat, negative = values.reshape(-1), np.empty(values.size, bool)
+
+        def measure(piece: slice) -> float:
+            np.less(flat[piece], 0, out=negative[piece])
+            return _sum_of_magnitudes(flat[piece], 1 / unit)
+
+        mean = sum(in_pieces(measure, len(flat))) / len(flat) * unit
+        return {"negative": negative.reshape(values.shape), "scale": np.array(mean, values.dtype)}
 
     @staticmethod
     def decompress(parts: Parts, shape: Shape) -> Array:
         negative, scale = part(parts, "negative", "b", shape).reshape(-1), part(parts, "scale", "f", ())
         values = np.empty(len(negative), np.float64 if scale.itemsize == 8 else np.float32)
-        _apply_signs(negative, float(scale), values)
+        in_pieces(lambda piece: _apply_signs(negative[piece], float(scale), values[piece]), len(values))
         return values
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradstore.codecs.base import FloatRange, IntRange
 from gradstore.codecs.lossy.base import Hints, LossyCodec, Parts, Shape, Sparse, part, share_of
+from gradstore.codecs.lossy.pieces import in_pieces
 from gradstore.values.dtypes import Array
 
 SAMPLE_STRIDE = 61
@@ -58,7 +59,12 @@ def _candidates(flat: Array, k: int) -> Array:
 
 
 def _at_least(flat: Array, magnitude: float) -> Array:
-    return np.flatnonzero((flat >= magnitude) | (flat <= -magnitude))
+    def search(piece: slice) -> Array:
+        indices = np.flatnonzero((flat[piece] >= magnitude) | (flat[piece] <= -magnitude))
+        indices += piece.start
+        return indices
+
+    return np.concatenate(in_pieces(search, len(flat)))
 
 
 @dataclass(frozen=True, kw_only=True)

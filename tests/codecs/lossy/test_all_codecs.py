@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 import gradstore
 from gradstore import Compressor, codecs
 from gradstore.codecs import registry
+from gradstore.codecs.lossy import pieces
 from gradstore.codecs.lossy.payload import Payload, read_parts, write_parts
 from gradstore.codecs.streams import Reader, Writer
 from tests.codecs.lossy.cases import FLOATS, LOSSY, relative_error, through, wide
@@ -130,6 +131,23 @@ def test_the_cid_repeats_whatever_the_threads_the_cache_or_denormal_flushing(tmp
             torch.set_flush_denormal(False)
     assert outcomes[0][0] == outcomes[1][0]
     assert_same(outcomes[0][1], outcomes[1][1])
+
+
+@pytest.mark.parametrize("codec", ["quantize:bits=4,block=100", "sign", "topk:ratio=0.01"])
+def test_threads_that_share_a_tensor_give_what_one_pass_gives(tmp_path, rng, codec, monkeypatch):
+    value = {str(dtype): gradient(rng, (301, 399), dtype) for dtype in FLOATS[:-1]}
+    value["denormal"] = gradient(rng, (301, 399)) * np.float32(1e-40)
+    for each in value.values():
+        each[300, 7] = np.inf
+    outcomes = []
+    for threads, piece in ((1, pieces.PIECE_VALUES), (1, 40_001), (3, 40_001)):
+        monkeypatch.setattr(pieces, "PIECE_VALUES", piece)
+        with gradstore.open(tmp_path / str(len(outcomes)), threads=threads) as store:
+            cid = store.put(value, codec=codec, feedback="ef21")
+            outcomes.append((cid, store.get(cid), [each.error for each in store.info(cid).tensors.values()]))
+    assert outcomes[1][0] == outcomes[2][0]
+    assert_same(outcomes[2][1], outcomes[0][1])
+    assert outcomes[2][2] == pytest.approx(outcomes[0][2])
 
 
 @pytest.mark.parametrize("codec", ["qsgd:levels=4", "ternary", "natural", "randomk:ratio=0.5", "sketch:ratio=0.5"])
