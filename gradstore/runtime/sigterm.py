@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -79,16 +79,35 @@ class _Handler:
         if is_locked and is_installed and time.monotonic() < deadline and start_thread(_resend, "gradstore", False):
             return
         self._deadline = 0.0
-        try:
-            savers = [] if is_locked else [partial(each.save, is_fatal) for each in _listeners]
-            for thread in filter(None, [start_thread(save, "gradstore-sigterm") for save in savers]):
-                thread.join(max(deadline - time.monotonic(), 0))
-        finally:
-            if is_fatal:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
+        with _postponing_other_signals() as postponed:
+            try:
+                savers = [] if is_locked else [partial(each.save, is_fatal) for each in _listeners]
+                for thread in filter(None, [start_thread(save, "gradstore-sigterm") for save in savers]):
+                    thread.join(max(deadline - time.monotonic(), 0))
+            finally:
+                if is_fatal:
+                    signal.signal(number, signal.SIG_DFL)
+                    signal.raise_signal(number)
         if callable(self.previous):
             self.previous(number, frame)
+        for other in postponed:
+            if callable(handler := signal.getsignal(other)):
+                handler(other, frame)
+
+
+@contextmanager
+def _postponing_other_signals() -> Iterator[list[int]]:
+    """Collect the signals whose handlers could cut the saving short. Ctrl-C still may.
+
+    A scheduler also ends a DataLoader's workers, and PyTorch's handler of SIGCHLD then raises an error.
+    """
+    postponed: list[int] = []
+    with ExitStack() as handlers:
+        for number in sorted(signal.valid_signals() - {signal.SIGINT, signal.SIGTERM}):
+            if callable(handler := signal.getsignal(number)):
+                handlers.callback(signal.signal, number, handler)
+                signal.signal(number, lambda other, _: postponed.append(other))
+        yield postponed
 
 
 def _resend() -> None:

@@ -59,6 +59,23 @@ def test_sigterm_writes_every_finished_step_and_then_ends_the_process(store):
         assert store.restorable("run") == remote.restorable("run") == list(range(51))
 
 
+@pytest.mark.parametrize(("handler", "status"), [("signal.SIG_DFL", -signal.SIGTERM), ("lambda *_: print('own')", 1)])
+def test_a_worker_that_dies_with_the_process_does_not_cut_the_saving_short(store, handler, status):
+    before = f"""
+signal.signal(signal.SIGTERM, {handler})
+signal.signal(signal.SIGCHLD, lambda *_: sys.exit("worker died"))  # a DataLoader's handler raises too
+from gradstore.recording.writer import Writer
+def write_draft(*arguments, write=Writer.write_draft):
+    os.kill(os.getpid(), signal.SIGCHLD)
+    time.sleep(0.3)
+    write(*arguments)
+Writer.write_draft = write_draft
+"""
+    done = run_program(store, before, "signal.raise_signal(signal.SIGTERM)")
+    assert (done.returncode, store.info("run").step) == (status, 50)
+    assert status < 0 or (b"own" in done.stdout and b"worker died" in done.stderr)
+
+
 def test_a_handler_that_c_code_has_set_stays(store):
     done = run_program(store, "faulthandler.register(signal.SIGTERM)", "signal.raise_signal(signal.SIGTERM)")
     assert (done.returncode, b"most recent call first" in done.stderr, store.info("run").step) == (0, True, 50)
