@@ -18,6 +18,7 @@ from gradstore import tensorlogic as tl
 from gradstore.blocks.remote import bucket, index, packs
 from gradstore.blocks.remote.objects import Folder, RangeReader
 from gradstore.ipld.link import Link
+from gradstore.runtime.threads import overlapped
 from stress import servers
 from tests.helpers import ROOT, python
 from tests.transfer.histories import assert_copy, bulky, grow, is_empty, sections
@@ -221,6 +222,34 @@ def test_a_dropped_connection_is_tried_again(store, other, rng, watched_s3):
     store.push(url, "run")
     other.pull(url, "run")
     assert_copy(other, store)
+
+
+def test_a_conditional_write_that_s3_answers_with_409_is_tried_again(store, other, watched_s3, minio):
+    """obstore reports that answer as it does an object that exists, although nothing was written."""
+    url, proxy = watched_s3
+    store.put(1, ref="run")
+    refused = []
+
+    def conflict_once(data):
+        if not refused and proxy.requests[-1].startswith("PUT") and "/log/run/0 " in proxy.requests[-1]:
+            refused.append(minio.client(url.rpartition("/")[2]).delete("log/run/0"))
+            return b"HTTP/1.1 409 Conflict\r\nContent-Length: 0\r\n\r\n"
+        return data
+
+    proxy.edit = conflict_once
+    store.push(url, "run")
+    assert refused
+    assert other.pull(url, "run").refs == dict(store.refs)
+
+
+def test_a_listing_covers_every_page_of_the_answer(watched_s3):
+    url, proxy = watched_s3
+    objects, names = bucket.Bucket(url), [f"{number:04}" for number in range(1001)]
+    list(overlapped(lambda name: objects.write(f"packs/{name}", b""), names))
+    proxy.reset()
+    assert sorted(objects.names("packs")) == names
+    assert len(proxy.requests) > 1
+    assert len(objects.listing("packs")) == len(names)
 
 
 def test_credentials_are_never_stored_or_printed(store, s3, minio, monkeypatch):
