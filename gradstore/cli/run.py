@@ -31,6 +31,7 @@ def _parse_size(context: click.Context, parameter: click.Parameter, text: str | 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("-r", "--ref", metavar="REF", help="The run's name; by default the script's. A taken name gets a number.")
+@click.option("--resume", is_flag=True, help="If the name is taken, continue that run from the script's checkpoint.")
 @click.option(
     "-c", "--codec", metavar="CODEC", default="lossless", show_default=True, help="The gradients' codec, or tape."
 )

@@ -29,6 +29,7 @@ class Options:
     window: int = 0
     start_step: int | None = None
     rewind: bool = False
+    resume: bool = False
     extra: Extra = None
     queue_bytes: int = 1 << 30
     queue_seconds: float = 3.0

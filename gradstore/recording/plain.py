@@ -35,9 +35,9 @@ def record(store: Store, ref: str, state: State, update: Update, **options: Any)
 
     `state` is a dict of "weights" and optionally "buffers" and "optimizer". `update(state, gradients, settings)`
     returns the next state, and must depend on nothing but its arguments. The options are `codec`, `snapshot_every`,
-    `extra`, `start_step`, `rewind`, `every`, `names`, `window`, `max_bytes`, `push_to`, `on_error`, `queue_bytes`,
-    `queue_seconds` and `check_bytes`; see docs/recording.md. Raises ConflictError if `ref` exists and its last step has
-    another state.
+    `extra`, `start_step`, `rewind`, `resume`, `every`, `names`, `window`, `max_bytes`, `push_to`, `on_error`,
+    `queue_bytes`, `queue_seconds` and `check_bytes`; see docs/recording.md. Raises ConflictError if `ref` exists and
+    its last step has another state.
 
         with record(store, "run", state, update) as recorder:
             state = recorder.update(state, gradients, {"rate": 0.1})

@@ -2,8 +2,9 @@
 
 import operator
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from gradstore.analysis.ranks import has_shards
@@ -15,9 +16,18 @@ from gradstore.recording.loop import Loop
 from gradstore.recording.replay import deviations
 from gradstore.recording.restoring import load_resume_edits, read_resume_point, rebuild
 from gradstore.recording.run import Rules, State
-from gradstore.recording.weight_digests import differences, digest_weights, read_weight_digests
+from gradstore.recording.weight_digests import (
+    WeightDigest,
+    changed_names,
+    differences,
+    digest_weights,
+    read_weight_digests,
+)
 from gradstore.runs.attachments import OPTIMIZER, RESUME, STATE_PARTS
 from gradstore.store import Store
+
+MAX_CANDIDATES = 16
+"""How many steps with equal weights `resume` tries. A rate of 0, or a GradScaler, leaves the weights as they were."""
 
 
 class Start(NamedTuple):
@@ -35,10 +45,47 @@ def starting_point(store: Store, name: str, state: State, loop: Loop) -> Start:
     ref = rank.ref(name) if rank else name
     if name in store.refs if rank and rank.sharded else has_shards(store, name):
         raise ConflictError(f"{name!r} would name both a sharded run and a ref; record under another name")
+    if loop.options.resume and step is None:
+        return _search(store, name, state, loop) if ref in store.refs else Start(_counted_steps(state))
     if loop.is_replica and step is None:
         step, rewind = _step_of_rank_0(store, name, ref, state, loop.rules), True
     step = None if step is None else operator.index(step)
     return _continue(store, name, state, loop, step, rewind) if ref in store.refs else Start(step or 0)
+
+
+def _search(store: Store, name: str, state: State, loop: Loop) -> Start:
+    """Rewind the ref to the step that has this state. If none has, continue after its head."""
+    head = run.recorded(store, ref := loop.rank.ref(name) if loop.rank else name)
+    counted, candidates = _counted_steps(state), _steps_with_weights(store, head, state, loop.rules)
+    for step in sorted(candidates, key=lambda each: abs(each - counted))[:MAX_CANDIDATES]:
+        with suppress(ConflictError):
+            return _continue(store, name, state, loop, step, rewind=True)
+    step = max(head.step + 1, counted)
+    loop.warn(
+        f"no step of {ref!r} has these weights and this optimizer state, so the run continues after its step "
+        f"{head.step} with a new snapshot, as step {step}"
+    )
+    return Start(step, head)
+
+
+def _steps_with_weights(store: Store, head: Version, state: State, rules: Rules) -> list[int]:
+    """The last consecutive steps that ended with the weights of `state`."""
+    live = digest_weights(state["weights"], rules.measure)
+
+    def matches(version: Version) -> bool:
+        recorded = read_weight_digests(version)["weights"], _final_weight_digests(store, version, rules)
+        return any(not changed_names(live, each) for each in recorded)
+
+    return [each.step for each in takewhile(matches, dropwhile(lambda each: not matches(each), store.log(head)))]
+
+
+def _counted_steps(state: State) -> int:
+    """The number of updates that the optimizer has counted, as Adam does; 0 if it counts none."""
+    counts = [0]
+    for entry in entries_of(state["optimizer"]).values():
+        with suppress(TypeError, ValueError):  # an optimizer may keep anything under that key
+            counts.append(int(entry.get("step", 0)) if isinstance(entry, Mapping) else 0)
+    return max(counts)
 
 
 def _continue(store: Store, name: str, state: State, loop: Loop, step: int | None, rewind: bool) -> Start:
@@ -66,13 +113,15 @@ def _continue(store: Store, name: str, state: State, loop: Loop, step: int | Non
         if not (earlier := next((each for each in store.log(head) if each.step <= step), None)):
             raise conflict(f"it begins after step {step}")
         version = run.recorded(store, earlier)
+    # DDP gives every rank the buffers of rank 0, and a distributed checkpoint those of any one rank. `gradstore run`
+    # resumes after a forward pass, which has changed them.
+    parts = ["weights"] if loop.rank or loop.options.resume else STATE_PARTS
     restored = None
     if step is not None and version.step < step:
         warnings.warn(
             f"{ref!r} lacks step {step}, so it continues from a new snapshot, after step {version.step}", stacklevel=6
         )
-    # Ranks ignore buffers: DDP gives every rank those of rank 0, and a distributed checkpoint those of any one rank.
-    elif wrong := _mismatches(store, version, state, loop.rules, ["weights"] if loop.rank else STATE_PARTS):
+    elif wrong := _mismatches(store, version, state, loop.rules, parts):
         raise conflict(f"{wrong[0]!r} is not as it was at step {version.step}")
     elif not loop.is_replica:
         with suppress(NoPayloadError, InvalidInputError, LimitError, ReplayError):  # then only the weights are compared
@@ -112,7 +161,15 @@ def _optimizer_mismatches(store: Store, version: Version, state: State, restored
 def _mismatches(store: Store, version: Version, state: State, rules: Rules, parts: Collection[str]) -> list[str]:
     expected = {part: digests for part, digests in read_weight_digests(version).items() if part in parts}
     wrong = deviations(state, expected, rules)
-    if wrong and RESUME in version.attachments:  # the loop may have edited the weights after that step's update
-        expected["weights"] |= digest_weights(store.get(version, attachment=RESUME)["edits"], rules.measure)
-        wrong = deviations(state, expected, rules)
+    if wrong and RESUME in version.attachments:
+        wrong = deviations(state, expected | {"weights": _final_weight_digests(store, version, rules)}, rules)
     return list(wrong)
+
+
+def _final_weight_digests(store: Store, version: Version, rules: Rules) -> dict[str, WeightDigest]:
+    """With the loop's edits after the step's update, which a resume point keeps until it expires."""
+    digests = read_weight_digests(version)["weights"]
+    if RESUME in version.attachments:
+        with suppress(NoPayloadError):
+            digests |= digest_weights(store.get(version, attachment=RESUME)["edits"], rules.measure)
+    return digests

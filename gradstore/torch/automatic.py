@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from gradstore.errors import ConflictError, GradStoreError
+from gradstore.errors import ConflictError, GradStoreError, InvalidInputError
 from gradstore.history.refs import check_name
 from gradstore.recording.options import parse_options
 from gradstore.runtime.text import counted, listed
@@ -43,8 +43,8 @@ def record_all(
     """Record the training that happens within a `with` block, finding its model and optimizers.
 
     Recording starts after the first backward pass. If `ref` is taken, the run is named `ref-2`, `ref-3` and so on, and
-    so is each further model that the block trains. `notify` gets one line for each run, and every warning. No failure
-    to record ends the training. The options are those of `record`.
+    so is each further model that the block trains; with `resume=True`, a run of that name is continued. `notify` gets
+    one line for each run, and every warning. No failure to record ends the training. The options are those of `record`.
 
         with record_all(store, "run", notify=print) as recording:
             main()
@@ -147,8 +147,8 @@ class AutomaticRecorder:
         scaler = objects.scaler()
         extra = objects.schedulers(optimizers) | ({"scaler": scaler} if scaler else {})
         is_replicated = is_distributed() and not find_membership(model, "auto", None)  # by the program's own all-reduce
-        defaults: dict[str, Any] = {"extra": extra, "start_step": 0, "ranks": "replicated" if is_replicated else "auto"}
-        defaults["on_error"] = "warn"
+        defaults: dict[str, Any] = {"extra": extra, "ranks": "replicated" if is_replicated else "auto"}
+        defaults |= {"on_error": "warn", "start_step": None if self._options.get("resume") else 0}
         early: dict[str, Any] = {"observer": self._observer, "tracer": self._tracer}
         options = _GuestOptions(**defaults | self._options | early, notify=self._notify)
         for attempt in count():
@@ -157,8 +157,12 @@ class AutomaticRecorder:
                 recorder = _GuestRecorder(self._store, ref, model, optimizers, scaler, options)
                 break
             except ConflictError:  # another process has just taken the name
-                if is_distributed() or attempt == MAX_RUNS:
+                if is_distributed() or attempt == MAX_RUNS or options.resume:
                     raise
+            except InvalidInputError as error:
+                if options.max_bytes and not options.resume and not self.refs and ref != self._ref:
+                    raise InvalidInputError(f"{error}. To continue {self._ref!r} instead, pass --resume") from error
+                raise
         self.refs.append(ref)
         if self._tracer and not recorder.is_taping:
             self._tracer.close()
@@ -167,18 +171,24 @@ class AutomaticRecorder:
         if gc.get_freeze_count() and next(model.parameters(), None) is None:
             self._notify("warning: gc.freeze() has hidden the model, so only the optimizers' tensors are recorded")
         if not is_distributed() or not torch.distributed.get_rank():
-            self._notify(f"recording {_summary(model, optimizers)} as {ref!r} in {self._store.path}")
+            since = f", from step {recorder.step}" if recorder.step else ""
+            self._notify(f"recording {_summary(model, optimizers)} as {ref!r} in {self._store.path}{since}")
         return recorder
 
     def _free_ref(self, store: Store) -> str:
         """All ranks use the name that the first of them has chosen, before any has created its ref."""
-        taken = list(store.refs)
-        if (remote := self._options.get("push_to")) is not None:
+        local, remote = list(store.refs), []
+        if (address := self._options.get("push_to")) is not None:
             from gradstore.recording.pusher import remote_refs
 
-            taken += remote_refs(remote)
-        names = (self._ref if number == 1 else f"{self._ref}-{number}" for number in count(1))
-        name = next(each for each in names if not any(f"{ref}/".startswith(f"{each}/") for ref in taken))
+            remote = remote_refs(address)
+
+        def is_free(name: str) -> bool:
+            if _has_run(local, name):
+                return bool(self._options.get("resume")) and name not in self.refs
+            return not _has_run(remote, name)
+
+        name = next(filter(is_free, (self._ref if number == 1 else f"{self._ref}-{number}" for number in count(1))))
         if not is_distributed():
             return name
         key = f"gradstore/name/{self._ref}/{len(self.refs)}"
@@ -253,6 +263,11 @@ class _GuestRecorder(TorchRecorder):
         else:
             self.optimizers.append(optimizer)
         self._hook_optimizers()
+
+
+def _has_run(refs: list[str], name: str) -> bool:
+    """A rank's ref, such as `name/rank1`, counts too."""
+    return any(f"{ref}/".startswith(f"{name}/") for ref in refs)
 
 
 def _has_gradients(optimizer: Any) -> bool:

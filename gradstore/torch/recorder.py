@@ -94,10 +94,10 @@ def record(
 
     With a list of optimizers, one step has an update of each. `scaler` is the loop's GradScaler, so that a step which
     it skips gets a version too. The options are `codec`, `fallback`, `snapshot_every`, `extra`, `gradients`,
-    `backward`, `inputs`, `modules`, `start_step`, `rewind`, `every`, `names`, `window`, `max_bytes`, `push_to`,
-    `on_error`, `queue_bytes`, `queue_seconds` and `check_bytes`; see docs/recording.md, and docs/tape.md for
-    `codec="tape"`. Under DDP and FSDP2 every rank makes this call; docs/distributed.md explains `ranks`, `group` and
-    `rank_fingerprints`.
+    `backward`, `inputs`, `modules`, `start_step`, `rewind`, `resume`, `every`, `names`, `window`, `max_bytes`,
+    `push_to`, `on_error`, `queue_bytes`, `queue_seconds` and `check_bytes`; see docs/recording.md, and docs/tape.md
+    for `codec="tape"`. Under DDP and FSDP2 every rank makes this call; docs/distributed.md explains `ranks`, `group`
+    and `rank_fingerprints`.
     An existing `ref` is resumed; ConflictError is raised if its last step has another state.
 
         with record(store, "run", model, optimizer, extra={"scheduler": scheduler}):
