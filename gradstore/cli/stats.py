@@ -24,7 +24,11 @@ def command(revision: str | None, as_json: bool) -> None:
     folder = f"; the store's folder takes {size(stats.disk_bytes)}" if stats.disk_bytes else ""
     holds = "holds" if stats.total.versions == 1 else "hold"
     lines = [f"{counted(stats.total.versions, 'version')}{expired} {holds} {raw} in {stored} ({percentage}){folder}"]
-    runs = ((*row, heads[name].step, restorable_text(heads[name], restorable[name])) for name, row in _rows(stats.runs))
+    labels = {name: f"(unnamed) {name[-8:]}" for name, head in heads.items() if name == str(head.cid)}
+    runs = (
+        (labels.get(name, name), *row[1:], heads[name].step, restorable_text(heads[name], restorable[name]))
+        for name, row in _rows(stats.runs)
+    )
     header = ("versions", "raw", "stored", "of raw")
     if stats.runs:
         lines += ["", *table_lines(("run", *header, "last step", "restorable steps"), runs, left=(0, 6))]

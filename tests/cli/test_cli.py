@@ -113,6 +113,7 @@ def test_show_refs_and_stats_report_what_the_api_does(run, steps):
     ]
     assert run("refs").out.split()[-3:] == ["(unnamed)", "1", head]
     assert strict_json(run("stats --json").out)["runs"]["run"]["stored_bytes"] == stats.runs["run"].stored_bytes
+    assert f"(unnamed) {head[-8:]} " in run("stats").out
     assert ["raw", "1", "62.1", "kB", "62.1", "kB", "100.0%"] in [
         line.split() for line in run("stats").out.splitlines()
     ]
