@@ -1,5 +1,6 @@
 """The time and peak memory of `verify` and `gc` on stores of 1 GB and 10 GB. Needs Linux."""
 
+import os
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count
@@ -29,7 +30,12 @@ def fill(folder: Path, gigabytes: float) -> None:
 
 
 def measure(folder: Path, operation: str) -> tuple[float, float]:
-    """Seconds, and the peak resident MB of the whole process, which must be a new one."""
+    """Seconds, and the peak resident MB of the whole process, which must be a new one.
+
+    The file is read from the disk, since the page cache may hold all of one store and only part of the other.
+    """
+    with open(folder / "data.mdb", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with gradstore.open(folder) as store:
         if "half" in operation:
             store.drop("b")

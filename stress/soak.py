@@ -3,16 +3,17 @@
 An unrecorded run of the same loop gives the state that each step must restore to.
 """
 
+import ctypes
 import mmap
 import os
 import random
 import re
 import signal
+import sys
 import time
 import warnings
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from stress.common import Child, warm_up
 REMOTE = f"s3://{servers.BUCKET}/soak"
 SIZES = {"weight": 10_000, "bias": 100}
 KILLS, CHECKPOINT_EVERY, SECONDS = 8, 50, 3600
+CATCH_UP_MB = 150  # the push after an outage holds eight packs at once, and `malloc` keeps that memory for reuse
 OUTAGES = ((0.2, 0.23), (0.6, 0.85))  # as shares of the run; the budget has room for the steps of the first
 
 
@@ -62,7 +64,26 @@ def reference(steps: int) -> list[bytes]:
     return checksums
 
 
-def train(folder: Path, steps: int, budget: int, rewinds: bool, finished: np.ndarray) -> tuple[list[int], list[str]]:
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("used", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def sample_memory() -> tuple[float, float, float]:
+    """MB in use from `malloc`, thousands of Python's own blocks, and resident MB, which include freed memory."""
+    (read := ctypes.CDLL(None).mallinfo2).restype = MallocInfo
+    info, resident = read(), int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return (info.mapped + info.used) / 1e6, sys.getallocatedblocks() / 1e3, resident * 1024 / 1e6
+
+
+def train(folder: Path, steps: int, budget: int, rewinds: bool, finished: np.ndarray) -> tuple[list[Any], list[str]]:
     """Resume from the last step or, as a trainer would, from its checkpoint. Returns memory samples and warnings."""
     state, start, memory = first_state(), 0, []
     with warnings.catch_warnings(record=True) as warned, gradstore.open(folder) as store:
@@ -75,8 +96,9 @@ def train(folder: Path, steps: int, budget: int, rewinds: bool, finished: np.nda
             for step in range(start + 1, steps + 1):
                 state = recorder.update(state, gradients_at(state, step))
                 finished[0] = step
-                if step % (steps // 200) == 0:
-                    memory.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
+                if step > steps // 2 and step % (steps // 50) == 0:  # after the last kill
+                    recorder.flush()  # the queue's size depends on the machine's speed
+                    memory.append(sample_memory())
     return memory, [str(each.message) for each in warned]
 
 
@@ -140,12 +162,15 @@ def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
     assert missing <= given_up, f"the remote lacks steps that no warning named: {ranges_of(sorted(missing - given_up))}"
     assert all(OUTAGES[1][0] - 0.1 <= step / steps <= OUTAGES[1][1] for step in given_up)
     assert peak <= 1.1 * budget, f"the store took {peak} bytes"
-    fifths = [round(median(part) / 1e6) for part in np.array_split(memory, 5)]
-    assert quick or fifths[-1] <= 1.05 * max(fifths[:2]), f"memory grew: {fifths} MB"
+    heap, blocks, resident = np.reshape(memory, (5, -1, 3)).min(axis=1).T.round().tolist()  # a push may be under way
+    assert quick or all(each[-1] <= 1.1 * max(each[:2]) for each in (heap, blocks)), f"memory grew: {heap}, {blocks}"
+    assert resident[-1] <= resident[0] + CATCH_UP_MB, f"the resident size grew: {resident} MB"
     return {
         "steps": steps,
         "peak of disk / budget": round(peak / budget, 3),
-        "MB of heap in each fifth of the last process": fifths,
+        "MB in use, in each fifth of the second half": str(heap),
+        "thousands of Python's blocks": str(blocks),
+        "resident MB": str(resident),
         "steps lost at each SIGKILL": lost_at_kills,
         "local steps checked": checked,
         "restorable at the end": str(ranges_of(kept)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from multiformats import CID
@@ -16,11 +16,12 @@ from gradstore.history.node import Node, check_lineage, skip_link
 from gradstore.history.payload import Entry
 from gradstore.ipld import dagcbor
 from gradstore.ipld.link import Link
+from gradstore.runtime.cache import ITEM_OVERHEAD_BYTES, Cache
 from gradstore.runtime.memory import check_memory
 from gradstore.runtime.workers import Job, run
 from gradstore.tensorlogic.context import Context
 from gradstore.tensorlogic.plan import Operation
-from gradstore.tensorlogic.reconstruct import Decoder
+from gradstore.tensorlogic.reconstruct import MAX_BASES, Decoder
 from gradstore.values import words
 
 Faults = dict[str, Link | None]
@@ -72,7 +73,8 @@ class Checker:
     """Verifies versions one by one, and reads a block only once however many versions share it."""
 
     def __init__(self, context: Context, deep: bool) -> None:
-        self._context, self._database, self._deep = context, context.database, deep
+        self._context = replace(context, cache=Cache(0))  # trust nothing decoded earlier
+        self._database, self._deep, self._most_cached = context.database, deep, context.cache.limit
         self._blocks: dict[Link, int | Faults] = {}  # each block's length, or its faults
         self._bases: dict[Link, Faults | None] = {}  # the faults in each base's chain
 
@@ -105,6 +107,7 @@ class Checker:
                 raise CorruptError("the value's digest does not follow from its schema, summary and scalars")
         if faults:
             return self._check_remains(node, attachment, content, is_expired, faults)
+        self._make_room_for_bases(content)
         decoder, problems = Decoder(self._context), list[Problem]()
 
         def check(name: str, array: int) -> list[Problem]:
@@ -120,6 +123,11 @@ class Checker:
         jobs = (Job(content.schema.arrays[array].nbytes, partial(check, name, array)) for name, array in arrays)
         run(jobs, self._context.threads, problems.extend)
         return problems
+
+    def _make_room_for_bases(self, content: Content) -> None:
+        """A larger cache would only fill up with the bases of versions that have been checked."""
+        cache, size = self._context.cache, sum(each.nbytes + 2 * ITEM_OVERHEAD_BYTES for each in content.schema.arrays)
+        cache.limit = min(max(cache.limit, (MAX_BASES + 2) * size), self._most_cached)
 
     def _check_remains(
         self, node: Node, attachment: str | None, content: Content, is_expired: bool, faults: Faults

@@ -1,7 +1,7 @@
 """Verify a history: every block is present and intact. A deep check also decodes each tensor and checks its digest."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from multiformats import CID
@@ -54,7 +54,7 @@ def verify(context: Context, start: Link | None, deep: bool, progress: Progress 
         if start:
             check_present(database, start)
     problems = [Problem(fault) for fault in (() if start else database.faults())] + problems
-    checker = Checker(replace(context, cache=Cache(context.cache.limit)), deep)  # trust nothing decoded earlier
+    checker = Checker(context, deep)
     for done, link in enumerate(links, 1):
         with no_fork():
             found, is_expired = checker.check(link)

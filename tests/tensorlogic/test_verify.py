@@ -1,5 +1,7 @@
 """Damage is noticed, named and contained."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -212,3 +214,17 @@ def test_too_many_tensors_and_too_long_names_are_refused_going_in_and_coming_out
             for call in (lambda value=value: store.put(value), lambda: cold(store).get(cid)):
                 with pytest.raises(LimitError, match="more than 21"):
                     call()
+
+
+def test_a_deep_verify_keeps_only_the_recent_bases_in_memory(store, rng):
+    weights = rng.standard_normal((512, 512), np.float32)
+    for _ in range(40):
+        store.put(weights := weights + np.float32(1e-4) * rng.standard_normal((512, 512), np.float32), ref="run")
+    assert store.info("run").tensors[""].delta
+    assert store.verify(deep=True).ok  # compiles the kernels
+    tracemalloc.start()
+    try:
+        assert store.verify(deep=True).ok
+        assert tracemalloc.get_traced_memory()[1] < 16 * weights.nbytes
+    finally:
+        tracemalloc.stop()

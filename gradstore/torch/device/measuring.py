@@ -36,6 +36,8 @@ def measure(leaves: Mapping[str, Any], with_statistics: bool) -> Mapping[str, Me
     for name, leaf in leaves.items():
         if isinstance(leaf, torch.Tensor) and leaf.device.type in DEVICE_TYPES and (spec := pytorch.dense_spec(leaf)):
             groups[leaf.device, spec.dtype][name] = leaf, spec
+    if not groups:
+        return {}
     names: list[str] = []
     waits = []
     for (device, dtype), named in groups.items():

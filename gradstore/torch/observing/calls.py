@@ -55,6 +55,8 @@ class CallTracker:
     """The model's modules. While this is None, any module that has a parameter counts."""
     follows_graph = False
     """Whether to note which call made each autograd node."""
+    skips_inner_calls = False
+    """While this is set, `running` stays the call that is under way, and the calls inside it cost almost nothing."""
 
     def __init__(self) -> None:
         self.per_thread, self._numbers, self._key = _RunningCall(), count(), object()
@@ -149,7 +151,12 @@ def _active_trackers() -> Iterable[CallTracker]:
     return () if torch.jit.is_tracing() or graphs.is_capturing() else dict.fromkeys(_trackers)  # type: ignore[attr-defined, no-untyped-call]
 
 
-def _on_module_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[bool, Any], None]:
+def _on_module_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[bool, Any], None] | None:
+    for tracker in _trackers:
+        if not (tracker.skips_inner_calls and tracker.per_thread.call):
+            break
+    else:
+        return None
     entered = []
     for tracker in _active_trackers():
         if call := tracker.guarded(tracker._enter, args[0], args[1:], kwargs):

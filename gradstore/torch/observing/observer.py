@@ -86,6 +86,7 @@ class Observer(CallTracker):
         self.guarded(self._note_draws, bool(self.collected.backward_passes), None, "late draw")
         taken, self.collected = self.collected, Collected()
         self._generators, self._switches_read, self._has_called = None, 0, False
+        self.skips_inner_calls = False
         self._measure.clear()
         if len(taken.rows) == MAX_ROWS:
             taken.incomplete_reason = f"the step has more than {MAX_ROWS:,} observations"
@@ -104,9 +105,9 @@ class Observer(CallTracker):
         self.collected.incomplete_reason = f"observing the step failed ({error!r:.200})"
 
     def on_compiled_call(self) -> None:
-        if self.running:
+        if self.running and self.follows_graph:
             self.collected.compiled.add(self.running.module)
-        elif torch.is_grad_enabled():
+        elif not self.running and torch.is_grad_enabled():
             self.collected.incomplete_reason = "the loop calls a compiled function, and no input inside that is seen"
 
     def on_enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -121,6 +122,7 @@ class Observer(CallTracker):
         # A trainer may enter autocast inside the model's `forward`, so the first inner call has the last word.
         if self._switches_read < 1 + bool(call.parent) and self._has_gradients(call):
             self._switches_read += 1
+            self.skips_inner_calls = self._switches_read == 2 and not self.follows_graph
             autocast = switches.read_autocast({"cpu", *(each.type for each in self.devices)})
             self.collected.switches = switches.read() | {
                 "autocast": ", ".join(each.removeprefix("torch.") for each in autocast.values()) or None,
