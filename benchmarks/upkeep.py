@@ -16,6 +16,7 @@ from benchmarks.scale import status_bytes
 GIGABYTES = (1, 10)
 SHAPES = [(256, 768), (768,), (256, 256), (256,), (256, 1024), (1024,), (1024, 256), (256,)] * 4
 OPERATIONS = ("verify", "verify, deep", "gc with nothing to free", "gc of half the store")
+PLAIN_READ = "a plain read of the file"
 
 
 def fill(folder: Path, gigabytes: float) -> None:
@@ -36,6 +37,8 @@ def measure(folder: Path, operation: str) -> tuple[float, float]:
     """
     with open(folder / "data.mdb", "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if operation == PLAIN_READ:
+            return timed(sum, map(len, iter(lambda: file.read(1 << 20), b"")))[0], status_bytes("VmHWM") / 1e6
     with gradstore.open(folder) as store:
         if "half" in operation:
             store.drop("b")
@@ -51,13 +54,13 @@ def measure(folder: Path, operation: str) -> tuple[float, float]:
 
 
 def run(traces: Path, scratch: Path) -> list[Bar]:
-    found = {}
+    found, measured = {}, (PLAIN_READ, *OPERATIONS)
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for size in GIGABYTES:
             fill(scratch / "store", size)
-            found |= {(size, each): pool.submit(measure, scratch / "store", each).result() for each in OPERATIONS}
+            found |= {(size, each): pool.submit(measure, scratch / "store", each).result() for each in measured}
             shutil.rmtree(scratch / "store")
-    rows = ([each, *("{:.2f} s, {:.0f} MB".format(*found[size, each]) for size in GIGABYTES)] for each in OPERATIONS)
+    rows = ([each, *("{:.2f} s, {:.0f} MB".format(*found[size, each]) for size in GIGABYTES)] for each in measured)
     print_table("Time and peak memory", ("Operation", *(f"{size} GB" for size in GIGABYTES)), rows)
     small, large = GIGABYTES
     growth = max(found[large, each][0] / found[small, each][0] for each in OPERATIONS) / (large / small)

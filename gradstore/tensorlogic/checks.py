@@ -75,6 +75,7 @@ class Checker:
     def __init__(self, context: Context, deep: bool) -> None:
         self._context = replace(context, cache=Cache(0))  # trust nothing decoded earlier
         self._database, self._deep, self._most_cached = context.database, deep, context.cache.limit
+        self.bytes_read = 0
         self._blocks: dict[Link, int | Faults] = {}  # each block's length, or its faults
         self._bases: dict[Link, Faults | None] = {}  # the faults in each base's chain
 
@@ -174,7 +175,8 @@ class Checker:
     def _block(self, link: Link) -> int | Faults:
         if link not in self._blocks:
             try:
-                self._blocks[link] = self._database.borrow([link], lambda blocks: len(blocks[0]))
+                self._blocks[link] = length = self._database.borrow([link], lambda blocks: len(blocks[0]))
+                self.bytes_read += length
             except CorruptError as error:
                 self._blocks[link] = {str(error): link}
         return self._blocks[link]

@@ -7,6 +7,7 @@ from functools import partial
 from multiformats import CID
 
 from gradstore.blocks.database import Database, RecordReader
+from gradstore.blocks.lmdb.local import LocalDatabase
 from gradstore.errors import CorruptError, NotFoundError
 from gradstore.history import refs
 from gradstore.history.node import Node, check_present
@@ -17,6 +18,8 @@ from gradstore.runtime.cache import Cache
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.checks import Checker, Problem, bad_block
 from gradstore.tensorlogic.context import Context
+
+UNMAP_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,10 @@ def verify(context: Context, start: Link | None, deep: bool, progress: Progress 
                 found, is_expired = database.read(partial(_check_again, link, deep))
         problems += found
         expired += is_expired
+        if checker.bytes_read >= UNMAP_BYTES and isinstance(database, LocalDatabase):
+            checker.bytes_read = 0
+            with no_fork():
+                database.unmap()  # the pages of small blocks, and those around large ones, inflate the resident size
         if progress:
             progress(done, len(links))
     return VerifyReport(problems, len(links), expired, _boundary(database, links))
