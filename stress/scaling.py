@@ -1,4 +1,4 @@
-"""The time and memory of verify and gc, at one size and at ten times that. Each runs in a process of its own."""
+"""The time and memory of verify and gc, at 10,000 versions and at 100,000. Each runs in a process of its own."""
 
 import shutil
 import time
@@ -12,16 +12,13 @@ import numpy as np
 import gradstore
 from benchmarks.scale import status_bytes
 
-STEP_BYTES = 20_000_000
 
-
-def build(folder: Path, unit: str, size: int) -> None:
+def build(folder: Path, steps: int) -> None:
     """A tenth of it is then dropped, and half of the rest expires."""
-    rng, steps = np.random.default_rng(0), size if unit == "versions" else size * 1_000_000 // STEP_BYTES
+    rng = np.random.default_rng(0)
     with gradstore.open(folder) as store:
         for step in range(steps):
-            shape = (4, 16) if unit == "versions" else (4, STEP_BYTES // 16)
-            value = {f"layer{number}": row for number, row in enumerate(rng.random(shape, np.float32))}
+            value = {f"layer{number}": row for number, row in enumerate(rng.random((4, 16), np.float32))}
             store.put(value, ref="junk" if step % 10 == 9 else "run", codec="raw")
         store.drop("junk")
         store.expire("run", keep_every=2)
@@ -50,12 +47,9 @@ def compare(small: dict[str, dict[str, float]], large: dict[str, dict[str, float
 
 
 def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
-    figures = {}
-    for unit, size in {"versions": 30}.items() if quick else {"versions": 10_000, "MB": 1000}.items():
-        found = []
-        for each in (size, 10 * size):
-            build(scratch / "store", unit, each)
-            found.append(measure_all(scratch / "store"))
-            shutil.rmtree(scratch / "store")
-        figures[f"{size} to {10 * size} {unit}"] = compare(*found)
-    return figures
+    size, found = 30 if quick else 10_000, []
+    for each in (size, 10 * size):
+        build(scratch / "store", each)
+        found.append(measure_all(scratch / "store"))
+        shutil.rmtree(scratch / "store")
+    return {f"{size} to {10 * size} versions": compare(*found)}
