@@ -160,7 +160,9 @@ def run(scratch: Path, quick: bool, seed: int) -> dict[str, Any]:
     given_up = {step for each in bounds for step in range(each[0], each[-1] + 1)}
     missing = set(range(steps + 1)).difference(arrived)
     assert missing <= given_up, f"the remote lacks steps that no warning named: {ranges_of(sorted(missing - given_up))}"
-    assert all(OUTAGES[1][0] - 0.1 <= step / steps <= OUTAGES[1][1] for step in given_up)
+    # The quick form can run through its whole budget while MinIO starts, or between two retries of a push.
+    in_outage = all(OUTAGES[1][0] - 0.1 <= step / steps <= OUTAGES[1][1] for step in given_up)
+    assert quick or in_outage, f"steps were given up outside the long outage: {ranges_of(sorted(given_up))}"
     assert peak <= 1.1 * budget, f"the store took {peak} bytes"
     heap, blocks, resident = np.reshape(memory, (5, -1, 3)).min(axis=1).T.round().tolist()  # a push may be under way
     assert quick or all(each[-1] <= 1.1 * max(each[:2]) for each in (heap, blocks)), f"memory grew: {heap}, {blocks}"
