@@ -69,12 +69,12 @@ def _search(store: Store, name: str, state: State, loop: Loop) -> Start:
 
 
 def _steps_with_weights(store: Store, head: Version, state: State, rules: Rules) -> list[int]:
-    """The last consecutive steps that ended with the weights of `state`."""
+    """The newest step whose weights equal those of `state`, and the steps just before it that have them too."""
     live = digest_weights(state["weights"], rules.measure)
 
     def matches(version: Version) -> bool:
-        recorded = read_weight_digests(version)["weights"], _final_weight_digests(store, version, rules)
-        return any(not changed_names(live, each) for each in recorded)
+        recorded = read_weight_digests(version)["weights"]
+        return not changed_names(live, recorded) or not changed_names(live, recorded | _edits(store, version, rules))
 
     return [each.step for each in takewhile(matches, dropwhile(lambda each: not matches(each), store.log(head)))]
 
@@ -161,15 +161,15 @@ def _optimizer_mismatches(store: Store, version: Version, state: State, restored
 def _mismatches(store: Store, version: Version, state: State, rules: Rules, parts: Collection[str]) -> list[str]:
     expected = {part: digests for part, digests in read_weight_digests(version).items() if part in parts}
     wrong = deviations(state, expected, rules)
-    if wrong and RESUME in version.attachments:
-        wrong = deviations(state, expected | {"weights": _final_weight_digests(store, version, rules)}, rules)
+    if wrong and (edits := _edits(store, version, rules)):
+        expected["weights"] |= edits
+        wrong = deviations(state, expected, rules)
     return list(wrong)
 
 
-def _final_weight_digests(store: Store, version: Version, rules: Rules) -> dict[str, WeightDigest]:
-    """With the loop's edits after the step's update, which a resume point keeps until it expires."""
-    digests = read_weight_digests(version)["weights"]
+def _edits(store: Store, version: Version, rules: Rules) -> dict[str, WeightDigest]:
+    """Digests of the weights that the loop edited after the step's update. Only an unexpired resume point has any."""
     if RESUME in version.attachments:
         with suppress(NoPayloadError):
-            digests |= digest_weights(store.get(version, attachment=RESUME)["edits"], rules.measure)
-    return digests
+            return dict(digest_weights(store.get(version, attachment=RESUME)["edits"], rules.measure))
+    return {}

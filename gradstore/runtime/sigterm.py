@@ -97,9 +97,9 @@ class _Handler:
 
 @contextmanager
 def _postponing_other_signals() -> Iterator[list[int]]:
-    """Collect the signals whose handlers could cut the saving short. Ctrl-C still may.
+    """Within the block, list the signals that arrive instead of running their handlers, except SIGINT and SIGTERM.
 
-    A scheduler also ends a DataLoader's workers, and PyTorch's handler of SIGCHLD then raises an error.
+    A scheduler also ends a DataLoader's workers, and PyTorch's handler of SIGCHLD would then stop the saving.
     """
     postponed: list[int] = []
     with ExitStack() as handlers:

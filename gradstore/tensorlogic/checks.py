@@ -126,7 +126,7 @@ class Checker:
         return problems
 
     def _make_room_for_bases(self, content: Content) -> None:
-        """A larger cache would only fill up with the bases of versions that have been checked."""
+        """Let the cache hold a few values of this size. A larger one would fill up with bases that nothing needs."""
         cache, size = self._context.cache, sum(each.nbytes + 2 * ITEM_OVERHEAD_BYTES for each in content.schema.arrays)
         cache.limit = min(max(cache.limit, (MAX_BASES + 2) * size), self._most_cached)
 

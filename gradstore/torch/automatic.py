@@ -266,7 +266,7 @@ class _GuestRecorder(TorchRecorder):
 
 
 def _has_run(refs: list[str], name: str) -> bool:
-    """A rank's ref, such as `name/rank1`, counts too."""
+    """Whether `refs` has `name`, or a ref below it such as `name/rank1`."""
     return any(f"{ref}/".startswith(f"{name}/") for ref in refs)
 
 

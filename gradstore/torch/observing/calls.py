@@ -56,7 +56,7 @@ class CallTracker:
     follows_graph = False
     """Whether to note which call made each autograd node."""
     skips_inner_calls = False
-    """While this is set, `running` stays the call that is under way, and the calls inside it cost almost nothing."""
+    """Whether the tracker has no use for calls inside the running one. If no tracker has, those are not followed."""
 
     def __init__(self) -> None:
         self.per_thread, self._numbers, self._key = _RunningCall(), count(), object()
