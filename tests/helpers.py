@@ -1,8 +1,10 @@
 """Data that exercises the codecs, and ways to compare, inspect and damage stores."""
 
+import gc
 import struct
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import ml_dtypes
@@ -176,3 +178,14 @@ def python(code, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=300, check=False, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+@contextmanager
+def hiding_the_heap():
+    """`record_all` searches the heap, where other tests have left their models and optimizers."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

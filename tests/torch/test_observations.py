@@ -17,6 +17,7 @@ import gradstore
 from benchmarks.planted import WrongBackward
 from gradstore import tensorlogic as tl
 from gradstore.torch import inputs_at, record, record_all
+from tests.helpers import hiding_the_heap
 
 
 class Layer(nn.Linear):
@@ -435,7 +436,7 @@ def test_a_compiled_step_function_leaves_the_source_unknown(store):
 
 def test_a_script_that_knows_nothing_of_gradstore_has_its_first_step_observed(store):
     for ref in ("good", "bad"):
-        with record_all(store, ref, notify=lambda _: None, modules=True):
+        with hiding_the_heap(), record_all(store, ref, notify=lambda _: None, modules=True):
             torch.manual_seed(0)
             optimizer = torch.optim.SGD((model := Net()).parameters())
             with_fault("shared", wrong_backward)(model, 1, ref == "bad")

@@ -1,6 +1,5 @@
 """`resume=True` continues a run from whichever checkpoint the program has loaded."""
 
-import gc
 from copy import deepcopy
 
 import pytest
@@ -9,6 +8,7 @@ from torch import nn, optim
 
 import gradstore
 from gradstore.torch import audit, record, record_all, weights_at
+from tests.helpers import hiding_the_heap
 from tests.torch.loops import assert_equal_bits
 
 
@@ -29,14 +29,9 @@ def job(states, first, last):
 
 
 def recorded_job(store, states, first, last, **options):
-    """Returns the notices. What is already on the heap is hidden from `record_all`."""
-    gc.collect()
-    gc.freeze()
-    try:
-        with record_all(store, "job", notify=(lines := []).append, **options):
-            job(states, first, last)
-    finally:
-        gc.unfreeze()
+    """Returns the notices."""
+    with hiding_the_heap(), record_all(store, "job", notify=(lines := []).append, **options):
+        job(states, first, last)
     return lines
 
 

@@ -1,6 +1,5 @@
 """`gradstore run` and `record_all` record programs that know nothing of gradstore."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from torch import nn, optim
 import gradstore
 from gradstore.cli import main
 from gradstore.torch import audit, record_all, restore, weights_at
-from tests.helpers import ROOT
+from tests.helpers import ROOT, hiding_the_heap
 from tests.torch.loops import assert_equal_bits, mlp, train_mlp
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -162,13 +161,10 @@ def test_a_wrong_call_is_refused_before_the_script_starts(store, capsys, argumen
 @pytest.fixture
 def recording(store):
     """A `record_all` that ignores what other tests have left on the heap."""
-    gc.collect()
-    gc.freeze()
     lines = []
-    with record_all(store, "run", notify=lines.append) as recording:
+    with hiding_the_heap(), record_all(store, "run", notify=lines.append) as recording:
         recording.lines = lines
         yield recording
-    gc.unfreeze()
 
 
 def test_two_models_are_named_after_their_variables(store, recording):

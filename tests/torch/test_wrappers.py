@@ -1,6 +1,5 @@
 """Optimizers that hold other objects, and loops that hold their optimizers in unusual ways."""
 
-import gc
 import multiprocessing
 import warnings
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from gradstore.torch import audit, record, record_all, restore, weights_at
+from tests.helpers import hiding_the_heap
 from tests.torch.loops import assert_equal_bits, assert_exact_run, mlp, train_mlp
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Detected call of")
@@ -169,11 +169,8 @@ def test_a_forked_child_does_not_write_into_the_run(store):
 
 @pytest.fixture
 def recording(store):
-    gc.collect()
-    gc.freeze()
-    with record_all(store, "run", notify=lambda line: None) as recording:
+    with hiding_the_heap(), record_all(store, "run", notify=lambda line: None) as recording:
         yield recording
-    gc.unfreeze()
 
 
 def test_a_new_head_stays_in_the_run_and_a_larger_model_starts_another(store, recording):

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gradstore
 from gradstore.torch import audit, compat, record, record_all, restore, weights_at
 from gradstore.torch.tape import interpreter
+from tests.helpers import hiding_the_heap
 from tests.torch.loops import assert_equal_bits, loss_of, mlp, network, plain_step
 from tests.torch.tape.runs import adam, assert_same_run, letters, record_both
 
@@ -410,13 +411,10 @@ def test_a_taped_run_can_be_resumed(store, untrusting, trusts):
 
 
 def test_an_automatic_recording_tapes_its_first_step_too(store):
-    gc.collect()
-    gc.freeze()
-    with record_all(store, "run", codec="tape", notify=lambda line: None):
+    with hiding_the_heap(), record_all(store, "run", codec="tape", notify=lambda line: None):
         model, optimizer = adam()
         for _ in range(3):
             plain_step(model, optimizer)
-    gc.unfreeze()
     assert (letters(store), compat._modes()) == ("TTT", [])
     assert_equal_bits(weights_at(store, "run"), copy.deepcopy(model.state_dict()))
 
