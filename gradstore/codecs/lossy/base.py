@@ -1,6 +1,6 @@
 """The interface of a lossy codec, and helpers that the built-in lossy codecs share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -94,7 +94,7 @@ class LossyCodec(Codec):
         """Extra parts for inspection, which are computed from the stored parts."""
         return {}
 
-    def _violations(self, values: Array, decoded: Array) -> Array | None:
+    def _violations(self, values: Array, decoded: Callable[[], Array]) -> Array | None:
         """A mask of the values that break the codec's guarantee once decoded. Those are stored exactly."""
         return None
 

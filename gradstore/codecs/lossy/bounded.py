@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -64,9 +65,9 @@ class Bounded(LossyCodec):
         magnitudes = np.asarray(bits).astype(f"i{width}").view(f"f{width}")
         return np.where(negative ^ (BASE in parts and np.signbit(parts[BASE])), -magnitudes, magnitudes)
 
-    def _violations(self, values: Array, decoded: Array) -> Array:
+    def _violations(self, values: Array, decoded: Callable[[], Array]) -> Array:
         wide = values.astype(np.float64)
-        return np.asarray(~(np.abs(decoded - wide) <= (self.abs or (self.rel or 0) * np.abs(wide))))
+        return np.asarray(~(np.abs(decoded() - wide) <= (self.abs or (self.rel or 0) * np.abs(wide))))
 
 
 def _points(values: Array, grid: Parts) -> Array:

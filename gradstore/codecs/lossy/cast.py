@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +44,7 @@ class Cast(LossyCodec):
         values = part(parts, "values", "fV", shape).astype(np.float32)
         return values * part(parts, "scale", "f", ()) if "scale" in parts else values
 
-    def _violations(self, values: Array, decoded: Array) -> Array | None:
+    def _violations(self, values: Array, decoded: Callable[[], Array]) -> Array | None:
         """Values that would round to infinity stay exact, or they would look like an overflow in training."""
         if self.dtype in _FLOAT8 or largest(values) <= LARGEST[self.dtype]:
             return None

@@ -109,7 +109,7 @@ class _TensorEncoder:
 
     def losslessly(self, words: Array | None = None) -> EncodedTensor:
         words = self._exact_words(slice(None)) if words is None else words
-        return EncodedTensor("", [], words, floats.sums(self._input, self._values(words))).as_keyframe(self._spec)
+        return EncodedTensor("", [], words, self._compare(self._input, words)).as_keyframe(self._spec)
 
     def residual_after(self, encoded: EncodedTensor) -> Array:
         return floats.saturated(self._target - self._values(encoded.words))
@@ -124,7 +124,7 @@ class _TensorEncoder:
                 encoded = self.with_codec(candidate)
                 if not encoded or (best and encoded.nbytes >= best.nbytes):
                     break
-                if floats.sums(self._target, self._values(encoded.words)).relative_error <= codec.error:
+                if self._compare(self._target, encoded.words).relative_error <= codec.error:
                     best = encoded
                     break
         return best
@@ -154,20 +154,24 @@ class _TensorEncoder:
         if self._context.feedback and not codec.contractive:
             payload = replace(payload, gain=_damping(wanted, dense(output, len(wanted))))
         words = payload.apply(output, self._context.base)
-        decoded = self._values(words)
-        sums, violations = floats.sums(self._input, decoded), codec._violations(self._target, decoded)
+        is_sparse = isinstance(output, Sparse) and payload.base_use == ADDED
+        changed = len(output[0]) if is_sparse else 0
+        del output  # the largest array here
+        sums, violations = (
+            self._compare(self._input, words),
+            codec._violations(self._target, lambda: self._values(words)),
+        )
         if math.isnan(sums.squared_error):
-            violations = np.isnan(decoded) | (violations is not None and violations)
+            violations = np.isnan(self._values(words)) | (violations is not None and violations)
         if violations is not None and violations.any():
             if payload.is_cut:
                 raise ValueError("decompress returned NaN for finite values")
             indices = np.union1d(payload.kept_indices, np.flatnonzero(violations))
             payload = replace(payload, kept_indices=indices, kept=self._exact_words(indices))
             words[indices] = payload.kept
-            sums = floats.sums(self._input, self._values(words))
+            sums = self._compare(self._input, words)
         chunks = split_into_blocks(payload.to_bytes())
-        is_sparse = isinstance(output, Sparse) and payload.base_use == ADDED
-        cost = sparse_cost(words, len(output[0]) + len(payload.kept_indices)) if is_sparse else FULL_COST
+        cost = sparse_cost(words, changed + len(payload.kept_indices)) if is_sparse else FULL_COST
         return EncodedTensor(codec.id, chunks, words, sums, payload.needs_base, cost, payload.parts)
 
     def _codec_input(self, adds: bool) -> Array:
@@ -197,6 +201,11 @@ class _TensorEncoder:
         words = floats.narrow(self._target.copy(), self._spec.dtype)
         words[self._nonfinite] = self._words[self._nonfinite]
         return words[indices]
+
+    def _compare(self, values: Array, words: Array) -> floats.Sums:
+        if len(self._nonfinite):
+            return floats.sums(values, self._values(words))
+        return floats.sums(values, words, self._spec.dtype)
 
     def _values(self, words: Array) -> Array:
         values = floats.widen(words, self._spec.dtype)

@@ -81,12 +81,14 @@ class Sums(NamedTuple):
         return relative(math.sqrt(self.squared_error), math.sqrt(self.xx))
 
 
-def sums(x: Array, y: Array) -> Sums:
+def sums(x: Array, y: Array, y_dtype: DType | None = None) -> Sums:
+    """With `y_dtype`, `y` holds words of that dtype. They are widened piece by piece, which needs little memory."""
     unit = unit_of(largest(x)) if x.dtype == np.float64 else 1.0
-    x, y = read_only(x), read_only(y)
-    xx, xy, yy, squared_error, max_error = zip(
-        *in_pieces(lambda at: _sums(x[at], y[at], 1 / unit), len(x)), strict=True
-    )
+
+    def measure(at: slice) -> tuple[float, ...]:
+        return _sums(read_only(x[at]), read_only(widen(y[at], y_dtype) if y_dtype else y[at]), 1 / unit)
+
+    xx, xy, yy, squared_error, max_error = zip(*in_pieces(measure, len(x)), strict=True)
     return Sums(unit, sum(xx), sum(xy), sum(yy), sum(squared_error), max(max_error) * unit)
 
 
