@@ -21,7 +21,7 @@ from gradstore.torch.intercepting import intercepting
 
 SERIAL_ELEMENTS = 32768
 """ATen's grain size: an elementwise operator on more elements than this uses several threads."""
-COLLECTIVES, INDEX_PUTS = "c10d", ("index_put", "_index_put_impl")
+COLLECTIVES, INDEX_PUTS = "c10d", ("index_put", "_index_put_impl", "_unsafe_index_put")
 UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 """Operators that make views, although their schemas do not say so."""
 INTERNAL_KERNELS = ("native_", "_native_", "mkldnn_", "_fft", "_scaled_dot", "_weight_norm", "_embedding", "_cdist")
@@ -101,6 +101,11 @@ def refusing_collectives(error: Callable[[str], Exception]) -> Any:
         return operator(*args, **kwargs)
 
     return DispatchHook(call)
+
+
+def without_dispatch_modes() -> Any:
+    """Within a `with` block, no dispatch mode sees this thread's operators. They must take only ordinary tensors."""
+    return torch._C._DisableTorchDispatch()
 
 
 def never_compiled(function: Callable[..., Any]) -> Any:

@@ -217,3 +217,13 @@ def test_a_schema_tells_what_an_operator_writes():
     assert compat.enum_arguments(torch.ops.aten.sum.default) == {"dtype": torch.dtype}
     assert compat.is_zero_tensor(torch._efficientzerotensor(2))
     assert compat.negated_view(torch.ones(1)).tolist() == [-1]
+
+
+def test_no_dispatch_mode_sees_the_operators_that_are_hidden():
+    seen = []
+    hook = compat.DispatchHook(lambda operator, args, kwargs: seen.append(str(operator)) or operator(*args, **kwargs))
+    with hook:
+        with compat.without_dispatch_modes():
+            x = torch.ones(2).cos()
+        x.sin()
+    assert seen == ["aten.sin.default"]

@@ -17,6 +17,7 @@ from gradstore.recording.weight_digests import sampled
 from gradstore.runtime.lazy import PendingMapping
 from gradstore.runtime.mutex import Mutex
 from gradstore.tensorlogic.statistics import measure_all
+from gradstore.torch import compat
 from gradstore.values import pytorch, words
 from gradstore.values.dtypes import DType, Spec
 
@@ -40,11 +41,13 @@ def measure(leaves: Mapping[str, Any], with_statistics: bool) -> Mapping[str, Me
         return {}
     names: list[str] = []
     waits = []
-    for (device, dtype), named in groups.items():
-        for batch in _batches(named) if _self_check.passes(device, dtype) else ():
-            with suppress(torch.OutOfMemoryError):  # then the host hashes this batch, which needs no GPU memory
-                waits.append(_launch(list(batch.values()), with_statistics))
-                names += batch
+    # A tape would trace these operators, and selective checkpointing would give their results to the recomputation.
+    with compat.without_dispatch_modes():
+        for (device, dtype), named in groups.items():
+            for batch in _batches(named) if _self_check.passes(device, dtype) else ():
+                with suppress(torch.OutOfMemoryError):  # then the host hashes this batch, which needs no GPU memory
+                    waits.append(_launch(list(batch.values()), with_statistics))
+                    names += batch
     return PendingMapping(names, lambda: dict(zip(names, chain.from_iterable(wait() for wait in waits), strict=True)))
 
 

@@ -1,6 +1,7 @@
 """Find the tensors among a module's arguments and results, and measure them without waiting for a GPU."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
+from gradstore.recording.capture import PendingNumber
 from gradstore.recording.weight_digests import checksums
 from gradstore.runs.observations import DIGEST_BYTES
 from gradstore.runtime.forks import no_fork
 from gradstore.tensorlogic.statistics import measure
-from gradstore.torch import shards
+from gradstore.torch import compat, shards
 from gradstore.torch.device import measuring
 from gradstore.values import frameworks, words
 
@@ -84,7 +86,8 @@ class Measurer:
         """The digest of a portable measurement is the same on a GPU and on the host, and takes longer on the host."""
         tensor = shards.local(tensor)
         if on_device := measuring.measure({"": tensor}, True):
-            return lambda: _fields_from_device(on_device[""])
+            largest = _largest_of(tensor)
+            return lambda: _fields_from_device(on_device[""], largest)
         with no_fork():
             fields = self._on_host(tensor, is_portable)
         return lambda: fields
@@ -109,5 +112,15 @@ class Measurer:
         return str(spec), digest[:DIGEST_BYTES], BLAKE3 if is_portable else XXH3, *statistics
 
 
-def _fields_from_device(found: Any) -> tuple[Any, ...]:
-    return str(found.spec), found.digest[:DIGEST_BYTES], BLAKE3, *found.statistics[:3], False, found.statistics[4]
+def _largest_of(tensor: torch.Tensor) -> PendingNumber | None:
+    """It is NaN if any value is. The kernels count NaNs and infinities together, but masked logits have the latter."""
+    if not tensor.is_floating_point() or tensor.element_size() == 1:  # `amax` takes neither complex nor float8
+        return None
+    with compat.without_dispatch_modes():
+        return PendingNumber(tensor.detach().amax())
+
+
+def _fields_from_device(found: Any, largest: PendingNumber | None) -> tuple[Any, ...]:
+    nonfinite = found.statistics[4]
+    has_nan = bool(nonfinite and largest and math.isnan(largest.item()))
+    return str(found.spec), found.digest[:DIGEST_BYTES], BLAKE3, *found.statistics[:3], has_nan, nonfinite
