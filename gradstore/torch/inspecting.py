@@ -23,7 +23,7 @@ from gradstore.tensorlogic.get import trusted_resolver
 from gradstore.torch.rules import TorchRules, parsed
 from gradstore.torch.tape import interpreter
 from gradstore.torch.tape.comparing import LoadedTape, first_difference
-from gradstore.torch.tape.inputs import batch_digest
+from gradstore.torch.tape.inputs import portable_digest
 from gradstore.torch.tape.parsing import Program, Use
 from gradstore.torch.twins import OptimizerLike
 
@@ -74,7 +74,7 @@ def _batch_of(store: Store, version: Version, call: int, where: str) -> Iterator
     work = partial(interpreter.run, program._replace(outputs=outputs), sources, positions)
     tensors = TorchRules(None).reproduce(run.environment_at(store, version), work)
     for (name, _, digest), tensor in zip(wanted, tensors.values(), strict=True):
-        if digest and batch_digest(tensor) != digest:
+        if digest and portable_digest(tensor) != digest:
             raise ReplayError(f"the tape of {where} computes its input {name!r}, and gives other bits on this machine")
         yield name, tensor
 

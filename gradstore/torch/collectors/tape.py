@@ -16,6 +16,7 @@ from gradstore.runs.attachments import EDITS, TAPE, TAPE_SHARED, UNSELECTED_EDIT
 from gradstore.runtime.text import size
 from gradstore.torch import switches
 from gradstore.torch.device.measuring import measure
+from gradstore.torch.device.placement import CPU
 from gradstore.torch.loop import TorchCollector, TorchLoop
 from gradstore.torch.optimizers import weights_of
 from gradstore.torch.tape import interpreter
@@ -105,6 +106,8 @@ class TapeCollector(TorchCollector):
         others = range(len(loop.optimizers) if len(loop.optimizers) > 1 else 0)
         later = {name: each for name, each in loop.gradients(others).items() if name not in step.gradients}
         trace = self._tracer.trace_to(later | gradients)
+        if obstacle := _obstacle_on_gpu(trace.calls):
+            raise InvalidInputError(obstacle)
         if missing := [name for name in gradients if name not in trace.outputs]:
             cause = tracer.left_out or _UNTRACKED
             if len(missing) == len(gradients):
@@ -195,8 +198,16 @@ def _obstacle_in(loop: TorchLoop) -> str | None:
         return "names= leaves out a gradient, so the weights that a tape starts from cannot be restored"
     if loop.is_known_inexact:
         return "its update cannot be replayed, so the weights that a tape starts from cannot be restored"
-    if any(each.type != "cpu" for each in loop.rules.devices) and torch.get_deterministic_debug_mode() != 2:
+    return None
+
+
+def _obstacle_on_gpu(calls: list[Call]) -> str | None:
+    """A check cannot rule these out, since it may pass by chance, or with the algorithm that this process has timed."""
+    on_gpu = {call.operator for call in calls for each in call.results if each and each.slot.device != CPU}
+    if on_gpu and torch.get_deterministic_debug_mode() != 2:
         return "on a GPU a backward pass is reproducible only under torch.use_deterministic_algorithms(True)"
+    if any("convolution" in each.name for each in on_gpu) and torch.backends.cudnn.benchmark:
+        return "with torch.backends.cudnn.benchmark = True, another process may choose other convolution algorithms"
     return None
 
 

@@ -45,7 +45,8 @@ _MOVEMENT = """
     reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d replication_pad3d
     resize resize_as roll rot90 scatter scatter_add scatter_reduce select_backward select_scatter slice_backward
     slice_scatter stack take tril triu unfold_backward zero _embedding_bag _embedding_bag_forward_only
-    _embedding_bag_per_sample_weights_backward _index_put_impl _pack_padded_sequence _to_copy
+    _embedding_bag_per_sample_weights_backward _index_put_impl _pack_padded_sequence _to_copy _unsafe_index
+    _unsafe_index_put
 """
 _LINEAR_ALGEBRA = """
     addbmm addmm addmv addr baddbmm bmm cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross

@@ -15,7 +15,7 @@ from gradstore.analysis.distances import distance
 from gradstore.analysis.origins import OperatorDifference
 from gradstore.recording.capture import duplicate
 from gradstore.torch.tape import interpreter
-from gradstore.torch.tape.inputs import digest_of
+from gradstore.torch.tape.inputs import portable_digest
 from gradstore.torch.tape.parsing import Program, Use
 
 
@@ -54,7 +54,7 @@ class _Values:
     def _read(self, use: Use) -> _Value:
         if use.slot not in self._latest:
             slot, inputs = self.tape.program.slots[use.slot], self.tape.sources["input"]
-            digest = tuple(digest_of(inputs[name]) if slot.kind == "input" else name for name in slot.contents)
+            digest = tuple(portable_digest(inputs[name]) if slot.kind == "input" else name for name in slot.contents)
             self._latest[use.slot] = _Value(digest, None, slot.kind != "input")
             self.digests.add(digest)
         return self._latest[use.slot]
@@ -66,7 +66,7 @@ class _Values:
         for index, (use, tensor) in enumerate(zip(call.writes(), written, strict=True)):
             is_scratch = index and not tensor.is_floating_point()  # such as a workspace, which may be uninitialised
             self._latest[use.slot] = _Value(
-                None if is_scratch else digest_of(tensor.flatten()), position, depends_on_weights
+                None if is_scratch else portable_digest(tensor.flatten()), position, depends_on_weights
             )
             self.digests.add(self._latest[use.slot].digest)
 

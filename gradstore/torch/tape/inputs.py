@@ -18,7 +18,7 @@ def digest_of(tensor: torch.Tensor) -> bytes:
     return digest_entries({"": tensor}, measure).by_name[""]
 
 
-def batch_digest(tensor: torch.Tensor) -> str:
+def portable_digest(tensor: torch.Tensor) -> str:
     """Unlike `digest_of`, this is the same on every device."""
     return digest_weights({"": tensor}, measure)[""].digest[:8].hex()
 

@@ -16,7 +16,7 @@ from torch import nn
 from gradstore.torch import compat, switches
 from gradstore.torch.observing.calls import ModuleCall
 from gradstore.torch.observing.observer import Observer
-from gradstore.torch.tape.inputs import Inputs, batch_digest, digest_of, outside_use
+from gradstore.torch.tape.inputs import Inputs, digest_of, outside_use, portable_digest
 from gradstore.torch.tape.operators import Operator, default_generator, operator_of, tensors_among
 from gradstore.torch.tape.parsing import MAX_CALLS
 from gradstore.torch.tape.trace import BatchTensor, Call, Slot, Trace, Use, calls_leading_to
@@ -104,7 +104,7 @@ class Tracer:
             else:
                 use, flat = outside_use(tensor.detach())
                 use.slot.input = self.inputs.copy_of(flat)
-            self._batch.append((call, BatchTensor(name, use, track.writer if track else None, batch_digest(tensor))))
+            self._batch.append((call, BatchTensor(name, use, track.writer if track else None, portable_digest(tensor))))
         finally:
             self.is_on = True
 
