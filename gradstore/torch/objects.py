@@ -101,7 +101,8 @@ class TorchObjects(Objects):
             case "size":
                 return torch.Size(fields["items"])
             case "generator" if not self.generator_accessors(template) and isinstance(fields["state"], torch.Tensor):
-                template = torch.Generator(self.device or "cpu")
+                is_cpu = len(fields["state"]) == len(torch.get_rng_state())  # a GPU's generator has a shorter state
+                template = torch.Generator("cpu" if is_cpu else self.device or fields["state"].device)
         return super().rebuild_tagged(kind, fields, template)
 
     def _rebuild_subclass(self, fields: Mapping[str, Any], template: Any) -> torch.Tensor:

@@ -56,7 +56,8 @@ class TorchRules(Rules):
         """`live_devices` has the device of each weight in the caller's model. A replay prefers those devices."""
         self._given, self._live_devices = optimizer, live_devices or {}
         self.devices: set[torch.device] = set()
-        """The devices of the weights in the last update, or in the last backward pass that an audit recomputed."""
+        """The devices of the weights in each optimizer's last update, or in a recomputed backward pass."""
+        self._devices_by_optimizer: dict[int, set[torch.device]] = {}
         self.is_compiled = False
         """Whether the recorded step runs under `torch.compile`, which rounds differently. A replay is always eager."""
         self._had_sparse_gradients = False
@@ -79,6 +80,7 @@ class TorchRules(Rules):
     def run_tape(self, environment: Mapping[str, Any], tape: StoredTape, weights: Any, earlier: Any) -> dict[str, Any]:
         program = parsed(tape)
         self.devices = {slot.device for slot in program.slots if slot.kind == "weight"} or self.devices
+        self.devices = self.devices or {slot.device for slot in program.slots}  # a snapshot's tape has only inputs
         sources = {"weight": weights, "input": tape.inputs, "gradient": earlier}
         return self.reproduce(environment, partial(interpreter.run, program, sources))
 
@@ -130,6 +132,8 @@ class TorchRules(Rules):
             raise NoPayloadError(f"{kind} updates a shard from the other ranks' shards too")
         names = [name for name in parameter_names(*settings["groups"]) if name in state["weights"]]
         weights = self._placed_weights(state["weights"], names, environment["layouts"])
+        self._devices_by_optimizer[number] = {each.device for each in weights.values()}
+        self.devices = set().union(*self._devices_by_optimizer.values())
         twin = self._loaded_twin(environment, number, weights, state["optimizer"], settings["groups"])
         for key in ("grad_scale", "found_inf"):
             if (value := settings.get(key)) is not None:
@@ -183,7 +187,6 @@ class TorchRules(Rules):
                 weights[name] = self._subclasses.rebuild(placement.moved(weight, device))
             else:
                 weights[name] = placement.with_layout(weight, device, order)
-        self.devices = {each.device for each in weights.values()}
         return weights
 
     def _loaded_twin(

@@ -41,6 +41,7 @@ _PRECISIONS = (
 _SWITCHES: dict[str, _Switch] = {  # set in this order, since the first one sets some of the others
     "float32 matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     **_PRECISIONS,
+    "RNN precision": _attribute(getattr(_cudnn, "rnn", None), "fp32_precision"),
     # 0 is off, 1 warns of nondeterministic algorithms, 2 refuses them
     DETERMINISTIC: (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     "default dtype": (lambda: str(torch.get_default_dtype()), lambda name: torch.set_default_dtype(dtype_named(name))),
@@ -48,6 +49,7 @@ _SWITCHES: dict[str, _Switch] = {  # set in this order, since the first one sets
     "deterministic convolutions": _attribute(_cudnn, "deterministic"),
     "bfloat16 reductions": _attribute(_cuda.matmul, "allow_bf16_reduced_precision_reduction"),
     "float16 reductions": _attribute(_cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    "float16 accumulation": _attribute(_cuda.matmul, "allow_fp16_accumulation"),
     "cuDNN": _attribute(_cudnn, "enabled"),
     "cuDNN benchmark": _attribute(_cudnn, "benchmark"),
     "oneDNN": _attribute(_mkldnn, "enabled"),
@@ -61,7 +63,8 @@ _SWITCHES: dict[str, _Switch] = {  # set in this order, since the first one sets
 def read() -> dict[str, Any]:
     values = {}
     for name, (get, _) in _SWITCHES.items():
-        with suppress(RuntimeError):  # the older name of a precision, after a program has used the newer one
+        # A precision's older name raises once a program has used the newer one, and an older PyTorch lacks a few.
+        with suppress(RuntimeError, AttributeError):
             values[name] = get()
     return values
 

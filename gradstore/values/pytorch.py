@@ -130,7 +130,9 @@ def to_torch(form: Form, arrays: Sequence[Array]) -> torch.Tensor:
         return values
     check_indices(form, rest[0].numpy())
     coalesced = bool(form.options[2])
-    return torch.sparse_coo_tensor(rest[0], values, form.shape, is_coalesced=coalesced, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        rest[0], values, form.shape, device="cpu", is_coalesced=coalesced, check_invariants=False
+    )
 
 
 def _bits(tensor: torch.Tensor) -> Array:
@@ -174,7 +176,7 @@ def _dtype(name: str) -> torch.dtype:
 def _tensor(words: Array, spec: Spec) -> torch.Tensor:
     dtype = _dtype(spec.dtype.name)
     if not words.size:
-        return torch.empty(spec.shape, dtype=dtype)
+        return torch.empty(spec.shape, dtype=dtype, device="cpu")
     return torch.from_numpy(words.reshape(-1).view(np.uint8)).view(dtype).reshape(spec.shape)
 
 

@@ -28,6 +28,7 @@ def load(states: Mapping[str, Any], new_devices: Mapping[str, torch.device]) -> 
     if "torch" in states:
         torch.set_rng_state(torch.as_tensor(states["torch"], device=CPU))
     if states.get("cuda") is not None and torch.cuda.is_available():
+        torch.cuda.init()  # or PyTorch would defer the state, and then apply an earlier `manual_seed` after it
         torch.cuda.set_rng_state(torch.as_tensor(states["cuda"], device=CPU))
     for name, state in states.get("devices", {}).items():
         if (device := replay_device(name, new_devices.get(name))) != CPU:
