@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,15 @@ def test_compact_names_the_process_that_has_the_store_open(store, value):
         assert_same(store.get("run"), value)
         other.communicate(b"\n")
     assert store.compact().freed_bytes
+
+
+def test_a_process_that_has_copied_its_stores_files_still_counts_as_using_it(store, value, tmp_path):
+    store.get("run")
+    shutil.copytree(store.path, tmp_path / "backup")
+    with pytest.raises(AssertionError, match="has the store open"):
+        python("import sys, gradstore; gradstore.open(sys.argv[1]).compact()", store.path)
+    store.put(value + 1, ref="run")
+    assert python("import sys, gradstore; print(gradstore.open(sys.argv[1]).info('run').step)", store.path) == "1"
 
 
 def test_a_handle_that_a_fork_has_closed_reopens_the_compacted_file(store, value):

@@ -3,6 +3,8 @@
 import gc
 import os
 import shutil
+import subprocess
+import sys
 
 import lmdb
 import numpy as np
@@ -128,6 +130,61 @@ def test_the_map_grows_for_this_process_and_for_others(tmp_path, rng, monkeypatc
             tmp_path,
         )
         assert store.get("b")[-1] == 2**22 - 1
+
+
+def test_the_store_stays_usable_after_its_map_could_not_grow(tmp_path, rng, monkeypatch):
+    def open_small(path, map_size, **options):
+        if map_size > 1 << 20:
+            raise lmdb.MemoryError("Cannot allocate memory")
+        return real_open(path, map_size=map_size, **options)
+
+    real_open = lmdb.open
+    monkeypatch.setattr(data_file, "MAP_BYTES", 1 << 17)
+    with gradstore.open(tmp_path) as store:
+        store.put(1, ref="run")
+        monkeypatch.setattr(lmdb, "open", open_small)
+        with pytest.raises(StorageError, match="Cannot allocate memory"):
+            store.put(gradient(rng, (1000, 1000)), ref="run")
+        assert store.get("run") == 1
+
+
+def test_a_reader_keeps_its_slot_after_its_process_has_copied_the_lock_file(store):
+    code = "import sys, lmdb; env = lmdb.open(sys.argv[1]); env.reader_check(); print(env.readers())"
+
+    def read(_):
+        (store.path / "lock.mdb").read_bytes()
+        return python(code, store.path)
+
+    assert str(os.getpid()) in store._database.transact(read).split()
+
+
+def test_a_killed_reader_does_not_make_the_file_grow_for_long(store):
+    code = "import os, sys, gradstore; gradstore.open(sys.argv[1], 'r')._database.transact(lambda _: os._exit(0))"
+    store.put(0, ref="run")
+    python(code, store.path)
+    for n in range(300):
+        store.put(n, ref="run")
+    assert (store.path / "data.mdb").stat().st_size < 2 << 20
+
+
+SAME_PROCESS_ID = """
+import fcntl, os, sys
+file = open(sys.argv[1], "r+b")
+fcntl.lockf(file, fcntl.LOCK_EX, 1, os.getppid())
+print(flush=True)
+input()
+"""
+
+
+def test_a_clash_with_the_process_id_of_another_container_is_named(store):
+    store.close()
+    command = [sys.executable, "-c", SAME_PROCESS_ID, store.path / "lock.mdb"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(StorageError, match="same process id"):
+            gradstore.open(store.path)
+        other.communicate(b"\n")
+    gradstore.open(store.path).close()
 
 
 LIMITED = """

@@ -28,6 +28,7 @@ MAP_BYTES = 1 << 36  # the initial memory map; it takes only address space, and 
 CAPPED_MAP_BYTES = 1 << 26
 MAX_READERS = 2048
 READER_BYTES = 64
+READER_CHECK_PERIOD = 32  # in write transactions
 NEARLY_FULL_BYTES = 1 << 20
 
 _DAMAGE = (
@@ -52,9 +53,10 @@ class DataFile:
         self._folder_identity = _identity(folder)
         self._data_identity = (0, 0)
         self._lmdb: lmdb.Environment | None = None
+        self._presence = locks.Presence()
         self._opening = Mutex()
         self._in_use = SharedLock()
-        self._map_bytes = CAPPED_MAP_BYTES if _address_space_is_capped() else MAP_BYTES
+        self._map_bytes = _first_map_bytes()
 
     @property
     def writable(self) -> bool:
@@ -71,6 +73,8 @@ class DataFile:
                 try:
                     with self._in_use():
                         with self._open().begin(write=write, buffers=True) as txn:
+                            if write and not txn.id() % READER_CHECK_PERIOD:
+                                self._open().reader_check()  # a killed reader stops pages from being reused
                             result = work(txn)
                         if durable:
                             self._sync()
@@ -80,6 +84,8 @@ class DataFile:
                     self.close()
                 except (lmdb.Error, OSError) as error:
                     _clear_frames(error)
+                    if self._lmdb is None:  # a larger map may be what LMDB could not open
+                        self._map_bytes = _first_map_bytes()
                     if write:  # LMDB refuses all work once it has failed to write its header
                         self.close()
                     raise _translate(error, self.folder) from error
@@ -128,6 +134,7 @@ class DataFile:
         env, self._lmdb = self._lmdb, None
         if env is not None:
             env.close()
+        self._presence.end()
 
     def _open(self) -> lmdb.Environment:
         if self._lmdb is None:
@@ -156,6 +163,7 @@ class DataFile:
 
     def _connect(self) -> lmdb.Environment:
         data, writable = self.folder / DATA_FILE, self.writable
+        self._presence.end()  # in case the last open failed, or the last close was interrupted
         with locks.exclusive(self.folder):  # nobody may open the files while they are being compacted
             self._check_folder()
             self._data_identity = identify(self.folder, None)
@@ -177,6 +185,9 @@ class DataFile:
         try:
             pages.check_header(str(data))
             env.reader_check()
+            if self.has_lock_file:
+                env.begin().abort()
+                self._presence.begin(self.folder / LOCK_FILE)
         except BaseException:
             env.close()
             raise
@@ -197,6 +208,10 @@ def _clear_frames(error: BaseException | None) -> None:
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__
+
+
+def _first_map_bytes() -> int:
+    return CAPPED_MAP_BYTES if _address_space_is_capped() else MAP_BYTES
 
 
 def _address_space_is_capped() -> bool:
@@ -221,6 +236,8 @@ def _translate(error: Exception, folder: Path) -> GradStoreError:
         cause = "the disk is full; make room on it, or inside the store with drop or expire, and gc"
     elif os.strerror(errno.EIO) in str(error):  # LMDB also reports a short write as EIO
         cause = f"{cause}; is the disk failing, or a quota used up?"
+    elif cause == f"mdb_txn_begin: {os.strerror(errno.EAGAIN)}":  # LMDB tells its readers apart by process id
+        cause = "a process in another container has it open under the same process id; share one PID namespace"
     return StorageError(f"cannot use the store at {folder}: {cause}")
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 if POSIX := os.name == "posix":
     import fcntl
 
+_LINUX_FLOCK = struct.Struct("hhqqi4x")
+_F_OFD_SETLK = 37  # Linux's number; a Python that was built against an old glibc lacks the name
+
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[bool]:
@@ -39,13 +42,46 @@ def take_lock(descriptor: int, wait: bool) -> bool:
     return False
 
 
+class Presence:
+    """Backs up the two locks on LMDB's lock file that show other processes that this one uses the store. Linux only.
+
+    LMDB's are POSIX locks, which a process loses when it closes any descriptor of the file, as `shutil.copytree` does.
+    Others would then reset the lock file, or compact the store and so lose this process's later writes. The backups are
+    open file description locks, which last until `end`.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+
+    def begin(self, lock_file: Path) -> None:
+        """Call this after LMDB's first read transaction, which locks the byte whose offset is the process id."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                self._descriptor = os.open(lock_file, os.O_RDONLY)
+                for byte in (0, os.getpid()):
+                    fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)  # make LMDB's lock shared
+                    _lock_description(self._descriptor, fcntl.F_RDLCK, byte, 1)
+
+    def end(self) -> None:
+        """Call this only while LMDB is closed."""
+        if (descriptor := self._descriptor) is not None:
+            with suppress(OSError):  # just closing would leave the locks held by a subprocess that is starting
+                _lock_description(descriptor, fcntl.F_UNLCK, 0, 0)
+            self._descriptor = None
+            os.close(descriptor)
+
+
+def _lock_description(descriptor: int, kind: int, start: int, length: int) -> None:
+    fcntl.fcntl(descriptor, _F_OFD_SETLK, _LINUX_FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+
 def other_user(lock_file: Path) -> str | None:
     """Describe another process that has the store open, if any. Each locks the first byte of LMDB's lock file.
 
     This process must have closed LMDB first, because closing the file here releases all of the process's locks on it.
     """
     is_linux = sys.platform == "linux"
-    layout = struct.Struct("hhqqi4x" if is_linux else "qqihh")  # struct flock
+    layout = _LINUX_FLOCK if is_linux else struct.Struct("qqihh")  # struct flock
     asked = (fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0) if is_linux else (0, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
     with open(lock_file, "rb") as file:
         found = layout.unpack(fcntl.fcntl(file, fcntl.F_GETLK, layout.pack(*asked)))
@@ -53,7 +89,7 @@ def other_user(lock_file: Path) -> str | None:
     if kind == fcntl.F_UNLCK:
         return None
     if process <= 0:
-        return "a process in another container or on another machine"
+        return "another process, perhaps in another container,"
     with suppress(OSError):
         words = Path(f"/proc/{process}/cmdline").read_bytes().decode(errors="replace").replace("\0", " ").split()
         return f"process {process} ({' '.join(words):.80})"
