@@ -126,7 +126,7 @@ class IpfsRemote(ManifestDatabase, Remote):
     ) -> Link:
         """Upload `blocks` with a pinned keeper that links to them and to `links`."""
         keeper, data = node_block({"for": name, "keeps": sorted([*links, *map(Link.as_raw, blocks)])})
-        self._kubo.add(keeper, [(keeper, data), *blocks.items()], pin=True, seconds=seconds)
+        self._kubo.add(keeper, [(keeper, data), *blocks.items()], seconds)
         return keeper
 
     def _manifest(self, link: Link) -> Manifest:

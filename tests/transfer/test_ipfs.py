@@ -56,6 +56,21 @@ def test_one_pin_keeps_a_ref_through_the_nodes_gc(store, other, rng, kubo, ipfs,
             assert_copy(copy, other)
 
 
+def test_a_gc_of_the_node_at_any_moment_of_a_push_leaves_the_ref_readable(store, other, kubo, ipfs, monkeypatch):
+    def call_after_a_gc(self, *arguments, **options):
+        call(self, "repo/gc")
+        return call(self, *arguments, **options)
+
+    call = client.Kubo.call
+    store.put(1, ref="run")
+    with monkeypatch.context() as patch:
+        patch.setattr(client.Kubo, "call", call_after_a_gc)
+        [root] = store.push(ipfs).roots
+    assert pins(kubo) == [str(root)]
+    other.pull(ipfs)
+    assert_copy(other, store)
+
+
 def test_a_bare_cid_is_fetched_from_the_daemon_of_this_machine(store, other, rng, kubo, ipfs, monkeypatch):
     monkeypatch.setenv("IPFS_PATH", str(kubo.folder))
     assert client.local_api() == ipfs.removeprefix("ipfs+")

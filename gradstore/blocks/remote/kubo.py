@@ -97,12 +97,12 @@ class Kubo:
     def has(self, link: Link) -> bool:
         return self.call_unless("not found|could not find", "block/stat", link, offline=True) is not None
 
-    def add(self, root: Link, blocks: Iterable[Block], pin: bool, seconds: int = ANSWER_SECONDS) -> None:
-        """Import blocks. With `pin`, `root` is pinned in the same call, so Kubo's gc cannot run in between."""
-        options: dict[str, Any] = {"pin-roots": pin, "offline": True, "stats": True, "seconds": seconds}
+    def add(self, root: Link, blocks: Iterable[Block], seconds: int = ANSWER_SECONDS) -> None:
+        """Import blocks, and pin `root` in the same call, so that Kubo's gc cannot run in between."""
+        options: dict[str, Any] = {"pin-roots": True, "offline": True, "stats": True, "seconds": seconds}
         answers = self.json_lines(self.call("dag/import", file=b"".join(car.pieces(root, blocks)), **options))
         outcomes = [answer["Root"].get("PinErrorMsg") for answer in answers if isinstance(answer.get("Root"), dict)]
-        if any(outcomes) or (pin and not outcomes) or not any(answer.get("Stats") for answer in answers):
+        if any(outcomes) or not outcomes or not any(answer.get("Stats") for answer in answers):
             raise StorageError(f"{self.where} did not take all blocks: {next(filter(None, outcomes), 'no reason')}")
 
     def pin(self, root: Link, name: str) -> None:
@@ -193,7 +193,11 @@ class KuboFiles:
         self.create(name, data)
 
     def create(self, name: str, data: bytes) -> bool:
+        """Kubo's gc does not wait for MFS calls, and deletes what they add while it runs. It does wait for pins."""
         link, path = Link.to_raw(data), f"{FILES_ROOT}/{name}"
-        self._kubo.add(link, [(link, data)], pin=False)
+        self._kubo.add(link, [(link, data)])
         self._kubo.call_unless("already", "files/mkdir", path.rpartition("/")[0], parents=True)
-        return self._kubo.call_unless("already has entry", "files/cp", f"/ipfs/{link}", path, offline=True) is not None
+        answer = self._kubo.call_unless("already has entry", "files/cp", f"/ipfs/{link}", path, offline=True)
+        self._kubo.unpin(link)  # returns only once a running gc has ended
+        self._kubo.call("files/stat", "/", hash=True)  # stores the folders again, from Kubo's memory
+        return answer is not None
