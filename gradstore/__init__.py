@@ -1,8 +1,8 @@
 """A content-addressed store for gradients: every step of a training run, exact to the bit.
 
 Guarantees: a put that has returned is on disk, and one that fails leaves no visible trace; every block is
-checked against its CID when it is read; versions are never rewritten; nothing is deleted that was not dropped or
-expired; reading runs no code from the store.
+checked against its CID when it is read; versions are never rewritten; nothing is deleted that was not dropped,
+expired or put under `max_bytes`; reading runs no code from the store, except tapes under `trust_tapes=True`.
 
 Vocabulary: a *version* is one stored value with its step, meta and *parents*. A *revision* is any way to
 name one, such as a CID, a *ref* or `ref@step`. A *digest* names content, whatever its *codec*. A tensor may

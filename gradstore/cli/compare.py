@@ -23,7 +23,7 @@ from gradstore.runtime.text import share, size
 @click.option("--feedback", type=click.Choice(["ef21", "residual"]), help="Use error feedback.")
 @json_option
 def command(paths: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Print the size, error and speed of every codec on your gradients.
+    """Print the size, error and speed of `lossless` and the lossy codecs on your gradients.
 
     The files are consecutive steps. No store is needed.
     """

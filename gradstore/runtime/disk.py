@@ -1,6 +1,7 @@
 """Write files atomically and durably."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,11 +39,13 @@ def temp_beside(target: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's listing, is on disk."""
+def sync(path: Path, evict: bool = False) -> None:
+    """Wait until a file, or a folder's listing, is on disk. With `evict`, the file then leaves the page cache."""
     if os.name == "posix" and os.access(path, os.R_OK):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+            if evict and sys.platform == "linux":
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             os.close(descriptor)

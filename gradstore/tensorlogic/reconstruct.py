@@ -34,7 +34,7 @@ class Decoder:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._packs: Cache[bytes] = Cache(PACK_CACHE_BYTES)
+        self._packs: Cache[memoryview] = Cache(PACK_CACHE_BYTES)
 
     def run(self, plan: Plan, keep: Callable[[str, Entry], bool], where: str) -> dict[str, list[Array]]:
         """The words of each tensor's stored arrays. `where` names the version in error messages."""
@@ -172,10 +172,11 @@ class Decoder:
     def _chunk(self, chunk: Chunk) -> memoryview:
         block = self._packs.get(chunk.block)
         if block is None:
-            block = self._context.database.get(chunk.block)
+            # NumPy copies without the GIL, which `bytes` would hold while the other threads wait.
+            block = self._context.database.borrow([chunk.block], lambda blocks: np.array(blocks[0])).data.toreadonly()
             if chunk.length < len(block):
                 self._packs.add(chunk.block, block, len(block))
-        return chunk.cut(memoryview(block))
+        return chunk.cut(block)
 
 
 def _allocate(operation: Operation) -> Array:

@@ -195,6 +195,18 @@ def test_the_memory_of_a_check_does_not_grow_with_the_model(store):
     assert 2 << 20 < peaks[1] - peaks[0] < 6 << 20
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError])
+def test_a_check_that_runs_out_of_memory_is_not_taken_for_a_wrong_replay(store, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch, record(store, "run", *(pair := start(optim.Adam))):
+        patch.setattr(TorchRules, "_placed_weights", fail)
+        with pytest.warns(UserWarning, match="has not checked that step 1 .* memory ran out"):
+            states = train_mlp(*pair, range(1, 5))
+    assert_equal_bits(weights_at(store, "run@4"), states[4])
+
+
 def test_a_coupled_optimizer_that_does_not_fit_is_said_to_be_unproven(store):
     class Normalized(optim.SGD):
         def step(self):

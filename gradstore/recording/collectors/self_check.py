@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
+from gradstore.errors import LimitError
 from gradstore.recording.capture import duplicate
 from gradstore.recording.entry_digests import entries_of
 from gradstore.recording.loop import Loop, Part, UpdateInputs
@@ -88,6 +89,12 @@ class SelfCheck(Collector):
         try:
             with loop.trial_rules() as rules, self._surroundings.as_first_seen():
                 replayed = rules.replay(loop.environment(), state, call)
+        except (LimitError, MemoryError):  # says nothing about the replay's bits
+            self._warn(
+                f"gradstore has not checked that step {step.number} can be replayed, because memory ran out. "
+                f"Lower check_bytes={loop.options.check_bytes}, or `audit` the first steps yourself"
+            )
+            return None
         except Exception as error:  # the update is the user's code
             return f"its replay fails ({type(error).__name__}: {error})"
         weights = {name: live["weights"].get(name) for name in replayed["weights"]}
