@@ -97,7 +97,7 @@ def draw(trace: str, rate: dict[tuple[str, str], float]) -> None:
                 is_ours, place = name in ("gradstore", "level=max"), (rate[name, operation], 100 * rate[name, "size"])
                 axes.plot(*place, "o", color="C3" if is_ours else "gray")
                 text = {"level=max": "gradstore,\nlevel=max"}.get(name, name)
-                lift = -12 if name in ("pcodec", "gradstore", "Icechunk") else 6
+                lift = -12 if name in ("pcodec", "gradstore", "Icechunk", "ZipNN") else 6
                 axes.annotate(
                     text, place, (0, lift), textcoords="offset points", ha="center", weight=700 if is_ours else 400
                 )

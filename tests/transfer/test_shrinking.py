@@ -31,7 +31,7 @@ class Killed(BaseException):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(objects, "sync", lambda path: None)
+    monkeypatch.setattr(objects, "sync", lambda path, evict=False: None)
     monkeypatch.setattr(object_store, "SMALL_PUSH_BYTES", 0)  # so that small pushes rely on present blocks too
 
 
