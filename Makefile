@@ -9,13 +9,16 @@ CORE := tests/released/test_format_1.py tests/released/test_format_2.py tests/ip
 OLDEST := tests/released/test_old_ml_dtypes.py tests/codecs/lossy tests/torch/test_record.py tests/torch/test_trainers.py \
 	tests/torch/test_compat.py tests/released/test_tape.py tests/torch/device/test_tape.py tests/torch/device/test_runs.py tests/runtime/test_jit.py
 
-.PHONY: demo test test-core test-oldest test-gpu lint bench stress
+.PHONY: demo test test-slow test-core test-oldest test-gpu lint bench stress
 
 demo: $(VENV)/has-torch
 	$(BIN)/gradstore demo
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
 
 test-core: $(VENV)/has-test-core
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(CORE) $(ARGS)
@@ -47,4 +50,5 @@ stress: $(VENV)/has-test
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m compileall -q gradstore
 	touch $@

@@ -13,7 +13,10 @@ from stress import full
 from tests.helpers import ROOT
 from tests.transfer.conftest import need
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stress tests fork, preload and read /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the stress tests fork, preload and read /proc"),
+]
 
 
 @pytest.fixture

@@ -60,6 +60,7 @@ def test_frozen_encodings_decode_with_denormals_flushed():
         torch.set_flush_denormal(False)
 
 
+@pytest.mark.slow
 def test_frozen_encodings_decode_on_a_generic_processor_with_another_blas_kernel():
     from tests.helpers import python
 

@@ -165,6 +165,7 @@ def mangle_chunks():
     return refused
 
 
+@pytest.mark.slow
 def test_no_cut_or_flipped_chunk_takes_a_kernel_out_of_bounds(tmp_path):
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert int(python("from tests.codecs.test_lossless import *; print(mangle_chunks())", env=checked)) > 1000

@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 
 from gradstore.blocks.lmdb.batch import Batch
 from gradstore.history import lists
 from tests.helpers import assert_same, cold, snapshot
 
 
+@pytest.mark.slow
 def test_100_000_tensors_are_paged_and_one_is_read_from_one_page(store, rng, reads):
     value = {f"layer.{n}": row for n, row in enumerate(rng.normal(size=(100_000, 2)).astype(np.float32))}
     cid = store.put(value)

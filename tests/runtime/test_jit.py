@@ -29,6 +29,7 @@ def run(tmp_path):
     return lambda: subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("files", "share"), [("*.nb?", 0), ("*.nbi", 0.5), ("*.nbc", 0.5)])
 def test_a_damaged_kernel_cache_is_rebuilt(run, tmp_path, files, share):
     assert run().stdout == "12 0\n"

@@ -142,6 +142,7 @@ with gradstore.open(sys.argv[1]) as store:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other_cpu", [False, True])
 def test_the_bits_are_the_same_with_denormals_flushed_and_on_another_cpu(store, tmp_path, other_cpu):
     steps = steps_of_every_kind()

@@ -94,6 +94,7 @@ except InvalidInputError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="there is no other instruction set")
 def test_another_instruction_set_is_told_from_tampering(store):
     train(store, 25, snapshot_every=10)

@@ -96,6 +96,7 @@ def test_scan_names_where_a_nan_began(store, name, module, phase, words):
     assert words in first.message
 
 
+@pytest.mark.slow
 def test_the_one_bad_rank_and_its_module_are_named(tmp_path):
     planted.train_ranks(tmp_path, modules=True, codec="fingerprint")
     with gradstore.open(tmp_path / "store") as store:

@@ -159,6 +159,7 @@ def test_an_optimizer_that_has_gone_further_is_taken_back_and_its_run_resumed(st
         assert store.info("again").history_digest == store.info("run").history_digest
 
 
+@pytest.mark.slow
 def test_torchao_restores_when_it_compiles_its_update(store):
     def make():
         model = nn.Linear(64, 64, bias=False, dtype=torch.bfloat16)

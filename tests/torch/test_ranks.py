@@ -26,6 +26,8 @@ from tests.helpers import ROOT
 from tests.torch.loops import assert_equal_bits, forge, network
 from tests.torch.two_ranks import LAYOUTS, STEPS, fsdp, lopsided, own_state
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="session")
 def launched(tmp_path_factory):

@@ -21,9 +21,9 @@ from tests.torch.loops import (
     watch,
 )
 
-CASES = optimizer_cases(
-    (torch.float32, {}), (torch.bfloat16, {}), (torch.float32, {"foreach": True}), (torch.float32, {"fused": True})
-)
+VARIANTS = optimizer_cases((torch.bfloat16, {}), (torch.float32, {"foreach": True}), (torch.float32, {"fused": True}))
+CASES = optimizer_cases((torch.float32, {}))
+CASES += [pytest.param(*each.values, id=each.id, marks=pytest.mark.slow) for each in VARIANTS]
 
 
 @pytest.mark.parametrize(("kind", "dtype", "flags"), CASES)

@@ -36,6 +36,7 @@ def command(store, *arguments):
     return exit_.value.code
 
 
+@pytest.mark.slow
 def test_a_pretraining_recipe_is_recorded_without_a_change_to_its_results(store, tmp_path):
     plain = python(SCRIPTS / "pretrain.py", "-r", tmp_path)
     expected = torch.load(tmp_path / "5.pt")
@@ -49,6 +50,7 @@ def test_a_pretraining_recipe_is_recorded_without_a_change_to_its_results(store,
     assert (resume["extra:scheduler"]["last_epoch"], resume["extra:scheduler.1"]["base_lrs"]) == (8, [0.001])
 
 
+@pytest.mark.slow
 def test_a_pretraining_recipe_is_taped_from_its_first_step(store, tmp_path):
     options = ["-c", "tape", "--max-bytes", "1.5GB", "--push-to", remote := tmp_path / "remote"]
     done = python("-m", "gradstore", "-s", store.path, "run", *options, SCRIPTS / "pretrain.py", "-r", tmp_path)
@@ -60,6 +62,7 @@ def test_a_pretraining_recipe_is_taped_from_its_first_step(store, tmp_path):
         assert_equal_bits(weights_at(trusting, "pretrain@5"), torch.load(tmp_path / "5.pt"))
 
 
+@pytest.mark.slow
 def test_it_works_under_torchrun(store, tmp_path):
     store.put("taken", ref="ddp")
     run = ["-m", "gradstore", "-s", store.path, "run", "-r", "ddp", SCRIPTS / "pretrain.py", "-r", tmp_path]
@@ -70,6 +73,7 @@ def test_it_works_under_torchrun(store, tmp_path):
     assert audit(store, "ddp-2/rank1").message.endswith("bit for bit, and rank 1 has the weights of rank 0")
 
 
+@pytest.mark.slow
 def test_a_peft_fine_tune_of_a_public_model_gives_back_only_its_adapter(store, tmp_path):
     try:
         model = huggingface_hub.snapshot_download(
@@ -131,6 +135,7 @@ raise KeyboardInterrupt
 """
 
 
+@pytest.mark.slow
 def test_a_module_that_is_interrupted_keeps_its_steps_and_its_optimizer_is_imported_only_on_request(tmp_path):
     (tmp_path / "train.py").write_text(FAILING)
     (tmp_path / "custom.py").write_text("import torch\nclass Halving(torch.optim.SGD): pass\n")

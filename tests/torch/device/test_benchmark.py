@@ -2,8 +2,12 @@
 
 import math
 
+import pytest
+
 from benchmarks import gpu
 from gradstore.torch.device import measuring
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_gpu_benchmark_reports_every_figure(kernels, device, tmp_path, capsys, monkeypatch):

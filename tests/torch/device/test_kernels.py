@@ -53,6 +53,7 @@ def assert_as_on_host(store, monkeypatch):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(each, marks=() if each in INTERPRETED else pytest.mark.cuda) for each in TORCH_DTYPES]
 )
@@ -176,6 +177,7 @@ def test_the_host_takes_over_with_one_warning(store, device, monkeypatch, fault,
     assert record_two_steps(store, "host", device) == digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile_without_a_gpu(tmp_path, capability):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

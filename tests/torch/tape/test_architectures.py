@@ -14,6 +14,8 @@ from gradstore.torch import record
 from tests.torch.loops import assert_equal_bits
 from tests.torch.tape import architectures
 
+pytestmark = pytest.mark.slow
+
 STEPS = 6
 
 READER = """

@@ -129,6 +129,7 @@ def test_an_optimizer_from_elsewhere_is_given_to_open(store):
         assert_equal_bits(weights_at(knowing, "halving"), model.state_dict())
 
 
+@pytest.mark.slow
 def test_another_machine_is_named_and_gives_an_approximation(store, tmp_path):
     def get(*flags):
         command = ["-m", "gradstore", "-s", store.path, "--trust-tapes", "get", "run@9", "-o", output, *flags]
