@@ -72,10 +72,13 @@ class AutomaticRecorder:
         self._observer: Observer | None = None
         self._tracer: Tracer | None = None
         self._seen = weakref.WeakValueDictionary[int, Any]()
+        self._trained_before = weakref.WeakValueDictionary[int, Any]()
         self._has_given_up, self._backward_passes, self._process_id = False, 0, os.getpid()
         self._hooks, self._backward_hook, self._early_tracking = ExitStack(), ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
+        with self._never_failing("nothing is recorded"):
+            self._trained_before |= {id(each): each for each in LiveObjects().optimizers() if _has_trained(each)}
         self._hooks.enter_context(stepping.listening(self._on_step))
         options = parse_options(TorchOptions, self._options)
         self._observer = options.new_observer()  # the first step's forward pass comes before its recorder
@@ -127,14 +130,19 @@ class AutomaticRecorder:
             self._recorder = self._record(objects, objects.model_of(optimizers), optimizers)
 
     def _choose_optimizers(self, objects: LiveObjects, stepping_optimizer: Any) -> list[Any]:
-        """The optimizers that have not been recorded yet, if one of them is stepping or has gradients."""
+        """The optimizers that have not been recorded yet, if one of them is stepping or has gradients.
+
+        Those that had trained before the block, as in a notebook's earlier cell, are not recorded with a new one.
+        """
         found = [each for each in objects.optimizers() if id(each) not in self._seen]
+        new = [each for each in found if id(each) not in self._trained_before]
         if stepping_optimizer is not None:
             first = inner_optimizer(stepping_optimizer)
-            # If an optimizer of an earlier run is stepping again, it is recorded together with the present ones.
-            found += self._recorder.optimizers if self._recorder and id(first) in self._seen else []
-        elif (first := next((each for each in found if _has_gradients(each)), None)) is None:
+        elif (first := next(filter(_has_gradients, new + found), None)) is None:
             return []
+        found = found if id(first) in self._trained_before else new
+        # If an optimizer of an earlier run is stepping again, it is recorded together with the present ones.
+        found += self._recorder.optimizers if self._recorder and id(first) in self._seen else []
         chosen = [first]
         for each in found:
             if not any(_is_same_job(each, other) for other in chosen):
@@ -272,6 +280,10 @@ def _has_run(refs: list[str], name: str) -> bool:
 
 def _has_gradients(optimizer: Any) -> bool:
     return any(each.is_leaf and each.grad is not None for each in weights_of(optimizer))
+
+
+def _has_trained(optimizer: Any) -> bool:
+    return _has_gradients(optimizer) or bool(getattr(optimizer, "state", None))
 
 
 def _is_same_job(a: Any, b: Any) -> bool:

@@ -207,6 +207,17 @@ def test_later_optimizers_join_the_run_and_each_further_model_gets_a_run_of_its_
             assert_equal_bits(weights_at(store, f"{ref}@{step}"), state)
 
 
+def test_a_model_that_was_trained_before_the_block_is_recorded_only_if_it_trains_again(store):
+    with hiding_the_heap():
+        train_mlp(earlier := mlp(), optimizer := optim.Adam(earlier.parameters()), [1])
+        with record_all(store, "run", notify=print) as recording:
+            states = train_mlp(model := mlp(), optim.Adam(model.parameters()), [1, 2])
+            continued = train_mlp(earlier, optimizer, [1, 2])
+    assert recording.refs == ["run", "run-2"]
+    assert_equal_bits(weights_at(store, "run@2"), states[2])
+    assert_equal_bits(weights_at(store, "run-2@2"), continued[2])
+
+
 def test_a_scaler_is_found_before_it_skips_the_first_step(store, recording):
     model, scaler = mlp(), torch.amp.GradScaler("cpu")
     optimizer = optim.Adam(model.parameters())
