@@ -46,6 +46,7 @@ def sync(path: Path, evict: bool = False) -> None:
         try:
             os.fsync(descriptor)
             if evict and sys.platform == "linux":
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+                with suppress(OSError):
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             os.close(descriptor)

@@ -8,6 +8,8 @@ from gradstore.torch.callbacks import RecordingCallback
 
 __all__ = ["GradStoreCallback"]
 
+_NOT_LOGGED = ("step", "train_runtime", "train_tokens_per_second")  # timings would give every run another CID
+
 
 class GradStoreCallback(RecordingCallback, TrainerCallback):
     """Record a Trainer's run under `ref`, in a store or at a path. The options are those of `gradstore.torch.record`.
@@ -28,9 +30,9 @@ class GradStoreCallback(RecordingCallback, TrainerCallback):
         self._catch_up(state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        logs = {key: value for key, value in objects["logs"].items() if key != "step"}
-        if self.recorder and "train_runtime" not in logs:  # the final timings would give every run another CID
-            self.recorder.log(**logs)
+        logs = objects["logs"]
+        if self.recorder and not {"train_runtime", "train_loss"} <= logs.keys():  # the final summary is of no step
+            self.recorder.log(**{key: value for key, value in logs.items() if key not in _NOT_LOGGED})
 
     def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._flush()

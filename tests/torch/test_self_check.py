@@ -195,10 +195,10 @@ def test_the_memory_of_a_check_does_not_grow_with_the_model(store):
     assert 2 << 20 < peaks[1] - peaks[0] < 6 << 20
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError, None])
 def test_a_check_that_runs_out_of_memory_is_not_taken_for_a_wrong_replay(store, monkeypatch, error):
     def fail(*_):
-        raise error
+        raise error or torch.empty(1 << 60, dtype=torch.uint8)
 
     with monkeypatch.context() as patch, record(store, "run", *(pair := start(optim.Adam))):
         patch.setattr(TorchRules, "_placed_weights", fail)

@@ -239,7 +239,8 @@ def test_the_trainer_may_log_arrays_and_search_for_its_batch_size(store, tmp_pat
 
     arguments = transformers.TrainingArguments(
         tmp_path, max_steps=4, save_strategy="no", use_cpu=True, report_to="none", disable_tqdm=True,
-        auto_find_batch_size=True, eval_strategy="steps", eval_steps=4,
+        auto_find_batch_size=True, eval_strategy="steps", eval_steps=4, logging_steps=1,
+        include_num_input_tokens_seen=True,
     )  # fmt: skip
     data, model = [{"x": x, "labels": 0} for x in torch.randn(64, 8)], Tight()
     model.net[3] = torch.nn.Identity()
@@ -247,5 +248,7 @@ def test_the_trainer_may_log_arrays_and_search_for_its_batch_size(store, tmp_pat
     transformers.Trainer(model, arguments, None, data, data, compute_metrics=metrics, callbacks=callbacks).train()
     assert {ref: store.info(ref).step for ref in store.refs} == {"run": 4, "run/attempt-1": 2, "run/attempt-2": 1}
     assert store.info("run").meta["eval_f1"] == [0, 1, 2]
+    assert "loss" in store.info("run@3").meta  # counting tokens adds timings to every log
+    assert not [key for each in store.log("run") for key in each.meta if key.startswith("train_")]
     assert audit(store, "run").replayed == 4
     assert_equal_bits(weights_at(store, "run"), model.state_dict())

@@ -112,7 +112,7 @@ class Kubo:
             raise StorageError(f"{self.where} did not pin {root}")
 
     def unpin(self, root: Link) -> None:
-        self.call_unless("not pinned", "pin/rm", root)
+        self.call_unless("not pinned", "pin/rm", root, seconds=PIN_SECONDS)
 
     def call_unless(self, refusal: str, command: str, *arguments: object, **options: Any) -> bytes | None:
         """Like `call`, but return None if Kubo's error matches the regular expression `refusal`."""
@@ -196,8 +196,12 @@ class KuboFiles:
         """Kubo's gc does not wait for MFS calls, and deletes what they add while it runs. It does wait for pins."""
         link, path = Link.to_raw(data), f"{FILES_ROOT}/{name}"
         self._kubo.add(link, [(link, data)])
-        self._kubo.call_unless("already", "files/mkdir", path.rpartition("/")[0], parents=True)
-        answer = self._kubo.call_unless("already has entry", "files/cp", f"/ipfs/{link}", path, offline=True)
+        try:
+            self._kubo.call_unless("already", "files/mkdir", path.rpartition("/")[0], parents=True)
+            answer = self._kubo.call_unless("already has entry", "files/cp", f"/ipfs/{link}", path, offline=True)
+        except RefusedError:
+            self._kubo.unpin(link)
+            raise
         self._kubo.unpin(link)  # returns only once a running gc has ended
         self._kubo.call("files/stat", "/", hash=True)  # stores the folders again, from Kubo's memory
         return answer is not None

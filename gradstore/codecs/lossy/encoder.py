@@ -157,10 +157,8 @@ class _TensorEncoder:
         is_sparse = isinstance(output, Sparse) and payload.base_use == ADDED
         changed = len(output[0]) if is_sparse else 0
         del output  # the largest array here
-        sums, violations = (
-            self._compare(self._input, words),
-            codec._violations(self._target, lambda: self._values(words)),
-        )
+        sums = self._compare(self._input, words)
+        violations = codec._violations(self._target, lambda: self._values(words))
         if math.isnan(sums.squared_error):
             violations = np.isnan(self._values(words)) | (violations is not None and violations)
         if violations is not None and violations.any():

@@ -89,14 +89,15 @@ class SelfCheck(Collector):
         try:
             with loop.trial_rules() as rules, self._surroundings.as_first_seen():
                 replayed = rules.replay(loop.environment(), state, call)
-        except (LimitError, MemoryError):  # says nothing about the replay's bits
+        except Exception as error:  # the update is the user's code
+            # PyTorch's CPU allocator raises a plain RuntimeError.
+            if not isinstance(error, LimitError | MemoryError) and "can't allocate memory" not in str(error):
+                return f"its replay fails ({type(error).__name__}: {error})"
             self._warn(
-                f"gradstore has not checked that step {step.number} can be replayed, because memory ran out. "
-                f"Lower check_bytes={loop.options.check_bytes}, or `audit` the first steps yourself"
+                f"gradstore has not checked that step {step.number} and later steps can be replayed, because memory "
+                f"ran out. Lower check_bytes={loop.options.check_bytes}, or `audit` the first steps yourself"
             )
             return None
-        except Exception as error:  # the update is the user's code
-            return f"its replay fails ({type(error).__name__}: {error})"
         weights = {name: live["weights"].get(name) for name in replayed["weights"]}
         if wrong := differences(replayed["weights"], weights):
             return f"its replay gives a different {next(iter(wrong))!r}"

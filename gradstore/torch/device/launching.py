@@ -22,6 +22,7 @@ LANES = 128
 DIGEST_BYTES = 32
 SAMPLE_BYTES = 16 * SAMPLES  # complex128 is PyTorch's widest dtype
 
+_OPTIONS = {"enable_fp_fusion": True}  # Triton warns if this is left to its default, which differs between releases
 _NUMBER_TYPES = {
     "bcomplex32": "bfloat16",
     "complex32": "float16",
@@ -90,18 +91,20 @@ class _Batch:
         nodes = self._empty(self._nodes_by_level[0], 8, torch.int32)
         headers = self._headers, self._header_sizes, self._header_words
         hashing.hash_chunks[(math.ceil(len(nodes) / LANES),)](
-            addresses, self._sizes, *headers, self._node_starts, self._count, nodes, LANES
+            addresses, self._sizes, *headers, self._node_starts, self._count, nodes, LANES, **_OPTIONS
         )
         return nodes
 
     def merge_trees(self, nodes: torch.Tensor) -> torch.Tensor:
         for level, parents in enumerate(self._nodes_by_level[1:], 1):
-            hashing.merge_level[(math.ceil(parents / LANES),)](self._node_starts, self._count, level, nodes, LANES)
+            hashing.merge_level[(math.ceil(parents / LANES),)](
+                self._node_starts, self._count, level, nodes, LANES, **_OPTIONS
+            )
         return nodes.index_select(0, self._node_starts[0, :-1])
 
     def gather_samples(self, addresses: torch.Tensor) -> torch.Tensor:
         samples = self._empty(self._count, SAMPLE_BYTES, torch.uint8)
-        addressing.gather_bytes[(self._count,)](addresses, self._sample_offsets, samples, SAMPLE_BYTES)
+        addressing.gather_bytes[(self._count,)](addresses, self._sample_offsets, samples, SAMPLE_BYTES, **_OPTIONS)
         return samples
 
     def measure_parts(self, addresses: torch.Tensor) -> torch.Tensor:
@@ -114,12 +117,13 @@ class _Batch:
             self._byte_values,
             parts,
             *number_type(self._dtype),
+            **_OPTIONS,
         )
         return parts
 
     def combine_parts(self, parts: torch.Tensor) -> torch.Tensor:
         rows = self._empty(self._count, 5, torch.float64)
-        statistics.combine_parts[(self._count,)](self._lengths, self._part_starts, parts, rows)
+        statistics.combine_parts[(self._count,)](self._lengths, self._part_starts, parts, rows, **_OPTIONS)
         return rows
 
     def _empty(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:

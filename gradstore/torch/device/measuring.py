@@ -92,7 +92,8 @@ class _SelfCheck:
                     cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
                     warnings.warn(
                         f"gradstore cannot hash on {device} ({cause}), so it copies the tensors to the host. The "
-                        "digests are the same, but each step is slower. The kernels need Triton 3.6 or later",
+                        "digests are the same, but each step is slower. The kernels need Triton 3.6 or later, a C "
+                        "compiler, and a writable TRITON_CACHE_DIR",
                         stacklevel=1,
                     )
             return not self._has_failed

@@ -113,7 +113,7 @@ class Measurer:
 
 
 def _largest_of(tensor: torch.Tensor) -> PendingNumber | None:
-    """It is NaN if any value is. The kernels count NaNs and infinities together, but masked logits have the latter."""
+    """The maximum, which is NaN if any value is. It tells NaN from the -inf of masked logits; the kernels do not."""
     if not tensor.is_floating_point() or tensor.element_size() == 1:  # `amax` takes neither complex nor float8
         return None
     with compat.without_dispatch_modes():
