@@ -4,12 +4,13 @@ import operator
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import dropwhile, takewhile
+from itertools import chain, dropwhile, takewhile
 from typing import NamedTuple
 
 from gradstore.analysis.ranks import has_shards
 from gradstore.errors import ConflictError, InvalidInputError, LimitError, NoPayloadError, ReplayError
-from gradstore.history.version import Version
+from gradstore.history.ancestry import shared_length
+from gradstore.history.version import Version, node_of
 from gradstore.recording import run
 from gradstore.recording.entry_digests import entries_of
 from gradstore.recording.loop import Loop
@@ -23,7 +24,7 @@ from gradstore.recording.weight_digests import (
     digest_weights,
     read_weight_digests,
 )
-from gradstore.runs.attachments import OPTIMIZER, RESUME, STATE_PARTS
+from gradstore.runs.attachments import OPTIMIZER, RESUME, STATE_PARTS, is_recorded
 from gradstore.store import Store
 
 MAX_CANDIDATES = 16
@@ -54,18 +55,33 @@ def starting_point(store: Store, name: str, state: State, loop: Loop) -> Start:
 
 
 def _search(store: Store, name: str, state: State, loop: Loop) -> Start:
-    """Rewind the ref to the step that has this state. If none has, continue after its head."""
+    """Rewind the ref to the step that has this state, even an abandoned one. If none has, continue after its head."""
     head = run.recorded(store, ref := loop.rank.ref(name) if loop.rank else name)
-    counted, candidates = _counted_steps(state), _steps_with_weights(store, head, state, loop.rules)
-    for step in sorted(candidates, key=lambda each: abs(each - counted))[:MAX_CANDIDATES]:
-        with suppress(ConflictError):
-            return _continue(store, name, state, loop, step, rewind=True)
+    counted = _counted_steps(state)
+    abandoned = (each for each in map(store.info, store.heads) if _is_branch_of(each, head))
+    for tip in chain([head], abandoned):
+        steps = _steps_with_weights(store, tip, state, loop.rules)
+        for step in sorted(steps, key=lambda each: abs(each - counted))[:MAX_CANDIDATES]:
+            with suppress(ConflictError):
+                start = _continue(store, name, state, loop, step, rewind=True, tip=tip)
+                if start.head and start.head != head and not start.head.parents:
+                    loop.warn(
+                        f"{ref!r} starts again from step {step}, so its steps up to {head.step} are abandoned, on its "
+                        "remote too. If the script should have loaded a checkpoint, stop it and resume from that"
+                    )
+                return start
     step = max(head.step + 1, counted)
     loop.warn(
         f"no step of {ref!r} has these weights and this optimizer state, so the run continues after its step "
         f"{head.step} with a new snapshot, as step {step}"
+        + ". The optimizer has no step count, so that number may be too low" * (not counted)
+        + ". Under `gradstore run`, that snapshot has the buffers of the next forward pass" * bool(state["buffers"])
     )
     return Start(step, head)
+
+
+def _is_branch_of(tip: Version, head: Version) -> bool:
+    return is_recorded(node_of(tip)) and shared_length(node_of(tip), node_of(head), lambda each: each.link) > 0
 
 
 def _steps_with_weights(store: Store, head: Version, state: State, rules: Rules) -> list[int]:
@@ -88,13 +104,17 @@ def _counted_steps(state: State) -> int:
     return max(counts)
 
 
-def _continue(store: Store, name: str, state: State, loop: Loop, step: int | None, rewind: bool) -> Start:
+def _continue(
+    store: Store, name: str, state: State, loop: Loop, step: int | None, rewind: bool, tip: Version | None = None
+) -> Start:
     """The ref's head or, with `rewind`, its version at `step`. Raises ConflictError unless `state` matches it.
 
     If the ref lacks that step, as after a kill, the result is the last version before it, and `state` is not checked.
+    With `tip`, the version is taken from that history, and the ref moves there.
     """
     ref, branch = (loop.rank.ref(each) if loop.rank else each for each in (name, "branch"))
-    head = version = run.recorded(store, ref)
+    current = run.recorded(store, ref)
+    head = version = run.recorded(store, tip) if tip else current
 
     def conflict(cause: str, earlier: object = "STEP") -> ConflictError:
         return ConflictError(
@@ -128,8 +148,8 @@ def _continue(store: Store, name: str, state: State, loop: Loop, step: int | Non
             restored = rebuild(store, version, loop.rules).state
         if restored and (wrong := _optimizer_mismatches(store, version, state, restored, loop.rules)):
             raise conflict(f"the optimizer's {wrong[0]!r} is not as it was at step {version.step}")
-    if version != head:
-        store.set_ref(ref, version, expect=head)
+    if version != current:
+        store.set_ref(ref, version, expect=current)
     return Start(version.step if step is None else step, version, restored)
 
 

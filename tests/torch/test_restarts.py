@@ -40,7 +40,8 @@ def recorded_job(store, states, first, last, **options):
 def test_a_restart_continues_the_run_from_its_checkpoint(tmp_path, codec, checkpoint):
     states, options = {}, {"resume": True, "codec": codec, "push_to": tmp_path / "remote"}
     recorded_job(tmp_path / "store", states, 0, 6, **options)
-    [line] = recorded_job(tmp_path / "store", states, checkpoint, 9, **options)
+    *warned, line = recorded_job(tmp_path / "store", states, checkpoint, 9, **options)
+    assert ["steps up to 6 are abandoned" in each for each in warned] == [True] * (checkpoint == 0)
     assert line.endswith(f"from step {checkpoint}" if checkpoint else "store")
     with gradstore.open(tmp_path / "remote", "r", trust_tapes=True) as remote:
         assert (list(remote.refs), remote.restorable("job")) == (["job"], list(range(10)))
@@ -49,11 +50,26 @@ def test_a_restart_continues_the_run_from_its_checkpoint(tmp_path, codec, checkp
         assert audit(remote, "job").ok
 
 
+def test_a_restart_that_missed_its_checkpoint_is_undone_by_one_that_finds_it(store, tmp_path):
+    states, options = {}, {"resume": True, "push_to": tmp_path / "remote", "max_bytes": 3_000_000}
+    recorded_job(store, states, 0, 100, **options)
+    assert 10 not in store.restorable("job")
+    store.put({"no step of the run": torch.ones(2)}, parent="job@99")
+    recorded_job(store, {}, 0, 3, **options)
+    [line] = recorded_job(store, states, 99, 102, **options)
+    assert line.endswith("from step 99")
+    with gradstore.open(tmp_path / "remote", "r") as remote:
+        assert remote.restorable("job") == list(range(103))
+        for step in (10, 102):
+            assert_equal_bits(weights_at(remote, f"job@{step}"), states[step][0])
+
+
 def test_a_checkpoint_that_was_never_recorded_continues_the_run_after_a_gap(store):
     recorded_job(store, states := {}, 0, 3)
     job(states, 3, 7)
     warning, _ = recorded_job(store, states, 7, 9, resume=True)
     assert "no step of 'job' has these weights" in warning
+    assert "the buffers of the next forward pass" in warning
     assert store.restorable("job") == [0, 1, 2, 3, 7, 8, 9]
     assert_equal_bits(weights_at(store, "job@9"), states[9][0])
 
