@@ -77,7 +77,8 @@ Writer.write_draft = write_draft
 
 
 def test_a_handler_that_c_code_has_set_stays(store):
-    done = run_program(store, "faulthandler.register(signal.SIGTERM)", "signal.raise_signal(signal.SIGTERM)")
+    handler = "faulthandler.register(signal.SIGTERM, all_threads=False)"  # it can crash on a running thread's frames
+    done = run_program(store, handler, "signal.raise_signal(signal.SIGTERM)")
     assert (done.returncode, b"most recent call first" in done.stderr, store.info("run").step) == (0, True, 50)
 
 
