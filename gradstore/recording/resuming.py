@@ -58,18 +58,13 @@ def _search(store: Store, name: str, state: State, loop: Loop) -> Start:
     """Rewind the ref to the step that has this state, even an abandoned one. If none has, continue after its head."""
     head = run.recorded(store, ref := loop.rank.ref(name) if loop.rank else name)
     counted = _counted_steps(state)
-    abandoned = (each for each in map(store.info, store.heads) if _is_branch_of(each, head))
-    for tip in chain([head], abandoned):
-        steps = _steps_with_weights(store, tip, state, loop.rules)
-        for step in sorted(steps, key=lambda each: abs(each - counted))[:MAX_CANDIDATES]:
-            with suppress(ConflictError):
-                start = _continue(store, name, state, loop, step, rewind=True, tip=tip)
-                if start.head and start.head != head and not start.head.parents:
-                    loop.warn(
-                        f"{ref!r} starts again from step {step}, so its steps up to {head.step} are abandoned, on its "
-                        "remote too. If the script should have loaded a checkpoint, stop it and resume from that"
-                    )
-                return start
+    if start := _matching_start(store, name, state, loop, head, counted):
+        if start.head and start.head != head and not start.head.parents:
+            loop.warn(
+                f"{ref!r} starts again from step {start.step}, so its steps up to {head.step} are abandoned, on its "
+                "remote too. If the script should have loaded a checkpoint, stop it and resume from that"
+            )
+        return start
     step = max(head.step + 1, counted)
     loop.warn(
         f"no step of {ref!r} has these weights and this optimizer state, so the run continues after its step "
@@ -80,7 +75,19 @@ def _search(store: Store, name: str, state: State, loop: Loop) -> Start:
     return Start(step, head)
 
 
+def _matching_start(store: Store, name: str, state: State, loop: Loop, head: Version, counted: int) -> Start | None:
+    """Look for `state` in the history of `head`, and then in abandoned branches. Steps near `counted` come first."""
+    abandoned = (each for each in map(store.info, store.heads) if _is_branch_of(each, head))
+    for tip in chain([head], abandoned):
+        steps = _steps_with_weights(store, tip, state, loop.rules)
+        for step in sorted(steps, key=lambda each: abs(each - counted))[:MAX_CANDIDATES]:
+            with suppress(ConflictError):
+                return _continue(store, name, state, loop, step, rewind=True, tip=tip)
+    return None
+
+
 def _is_branch_of(tip: Version, head: Version) -> bool:
+    """Whether `tip` is a recorded step whose history shares a version with that of `head`."""
     return is_recorded(node_of(tip)) and shared_length(node_of(tip), node_of(head), lambda each: each.link) > 0
 
 
@@ -114,7 +121,7 @@ def _continue(
     """
     ref, branch = (loop.rank.ref(each) if loop.rank else each for each in (name, "branch"))
     current = run.recorded(store, ref)
-    head = version = run.recorded(store, tip) if tip else current
+    head = version = tip or current
 
     def conflict(cause: str, earlier: object = "STEP") -> ConflictError:
         return ConflictError(

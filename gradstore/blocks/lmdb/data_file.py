@@ -186,7 +186,7 @@ class DataFile:
             pages.check_header(str(data))
             env.reader_check()
             if self.has_lock_file:
-                env.begin().abort()
+                env.begin().abort()  # makes LMDB take the lock that `Presence` repeats
                 self._presence.begin(self.folder / LOCK_FILE)
         except BaseException:
             env.close()

@@ -43,11 +43,11 @@ def take_lock(descriptor: int, wait: bool) -> bool:
 
 
 class Presence:
-    """Backs up the two locks on LMDB's lock file that show other processes that this one uses the store. Linux only.
+    """Keeps this process visible as a user of the store, even if it loses LMDB's locks. Linux only.
 
-    LMDB's are POSIX locks, which a process loses when it closes any descriptor of the file, as `shutil.copytree` does.
-    Others would then reset the lock file, or compact the store and so lose this process's later writes. The backups are
-    open file description locks, which last until `end`.
+    LMDB marks its users with two POSIX locks on the lock file. A process loses those when it closes any descriptor of
+    that file, as `shutil.copytree` does. Another process could then reset the lock file, or compact the store and lose
+    this process's later writes. So the same bytes get open file description locks too, which last until `end`.
     """
 
     def __init__(self) -> None:

@@ -193,7 +193,7 @@ class KuboFiles:
         self.create(name, data)
 
     def create(self, name: str, data: bytes) -> bool:
-        """Kubo's gc does not wait for MFS calls, and deletes what they add while it runs. It does wait for pins."""
+        """The block is pinned until the file is in place, since Kubo's gc deletes files that are added as it runs."""
         link, path = Link.to_raw(data), f"{FILES_ROOT}/{name}"
         self._kubo.add(link, [(link, data)])
         try:

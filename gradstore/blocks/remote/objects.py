@@ -122,7 +122,7 @@ class Folder:
                 with temp_beside(path) as probe:
                     self._has_hard_links = self._link(temp, probe)
             temp.write_bytes(data)
-            sync(temp, evict=len(data) > PAGE_BYTES)  # or a long run's packs would push its data set out of the cache
+            sync(temp, evict=len(data) > PAGE_BYTES)  # packs would push the training data out of the page cache
             yield temp
             for each in (path, *new_folders):
                 sync(each.parent)

@@ -95,7 +95,7 @@ class LossyCodec(Codec):
         return {}
 
     def _violations(self, values: Array, decoded: Callable[[], Array]) -> Array | None:
-        """A mask of the values that break the codec's guarantee once decoded. Those are stored exactly."""
+        """A mask of the values whose result in `decoded()` breaks the codec's guarantee. Those are stored exactly."""
         return None
 
 

@@ -201,6 +201,7 @@ class _TensorEncoder:
         return words[indices]
 
     def _compare(self, values: Array, words: Array) -> floats.Sums:
+        """Measure the error of `words` against `values`. Non-finite inputs count as zero."""
         if len(self._nonfinite):
             return floats.sums(values, self._values(words))
         return floats.sums(values, words, self._spec.dtype)

@@ -72,7 +72,7 @@ class SelfCheck(Collector):
             self._last_snapshot = step.number
 
     def _failure(self, step: Step, part: Part, live: State) -> str | None:
-        """How the replay differs from the live update, or None if it does not."""
+        """How the replay differs from the live update, or None. If memory runs out, it warns and returns None."""
         loop = self.loop
         assert self._surroundings
 

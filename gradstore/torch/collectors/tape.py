@@ -202,7 +202,7 @@ def _obstacle_in(loop: TorchLoop) -> str | None:
 
 
 def _obstacle_on_gpu(calls: list[Call]) -> str | None:
-    """These are refused outright: a replay here could match by chance, or because cuDNN has cached its choice."""
+    """Why the GPU operators in `calls` cannot be taped, if they cannot. A trial replay could match by chance."""
     on_gpu = {call.operator for call in calls for each in call.results if each and each.slot.device != CPU}
     if on_gpu and torch.get_deterministic_debug_mode() != 2:
         return "on a GPU a backward pass is reproducible only under torch.use_deterministic_algorithms(True)"
